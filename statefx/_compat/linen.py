@@ -1,0 +1,309 @@
+"""Linen's scopes and module bookkeeping, which a branch changes in place."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import flax.linen as nn
+from flax.core import FrozenDict, Scope
+from flax.core import scope as scopes
+from flax.linen import module as modules
+from flax.linen import transforms
+
+Path = tuple[str, ...]  # A collection, the modules from the top down, and a variable.
+
+_fresh = itertools.count()
+
+
+def running_modules() -> list[Any]:
+    return [m for m in modules._context.module_stack if m is not None and m.scope is not None]
+
+
+def as_method(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`fun(module, ...)`, run as `nn.cond` runs a branch: new modules are children of `module`."""
+    return modules.wrap_method_once(modules._get_unbound_fn(fun))
+
+
+def set_up(module: Any) -> None:
+    module._try_setup()
+
+
+def _copy(tree: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: _copy(value) if type(value) is dict else value for key, value in tree.items()}
+
+
+def _differences(now: dict[Any, Any], then: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """The path of each variable that is new or replaced, and the dict that holds it."""
+    then = then if type(then) is dict else {}
+    for key, value in now.items():
+        if type(value) is dict:
+            yield from _differences(value, then.get(key), (*path, key))
+        elif key not in then or then[key] is not value:
+            yield (*path, key), now
+
+
+def entries(value: Any) -> dict[Path, Any]:
+    """The entries of a variable that holds a dict, by path; any other value has the empty path."""
+    if type(value) is not dict:
+        return {(): value}
+    return {path: holder[path[-1]] for path, holder in _differences(value, {}, ())}
+
+
+@contextlib.contextmanager
+def hooked(owner: Any, method: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Sends calls of one object's method to `hook(method, ...)`. Its class is left alone."""
+    previous = vars(owner).get(method)
+    vars(owner)[method] = functools.partial(hook, getattr(owner, method))
+    try:
+        yield
+    finally:
+        vars(owner).pop(method, None)
+        if previous is not None:
+            vars(owner)[method] = previous
+
+
+def _find(tree: Any, path: Iterable[str], default: Any) -> Any:
+    for part in path:
+        if not isinstance(tree, dict | FrozenDict) or part not in tree:
+            return default
+        tree = tree[part]
+    return tree
+
+
+def _set_all(now: dict[Any, Any], then: dict[Any, Any]) -> None:
+    """Makes `now` equal `then`, keeping the nested dicts, which child scopes hold."""
+    for key in now.keys() - then.keys():
+        del now[key]
+    for key, value in then.items():
+        if type(value) is dict and type(now.get(key)) is dict:
+            _set_all(now[key], value)
+        else:
+            now[key] = value
+
+
+class Root:
+    """The variables under one root scope."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope.root
+
+    def _relative(self, path: Path) -> Path:
+        return (path[0], *path[1 + len(self.scope.path) :])
+
+    def _absolute(self, path: Path) -> Path:
+        return (path[0], *self.scope.path, *path[1:])
+
+    def _mutable(self) -> dict[str, Any]:
+        return {c: tree for c, tree in self.scope._variables.items() if self.scope.is_mutable_collection(c)}
+
+    def holds(self, scope: Scope) -> bool:
+        return scope.root._variables is self.scope._variables
+
+    def copy(self) -> dict[str, Any]:
+        return _copy(self._mutable())
+
+    def changes(self, then: dict[str, Any]) -> dict[Path, Any]:
+        return {self._absolute(path): holder[path[-1]] for path, holder in _differences(self._mutable(), then, ())}
+
+    def under(self, scope: Scope, skip: Iterable[str] = ()) -> dict[Path, Any]:
+        """Every variable of a scope and its children."""
+        found: dict[Path, Any] = {}
+        for collection in self.scope._variables.keys() - set(skip):
+            tree = self.get((collection, *scope.path), {})
+            tree = tree.unfreeze() if isinstance(tree, FrozenDict) else tree
+            found |= {path: holder[path[-1]] for path, holder in _differences(tree, {}, (collection, *scope.path))}
+        return dict(sorted(found.items()))
+
+    def restore(self, then: dict[str, Any]) -> None:
+        """Dicts made since stay, empty, because child scopes hold them."""
+        for path, holder in list(_differences(self._mutable(), then, ())):
+            if (old := _find(then, path, holder)) is holder:
+                del holder[path[-1]]
+            else:
+                holder[path[-1]] = old
+
+    def erase(self, then: dict[str, Any], children: Iterable[Scope]) -> None:
+        """Restores exactly, and makes `children` look their dicts up again."""
+        fixed = {c: tree for c, tree in self.scope._variables.items() if not self.scope.is_mutable_collection(c)}
+        _set_all(self.scope._variables, fixed | then)
+        for scope in children:
+            while scope.parent is not None:
+                scope._variables.clear()
+                scope = scope.parent
+
+    def get(self, path: Path, default: Any, then: dict[str, Any] | None = None) -> Any:
+        return _find(self.scope._variables if then is None else then, self._relative(path), default)
+
+    def put(self, path: Path, value: Any) -> None:
+        *parents, name = self._relative(path)
+        tree = self.scope._variables
+        for part in parents:
+            tree = tree.setdefault(part, {})
+        tree[name] = value
+
+
+def roots_of(found: Iterable[Scope]) -> list[Root]:
+    return list({id(scope.root._variables): Root(scope) for scope in found}.values())
+
+
+class Snapshot:
+    """The variables of the running modules, for telling whether a function is pure."""
+
+    def __init__(self, running: list[Any]) -> None:
+        self.copies = [(root, root.copy()) for root in roots_of(module.scope for module in running)]
+
+    @classmethod
+    def if_active(cls) -> "Snapshot | None":
+        return cls(running) if (running := running_modules()) else None
+
+    def first_change(self) -> str | None:
+        paths = (path for root, then in self.copies for path in root.changes(then))
+        return next((f"the linen variable {'/'.join(path)}" for path in paths), None)
+
+    def restore(self) -> None:
+        for root, then in self.copies:
+            root.restore(then)
+
+
+class Draws:
+    """How many keys each scope under a root has drawn."""
+
+    def __init__(self, root: Root) -> None:
+        self.live = root.scope.rng_counters
+        self.saved = _copy(self.live)
+
+    def restore(self) -> None:
+        _rewind(self.live, self.saved)
+
+
+def _rewind(now: dict[Any, Any], then: dict[Any, Any]) -> None:
+    for key, value in now.items():
+        if type(value) is dict:
+            _rewind(value, then.get(key, {}))
+        else:
+            now[key] = then.get(key, 0)
+
+
+class Bookkeeping:
+    """What a module remembers between calls: names in use, and what `setup` assigned."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.scope, self.fields = module, module.scope, dict(vars(module))
+        self.reserved = {name: set(kinds) for name, kinds in module.scope.reservations.items()}
+        state = module._state
+        self.setup_called, self.cursor, self.children = (
+            state.setup_called,
+            dict(state.autoname_cursor),
+            dict(state.children),
+        )
+
+    def free_names(self) -> dict[str, set[Any]]:
+        """Frees the names taken since, and returns all that were in use."""
+        taken = dict(self.scope.reservations)
+        self.scope.reservations.clear()
+        self.scope.reservations.update({name: set(kinds) for name, kinds in self.reserved.items()})
+        return taken
+
+    def undo_setup(self) -> bool:
+        """If `setup` has run since, forgets it: its attributes may hold tracers. It will run again."""
+        state = self.module._state
+        if state.setup_called == self.setup_called:
+            return False
+        vars(self.module).clear()
+        vars(self.module).update(self.fields)
+        state.setup_called, state.children = self.setup_called, dict(self.children)
+        return True
+
+    def rewind_numbering(self) -> None:
+        self.module._state.autoname_cursor = dict(self.cursor)
+
+
+def take_names(scope: Scope, taken: dict[str, set[Any]]) -> None:
+    for name, kinds in taken.items():
+        scope.reservations[name] |= kinds
+
+
+@contextlib.contextmanager
+def uncached(found: Iterable[Scope]) -> Iterator[None]:
+    """Makes `nn.jit` trace again under these scopes, so that interceptors see what it declares."""
+    saved = [(scope, scope.flags) for scope in found]
+    for scope, flags in saved:
+        scope.flags = FrozenDict({**flags, "statefx": next(_fresh)})
+    try:
+        yield
+    finally:
+        for scope, flags in saved:
+            scope.flags = flags
+
+
+def fresh_copy(module: Any) -> Any:
+    """The module and those in its fields, on the same variables, with `setup` yet to run."""
+    found, _, _ = transforms.get_module_scopes(module)
+    return transforms.set_module_scopes(module, None, None, [scope.rewound() for scope in found])[0]
+
+
+class _View(Scope):
+    """A scope's own variables and keys, less those outside two filters."""
+
+    def __init__(self, scope: Scope, variables: Any, rngs: Any) -> None:
+        streams = {name: rng for name, rng in scope.rngs.items() if scopes.in_filter(rngs, name)}
+        mutable = scopes.intersect_filters(scope.mutable, variables)
+        super().__init__({}, streams, scope.name, mutable, None, scope.path, scope.debug_path, scope.flags)
+        self.rng_counters, self._root = scope.rng_counters, scope.root
+        self.whole: Any = scope
+        self.filters = variables, rngs
+
+    def _collection(self, col: str) -> Any:
+        if not scopes.in_filter(self.filters[0], col):
+            return FrozenDict()
+        if tree := self.whole._collection(col):
+            self._variables[col] = tree
+        return tree
+
+    def _mutable_collection(self, col: str) -> Any:
+        self._variables[col] = self.whole._mutable_collection(col)
+        return self._variables[col]
+
+    def rewound(self, rewind_rngs: bool = False) -> Scope:
+        return _View(self.whole.rewound(rewind_rngs), *self.filters)
+
+
+def filtered(fun: Callable[..., Any], variables: Any, rngs: Any) -> Callable[..., Any]:
+    """`fun(module, ...)`, on a module that sees only some collections and streams."""
+
+    def transform(inner: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda found, *args: inner([_View(scope, variables, rngs) for scope in found], *args)
+
+    return transforms.decorator_lift_transform(transform, modules._get_unbound_fn(fun))
+
+
+class Wrapper(nn.Module):
+    """A module whose field `inner`, unless it is bound already, lives in the wrapper's own scope.
+
+    Its constructor takes the field `initial` as `init=`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        construct = cls.__init__
+
+        @functools.wraps(construct)
+        def renaming(self: Any, *args: Any, init: Any = None, **fields: Any) -> None:
+            construct(self, *args, **{"initial": init, **fields})
+
+        cls.__init__ = renaming  # type: ignore[method-assign]
+
+    @nn.nowrap
+    def _register_submodules(self, name: str, val: Any) -> None:
+        if name in ("initial", "axis"):
+            return  # Linen would freeze their dicts.
+        if name != "inner" or val.scope is not None:
+            super()._register_submodules(name, val)
+            return
+        # Linen adopts it as usual, which keeps a shared module shared. But a scope of its own would put
+        # "inner" into the path, and so into the keys, of every parameter.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hooked(self.scope, "push", lambda *_, **__: stack.close() or self.scope))  # type: ignore[func-returns-value]
+            super()._register_submodules(name, val)

@@ -1,0 +1,1 @@
+"""Device constants, the estimate of a branch's work, and the choice of a lowering."""

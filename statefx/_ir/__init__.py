@@ -1,0 +1,1 @@
+"""A traced conditional as data, and questions about jaxprs."""

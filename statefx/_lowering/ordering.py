@@ -1,0 +1,146 @@
+"""Keeps state in place when it is read and then conditionally written.
+
+XLA copies a buffer, twice, if a read of it and a conditional write to it could run in either order.
+So the index is made to depend on the reads, through a flag that is always false. An
+`optimization_barrier` would be neater, but JAX 0.10's XLA drops it before it places copies.
+This works on the emitted StableHLO, because only there can a lowering rule see what came before it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+_SLICES = ("stablehlo.slice", "stablehlo.dynamic_slice")
+_WRITES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
+# XLA keeps the result of these in memory, so one element stands for all.
+_MATERIALISED = tuple(
+    f"stablehlo.{name}"
+    for name in ("dot_general", "convolution", "gather", "reduce", "sort", "while", "case", "custom_call")
+)
+_SMALL = 8  # A result with this many times fewer elements than the buffer is cheap to sum.
+_DEPTH = 8
+
+
+def after_reads(buffers: Sequence[Any], *, partitioned: bool) -> Any:
+    """A scalar that is always false and comes after the reads of `buffers` so far; None without reads."""
+    block = ir.InsertionPoint.current.block
+    flag = None
+    for buffer in buffers:
+        for read, whole in list(_reads(buffer, _size(buffer), block, set(), _DEPTH)):
+            if whole and not partitioned and read.owner.name in _SLICES:
+                read = _pin(read)
+            total = _total(read if whole else _first(read))
+            zero = _constant(np.float32(0))
+            never = hlo.and_(_compare(total, "GT", zero), _compare(total, "LT", zero))
+            flag = never if flag is None else hlo.or_(flag, never)
+    return flag
+
+
+def is_sparse(value: Any, depth: int = _DEPTH) -> bool:
+    """Whether a value is a constant with a few slices written to it, which XLA need never build."""
+    if not isinstance(value, ir.OpResult) or not depth:
+        return False
+    name, operands = value.owner.name, value.owner.operands
+    if name in ("stablehlo.broadcast_in_dim", "stablehlo.pad"):
+        return _size(operands[0]) * _SMALL <= _size(value) or is_sparse(operands[0], depth - 1)
+    if name in ("stablehlo.dynamic_update_slice", "stablehlo.reshape", "stablehlo.convert"):
+        return is_sparse(operands[0], depth - 1)
+    if name in ("stablehlo.add", "stablehlo.select"):
+        return all(is_sparse(operand, depth - 1) for operand in operands)
+    return False
+
+
+def _reads(value: Any, size: int, block: Any, seen: set[Any], depth: int) -> Iterator[tuple[Any, bool]]:
+    """Results that depend on `value`, each with whether all of it must be waited for."""
+    for use in list(value.uses):
+        op = _ancestor_in(block, use.owner.operation)
+        if op is None or op in seen or (op.name in _WRITES and use.operand_number == 0):
+            continue
+        seen.add(op)
+        for result in op.results:
+            if not (count := _size(result)):
+                continue
+            if count * _SMALL <= size:
+                yield result, True
+            elif op.name in _MATERIALISED:
+                yield result, False
+            elif depth:
+                yield from _reads(result, size, block, seen, depth - 1)
+
+
+def _ancestor_in(block: Any, op: Any) -> Any:
+    """The operation in `block` that is or holds `op`."""
+    # Asking for the block of an operation that is still being built aborts the process.
+    while (parent := op.parent) is not None:
+        if parent == block.owner.operation:
+            return op if op.block == block else None
+        op = parent
+    return None
+
+
+def _pin(read: Any) -> Any:
+    """Makes a slice happen once, where it stands. XLA would repeat it inside each later consumer.
+
+    The slice is taken by a copy of the operation and passed through a gather, which XLA does not
+    repeat. The original, whose result later code holds, becomes a slice of all of that.
+    """
+    op, shape = read.owner.operation, list(read.type.shape)
+    element = read.type.element_type
+    with ir.InsertionPoint(op):
+        row = hlo.reshape(ir.RankedTensorType.get([1, *shape], element), op.clone().result)
+        numbers = hlo.GatherDimensionNumbers.get(
+            offset_dims=list(range(1, len(shape) + 1)),
+            collapsed_slice_dims=[0],
+            operand_batching_dims=[],
+            start_indices_batching_dims=[],
+            start_index_map=[0],
+            index_vector_dim=1,
+        )
+        # Two rows, because a gather of one is turned back into a slice.
+        pinned = hlo.gather(
+            hlo.concatenate([row, row], 0), _constant(np.array([[1], [0]], np.int32)), numbers, [1, *shape]
+        )
+        first = hlo.slice(pinned, [0] * (len(shape) + 1), [1, *shape], [1] * (len(shape) + 1))
+        op.operands[0] = hlo.reshape(read.type, first)
+    if op.name == "stablehlo.slice":  # A dynamic slice clamps its own start to zero.
+        for name, values in (
+            ("start_indices", [0] * len(shape)),
+            ("limit_indices", shape),
+            ("strides", [1] * len(shape)),
+        ):
+            op.attributes[name] = ir.DenseI64ArrayAttr.get(values)
+    return pinned
+
+
+def _size(value: Any) -> int:
+    kind = value.type
+    return math.prod(kind.shape) if isinstance(kind, ir.RankedTensorType) and kind.has_static_shape else 0
+
+
+def _first(value: Any) -> Any:
+    rank = value.type.rank
+    return hlo.slice(value, [0] * rank, [1] * rank, [1] * rank)
+
+
+def _total(value: Any) -> Any:
+    if isinstance(value.type.element_type, ir.ComplexType):
+        value = hlo.abs(value)
+    scalar = ir.RankedTensorType.get([], ir.F32Type.get())
+    floats = hlo.convert(ir.RankedTensorType.get(value.type.shape, ir.F32Type.get()), value)
+    reduce = hlo.ReduceOp([scalar], [floats], [_constant(np.float32(0))], list(range(value.type.rank)))
+    body = reduce.regions[0].blocks.append(scalar, scalar)
+    with ir.InsertionPoint(body):
+        hlo.return_([hlo.add(*body.arguments)])
+    return reduce.result
+
+
+def _constant(value: Any) -> Any:
+    return hlo.constant(ir.DenseElementsAttr.get(np.asarray(value)))
+
+
+def _compare(a: Any, direction: str, b: Any) -> Any:
+    return hlo.compare(a, b, hlo.ComparisonDirectionAttr.get(direction))
