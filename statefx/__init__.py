@@ -1,0 +1,37 @@
+"""Conditionals for stateful JAX models that behave like a Python `if` and cost only what they change."""
+
+import importlib
+from types import ModuleType
+
+from statefx._control.conditionals import cond, switch
+from statefx._control.resets import periodic_reset, reset_if
+from statefx._inspect.constants import constant, hoist_constants
+from statefx._inspect.explaining import explain
+from statefx._inspect.plan import Plan
+from statefx._inspect.report import Report
+from statefx._inspect.tuning import tune
+from statefx._inspect.vmap_report import VmapReport, explain_vmap
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "Report",
+    "VmapReport",
+    "cond",
+    "constant",
+    "explain",
+    "explain_vmap",
+    "hoist_constants",
+    "periodic_reset",
+    "reset_if",
+    "switch",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads an adapter, and so its framework, on first use."""
+    if name in ("haiku", "linen", "nnx", "optax", "testing"):
+        return importlib.import_module(f"statefx.{name}")
+    raise AttributeError(f"module 'statefx' has no attribute {name!r}")

@@ -1,0 +1,162 @@
+"""Checks what the user passed, and puts `cond` and `switch` in one form."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from statefx._cost import choice
+
+NO_OPERAND: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`index` picks one of `funs`, which are all different."""
+
+    index: Any
+    funs: Sequence[Callable[..., Any]]
+    labels: Sequence[str]
+    written: Sequence[int]  # The positions of `funs`, in the order in which the user wrote them.
+    rates: tuple[float, ...]
+    strategy: str
+    name: str | None
+
+
+def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
+    check_options(strategy, name)
+    _check_callable({"true_fun": true_fun, "false_fun": false_fun})
+    rate = 0.5 if rate is None else _share(rate, "rate")
+    pred = predicate(pred, "pred")
+    if pred.ndim:
+        raise TypeError(
+            f"pred must be a scalar, but has shape {pred.shape}. For a choice in each row, use jax.vmap over "
+            "the conditional; for one choice, reduce it with .any() or .all()."
+        )
+    if true_fun is false_fun:
+        return Call(np.int32(0), [true_fun], ["true_fun"], [0], (1.0,), strategy, name)
+    return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
+
+
+def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] | None, name: str | None) -> Call:
+    check_options(strategy, name)
+    if not hasattr(branches, "__iter__"):
+        raise TypeError(f"branches must be a sequence of functions, but is {branches!r}. Put them in a list.")
+    branches = list(branches)
+    if not branches:
+        raise ValueError("branches is empty. Give switch at least one function.")
+    _check_callable({f"branches[{i}]": fun for i, fun in enumerate(branches)})
+    shares = _shares(rates, len(branches))
+    index = _clamped(index, len(branches))
+    firsts: dict[int, int] = {}
+    for i, fun in enumerate(branches):
+        firsts.setdefault(id(fun), i)
+    slots = {key: slot for slot, key in enumerate(firsts)}
+    table = np.array([slots[id(fun)] for fun in branches], np.int32)
+    if len(firsts) < len(branches):
+        index = jnp.asarray(table)[index] if isinstance(index, jax.core.Tracer) else table[index]
+    merged = tuple(map(float, np.bincount(table, shares)))
+    funs, labels = [branches[i] for i in firsts.values()], [f"branches[{i}]" for i in firsts.values()]
+    return Call(index if len(funs) > 1 else np.int32(0), funs, labels, range(len(funs)), merged, strategy, name)
+
+
+def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
+    if keyword is NO_OPERAND:
+        return positional
+    if positional:
+        raise TypeError("Operands were passed both by position and as operand=. Pass them all by position.")
+    return (keyword,)
+
+
+def check_options(strategy: Any, name: Any) -> None:
+    if not isinstance(strategy, str) or strategy not in choice.STRATEGIES:
+        raise ValueError(f"Unknown strategy {strategy!r}. Use 'auto', 'cond' or 'select'.")
+    if name is not None and not (isinstance(name, str) and name):
+        raise TypeError(f"name must be a non-empty string or None, but is {name!r}.")
+    choice.default_strategy()
+
+
+def numeric(value: Any, what: str, kinds: str, wanted: str) -> Any:
+    """`value` as a tracer, or as an array that stays concrete under `jit`."""
+    array: Any = value
+    if not isinstance(value, jax.Array):
+        try:
+            array = np.asarray(value.__jax_array__() if hasattr(value, "__jax_array__") else value)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(value)
+    kind = "f" if jnp.issubdtype(array.dtype, jnp.floating) else getattr(array.dtype, "kind", "?")
+    if kind not in kinds:
+        shown = f"an array of {array.dtype}" if hasattr(value, "dtype") else repr(value)
+        raise TypeError(f"{what} must be {wanted}, but is {shown}.")
+    return array
+
+
+def on_host(x: Any) -> Any:
+    """A concrete value as NumPy, which can be computed with while tracing."""
+    is_remote = isinstance(x, jax.Array) and (isinstance(x, jax.core.Tracer) or not x.sharding.is_fully_replicated)
+    return x if is_remote else np.asarray(x)
+
+
+def predicate(pred: Any, what: str) -> Any:
+    pred = on_host(numeric(pred, what, "biuf", "a boolean or a number, such as `step % 10 == 0`"))
+    return pred if pred.dtype == bool else pred != 0
+
+
+def period(every: Any, *, traced: bool) -> Any:
+    """`every`, checked; an int unless it is traced."""
+    wanted = "a whole number of steps, 1 or more"
+    if isinstance(every, jax.core.Tracer):
+        if traced and not every.ndim:
+            return numeric(every, "every", "iu", wanted)
+        raise TypeError(f"every must be {wanted}, {'a scalar' if traced else 'known before tracing'}.")
+    value = np.asarray(numeric(every, "every", "iuf", wanted))
+    if value.ndim or not (1 <= value < math.inf and value % 1 == 0):
+        raise ValueError(f"every must be {wanted}, but is {every!r}.")
+    return int(value)
+
+
+def _check_callable(funs: dict[str, Any]) -> None:
+    for label, fun in funs.items():
+        if not callable(fun):
+            raise TypeError(
+                f"{label} must be callable, but is of type {type(fun).__name__}. "
+                "Pass the function, not its result: `lambda: value`."
+            )
+
+
+def _share(rate: Any, what: str) -> float:
+    if isinstance(rate, jax.core.Tracer):
+        raise TypeError(f"{what} is traced, but guides compilation. Pass a Python number between 0 and 1.")
+    is_number = isinstance(rate, numbers.Real) or getattr(rate, "shape", None) == ()
+    if not is_number or not 0 <= rate <= 1:
+        raise ValueError(f"{what} is the share of calls that take a branch and must be between 0 and 1, not {rate!r}.")
+    return float(rate)
+
+
+def _shares(rates: Any, count: int) -> list[float]:
+    if rates is None:
+        return [1 / count] * count
+    if not hasattr(rates, "__len__") or len(rates) != count:
+        raise ValueError(f"rates must have one number for each of the {count} branches, but is {rates!r}.")
+    shares = [_share(rate, f"rates[{i}]") for i, rate in enumerate(rates)]
+    if abs(sum(shares) - 1) > 0.05:
+        raise ValueError(f"rates must add up to 1, but add up to {sum(shares):.3g}. Divide them by their sum.")
+    return [share / sum(shares) for share in shares]
+
+
+def _clamped(index: Any, count: int) -> Any:
+    index = on_host(numeric(index, "index", "biu", "an integer"))
+    if index.ndim:
+        raise TypeError(
+            f"index must be a scalar, but has shape {index.shape}. For a choice in each row, use jax.vmap over switch."
+        )
+    if not isinstance(index, jax.Array):
+        return np.int32(min(max(int(index), 0), count - 1))
+    if index.dtype != bool:
+        index = jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max))
+    return index.astype(jnp.int32)

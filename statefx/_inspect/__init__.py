@@ -1,0 +1,1 @@
+"""Looking at, and timing, a whole compiled step."""
