@@ -1,0 +1,10 @@
+"""Conditionals and resets for Haiku modules."""
+
+from statefx._compat import require
+
+require("haiku", extra="haiku", adapter="haiku")
+
+from statefx.haiku._conditionals import cond, switch  # noqa: E402
+from statefx.haiku._resettable import Resettable  # noqa: E402
+
+__all__ = ["Resettable", "cond", "switch"]

@@ -1,0 +1,205 @@
+"""A Haiku module whose state returns to its initial value."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+
+from statefx._compat import haiku as frame
+from statefx._compat import jax as compat
+from statefx._control import reach, resettable
+from statefx._control.resettable import Constant, Path
+
+_CALLS = "statefx_calls"
+_RECORD = "statefx_initial:"
+
+
+class Resettable(hk.Module):
+    """Calls `inner`, first returning its state to what its own initialisers give when a reset is due.
+
+    >>> import haiku as hk, jax.numpy as jnp, statefx.haiku
+    >>> class Total(hk.Module):
+    ...     def __call__(self, x):
+    ...         hk.set_state("total", hk.get_state("total", (), init=jnp.zeros) + x)
+    >>> model = hk.transform_with_state(lambda x: statefx.haiku.Resettable(Total(), every=2)(x))
+    >>> params, state = model.init(None, 1.0)
+    >>> for _ in range(3):
+    ...     _, state = model.apply(params, state, None, 1.0)
+    ...     print(state["total"]["total"])
+    1.0
+    2.0
+    1.0
+
+    Args:
+        inner: A module, or a function that calls modules.
+        every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
+        init: Overrides the initial values, as for `reset_if`, over `{module name: {state name: value}}`.
+        axis: Where the rows lie when `reset` is a vector.
+        strategy: As for `statefx.cond`.
+        name: The wrapper's own module name.
+    """
+
+    def __init__(
+        self,
+        inner: Callable[..., Any],
+        every: int | None = None,
+        *,
+        init: Any = None,
+        axis: Any = None,
+        strategy: str = "auto",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if not callable(inner):
+            raise TypeError(f"Resettable wraps a module or a function, not {type(inner).__name__}.")
+        self.inner = inner
+        self._policy = resettable.Policy(every, init, axis, strategy, self.module_name)
+
+    @hk.transparent
+    def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
+        """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
+        policy, counter = self._policy, (self.module_name, _CALLS)
+        before, names = frame.Snapshot(), frame.Names()
+        try:
+            if policy.every is not None and frame.get_state(counter) is None:
+                frame.set_state(counter, resettable.new_counter())
+            if not hk.running_init() and policy.may_fire(reset, advance):
+                self._reset(lambda: self.inner(*args, **kwargs), reset, advance)
+            with _Survey(self).watching() as survey:
+                output = self.inner(*args, **kwargs)
+        except BaseException:
+            before.restore()
+            names.restore()
+            raise
+        if policy.needs_initialisers:
+            self._record(survey, before)
+        return output
+
+    @hk.transparent
+    def _reset(self, call: Callable[[], Any], reset: Any, advance: Any) -> None:
+        survey, counter = _Survey(self), (self.module_name, _CALLS)
+
+        def rehearse() -> list[Any]:
+            snapshot, names = frame.Snapshot(), frame.Names()
+            with _objects_restored(call), frame.enter_trace(), survey.watching():
+                call()
+            snapshot.restore()
+            names.restore()
+            return []
+
+        # Only running the module shows which state is its own, and how that is initialised.
+        compat.trace_open(rehearse, (), "Resettable")
+
+        def initial(path: Path) -> Sequence[Any] | None:
+            if constant := survey.constants.get(path):
+                return constant()
+            return jax.tree.leaves(frame.get_state(self._record_name(path))) or None
+
+        state: dict[Path, Any] = {name: pair.current for name, pair in survey.state()}
+        counters = [name for name in state if name[1] == _CALLS]
+        state, calls = self._policy.apply(state, counters, initial, frame.get_state(counter), reset, advance)
+        for name, value in state.items():
+            frame.set_state(name, value)  # type: ignore[arg-type]
+        if calls is not None:
+            frame.set_state(counter, calls)
+
+    @hk.transparent
+    def _record(self, survey: "_Survey", before: frame.Snapshot) -> None:
+        unrecorded: dict[Path, Any] = {
+            name: pair.initial
+            for name, pair in survey.state()
+            if name[1] != _CALLS
+            and (hk.running_init() or not before.has_state(name))
+            and frame.get_state(self._record_name(name)) is None
+        }
+        for path, value in resettable.to_record(unrecorded, survey.constants).items():
+            frame.set_state(self._record_name(path), value)
+
+    @hk.transparent
+    def _record_name(self, path: Path) -> frame.Name:
+        return self.module_name, _RECORD + ":".join(path).replace("/", ":")
+
+
+class _Survey:
+    """Which state one call shows to be the wrapped module's, and which of it starts as a constant."""
+
+    def __init__(self, wrapper: Resettable) -> None:
+        self.wrapper = wrapper.module_name
+        self.modules: set[str] = {wrapper.inner.module_name} if isinstance(wrapper.inner, hk.Module) else set()
+        self.touched: set[Path] = set()
+        self.lifts: set[str] = set()  # The prefixes under which hk.lift has stored modules of its own.
+        self.lifted: set[str] = set()
+        self.constants: dict[Path, Constant | None] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator["_Survey"]:
+        # Inside hk.lift, names belong to another transform.
+        context, callers = frame.current_context(), frame.module_stack()
+
+        def on_method(call: Callable[..., Any], args: Any, kwargs: Any, method: Any) -> Any:
+            is_child = method.method_name != "__init__" and not any(method.module is m for m in callers)
+            if is_child and frame.current_context() is context:
+                self.modules.add(method.module.module_name)
+                self.lifts.update(frame.lift_prefix(method.module))
+            elif is_child:
+                self.lifted.add(method.module.module_name)
+            return call(*args, **kwargs)
+
+        def on_state(use: Callable[[Any], Any], value: Any, access: Any) -> Any:
+            if frame.current_context() is context:
+                name = access.module_name, access.name
+                self.touched.add(name)
+                if (
+                    name not in self.constants
+                    and getattr(access, "original_init", None)
+                    and access.original_shape is not None
+                ):
+                    self.constants[name] = _constant(frame.state_initialiser(access))
+            return use(value)
+
+        with (
+            hk.intercept_methods(on_method),
+            hk.custom_getter(on_state, params=False, state=True),
+            hk.custom_setter(on_state),
+        ):
+            yield self
+
+    def state(self) -> Iterator[tuple[frame.Name, Any]]:
+        prefixes = tuple(f"{module}/" for module in self.modules)
+        prefixes += tuple(f"{lift}{module}/" for lift in self.lifts for module in self.lifted)
+        for (module, name), pair in frame.all_state():
+            if module == self.wrapper or name.startswith(_RECORD):
+                continue
+            if f"{module}/".startswith(prefixes) or (module, name) in self.touched:
+                yield (module, name), pair
+
+
+@contextlib.contextmanager
+def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
+    """Undoes what a call assigns to modules and draws from PRNGSequences, such as a child made on first use."""
+
+    def inside(found: Any) -> reach.Links:
+        return vars(found).items() if isinstance(found, hk.Module) else ()
+
+    found = [x for _, x in reach.reachable({"call": call}, (hk.Module, hk.PRNGSequence), inside)]
+    sequences = [(x, x.internal_state) for x in found if isinstance(x, hk.PRNGSequence)]
+    modules = [(vars(x), dict(vars(x))) for x in found if isinstance(x, hk.Module)]
+    held = [(x, x.copy()) for _, fields in modules for x in fields.values() if type(x) in (list, dict)]
+    try:
+        yield
+    finally:
+        for sequence, state in sequences:
+            sequence.replace_internal_state(state)
+        for live, saved in (*modules, *held):
+            live.clear()
+            (live.update if isinstance(live, dict) else live.extend)(saved)
+
+
+def _constant(initialiser: Callable[[], Any]) -> Constant | None:
+    def isolated() -> Any:
+        with frame.enter_trace(), hk.with_rng(jax.random.key(0)):
+            return initialiser()
+
+    return resettable.constant_of(isolated)

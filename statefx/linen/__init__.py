@@ -1,0 +1,10 @@
+"""Conditionals and resets for Flax linen modules."""
+
+from statefx._compat import require
+
+require("flax", extra="flax", adapter="linen")
+
+from statefx.linen._conditionals import cond, switch  # noqa: E402
+from statefx.linen._resettable import Resettable  # noqa: E402
+
+__all__ = ["Resettable", "cond", "switch"]

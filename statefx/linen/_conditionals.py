@@ -1,0 +1,81 @@
+"""`cond` and `switch` inside a linen module."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+from jax.typing import ArrayLike
+
+from statefx._compat import linen as scopes
+from statefx._control import arguments
+from statefx._control.routing import route
+from statefx.linen._store import LinenStore
+
+
+def cond(
+    pred: ArrayLike,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    mdl: nn.Module,
+    *operands: Any,
+    variables: Any = True,
+    rngs: Any = True,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """`nn.cond`, whose branches may also create variables and use modules that they close over.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, statefx.linen
+    >>> class Model(nn.Module):
+    ...     @nn.compact
+    ...     def __call__(self, x):
+    ...         return statefx.linen.cond(x.sum() > 0, lambda m, x: nn.Dense(2)(x), lambda m, x: x, self, x)
+    >>> list(Model().init(jax.random.key(0), -jnp.ones(2))["params"])
+    ['Dense_0']
+
+    Each branch is called as `branch(mdl, *operands)`, and through `mdl` sees only the collections in
+    `variables` and the streams in `rngs`. Modules are named and initialised as if the branches ran
+    in order; one explicit name in two branches is one module. The other keyword arguments, `vmap` and
+    `grad` are as for `statefx.cond`.
+    """
+    _check_module(mdl, "cond")
+    return _route(arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name), mdl, operands, variables, rngs)
+
+
+def switch(
+    index: ArrayLike,
+    branches: Sequence[Callable[..., Any]],
+    mdl: nn.Module,
+    *operands: Any,
+    variables: Any = True,
+    rngs: Any = True,
+    strategy: str = "auto",
+    rates: Sequence[float] | None = None,
+    name: str | None = None,
+) -> Any:
+    """`nn.switch`, with all that `cond` adds to `nn.cond`."""
+    _check_module(mdl, "switch")
+    return _route(arguments.for_switch(index, branches, strategy, rates, name), mdl, operands, variables, rngs)
+
+
+def _check_module(mdl: Any, function: str) -> None:
+    if not isinstance(mdl, nn.Module) or mdl.scope is None:
+        given = "an unbound module" if isinstance(mdl, nn.Module) else f"a value of type {type(mdl).__name__}"
+        raise ValueError(
+            f"statefx.linen.{function} needs a module that is bound by init or apply, usually `self`, after the "
+            f"branches, but got {given}. Outside a module, call statefx.{function}."
+        )
+
+
+def _route(call: arguments.Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
+    scopes.set_up(mdl)
+    store = LinenStore(mdl, call.funs, operands)
+    if variables is True and rngs is True:
+        methods = [scopes.as_method(fun) for fun in call.funs]
+    else:
+        methods = [scopes.filtered(fun, variables, rngs) for fun in call.funs]
+    call = dataclasses.replace(call, funs=[functools.partial(method, mdl) for method in methods])
+    return route(call, operands, store)

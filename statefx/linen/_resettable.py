@@ -1,0 +1,206 @@
+"""A linen module whose variables return to their initial values."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax.core import FrozenDict
+
+from statefx._compat import jax as compat
+from statefx._compat import linen as scopes
+from statefx._compat.linen import Path
+from statefx._control import resettable
+from statefx._control.store import MISSING
+from statefx.linen import _watch
+from statefx.linen._store import LinenStore
+
+COLLECTION = "statefx"
+_CALLS, _RECORD = "calls", "initial:"
+_NOT_STATE = ("params", "params_axes", "intermediates", "perturbations")
+
+
+class Resettable(scopes.Wrapper):
+    """Calls `inner`, first returning its variables to what their initialisers give when a reset is due.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, statefx.linen
+    >>> model = statefx.linen.Resettable(nn.BatchNorm(use_running_average=False, momentum=0.5), every=2)
+    >>> x = jnp.full((4, 1), 8.0)
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> for _ in range(3):
+    ...     variables |= model.apply(variables, x, mutable=["batch_stats", "statefx"])[1]
+    ...     print(variables["batch_stats"]["mean"])
+    [4.]
+    [6.]
+    [4.]
+
+    It resets the mutable collections, except parameters and what is sown. Its counter and any
+    recorded initial values are in the collection "statefx".
+
+    Args:
+        inner: Any module. Its parameters keep their paths and initial values.
+        every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
+        init: Overrides the initial values, as for `reset_if`, over `{collection: inner's variables}`.
+        axis: Where the rows lie when `reset` is a vector.
+        strategy: As for `statefx.cond`.
+    """
+
+    inner: nn.Module
+    every: int | None = None
+    _: dataclasses.KW_ONLY
+    initial: Any = None  # Passed as init=. A field of that name would hide Module.init.
+    axis: Any = None
+    strategy: str = "auto"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inner, nn.Module):
+            raise TypeError(f"Resettable wraps an instance of a linen module, not {self.inner!r}.")
+        self._policy()
+        super().__post_init__()
+
+    def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
+        """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
+        policy, initialising = self._policy(), self.is_initializing()
+        store = LinenStore(self)
+        owned = _Owned(self, store)
+        try:
+            if policy.every is not None and (initialising or policy.counts(advance)):
+                self._keep(self._counter(), self.get_variable(COLLECTION, self._counter(), resettable.new_counter()))
+            rehearse = lambda: owned.rehearse(lambda inner: inner(*args, **kwargs))
+            old = owned.variables()
+            if not initialising and policy.may_fire(reset, advance):
+                self._reset(owned, rehearse, reset, advance)
+            watch = _watch.Watch(store.roots)
+            if initialising and old and policy.needs_initialisers:
+                # A setup that has run already declares nothing now.
+                watch.declared = {path: found for path, found in rehearse().items() if path in old}
+            with scopes.uncached(owned.scopes if initialising else ()), watch.over(()):
+                output = self.inner(*args, **kwargs)
+            if policy.needs_initialisers:
+                self._record(owned, watch, old)
+        except BaseException:
+            store.abort()
+            raise
+        return output
+
+    @nn.nowrap
+    def _policy(self) -> resettable.Policy:
+        init, axis = (x.unfreeze() if isinstance(x, FrozenDict) else x for x in (self.initial, self.axis))
+        name = "/".join(self.path) or "resettable" if self.scope else None
+        return resettable.Policy(self.every, init, axis, self.strategy, name)
+
+    @nn.nowrap
+    def _counter(self) -> str:
+        """Wrappers that nest directly share a scope, so their counters need different names."""
+        return "_" + self.inner._counter() if isinstance(self.inner, Resettable) else _CALLS
+
+    @nn.nowrap
+    def _keep(self, name: str, value: Any) -> None:
+        if not self.is_mutable_collection(COLLECTION):
+            raise ValueError(
+                f"Resettable keeps its counter and initial values in the collection {COLLECTION!r}, which is not "
+                f"mutable here. Add it to mutable=[...] and to the variable filters of lifted transforms, "
+                "or pass advance=False to evaluate without counting."
+            )
+        self.put_variable(COLLECTION, name, value)
+
+    @nn.nowrap
+    def _reset(self, owned: "_Owned", rehearse: Callable[[], Any], reset: Any, advance: Any) -> None:
+        variables = owned.variables()
+        if not variables and (frozen := owned.frozen_collections()):
+            raise ValueError(
+                f"Resettable cannot reset its module, whose collections {frozen} are not mutable. Add them to "
+                "mutable=[...], or pass advance=False and no reset to evaluate."
+            )
+        declared = rehearse() if variables else {}
+        # Tuples that nothing declares have been sown.
+        paths = {owned.relative(p): p for p, x in variables.items() if p in declared or type(x) is not tuple}
+
+        def initial(relative: Path) -> Sequence[Any] | None:
+            path = paths[relative]
+            if constant := declared.get(path):
+                return constant()
+            return jax.tree.leaves(self.get_variable(COLLECTION, _RECORD + ":".join(relative))) or None
+
+        state = {relative: variables[path] for relative, path in paths.items()}
+        policy = self._policy()
+        counters = [path for path in state if path[0] == COLLECTION]
+        calls: Any = self.get_variable(COLLECTION, self._counter())
+        state, calls = policy.apply(state, counters, initial, calls, reset, advance)
+        for relative, value in state.items():
+            owned.put(paths[relative], value)
+        if policy.counts(advance):
+            self._keep(self._counter(), calls)
+
+    @nn.nowrap
+    def _record(self, owned: "_Owned", watch: _watch.Watch, old: dict[Path, Any]) -> None:
+        values, constants = {}, {}
+        for path, final in owned.variables().items():
+            name = _RECORD + ":".join(owned.relative(path))
+            is_sown = path not in watch.declared and type(final) is tuple
+            is_due = self.is_initializing() or path not in old
+            if is_due and not is_sown and path[0] != COLLECTION and not self.has_variable(COLLECTION, name):
+                constants[name,] = constant = watch.declared.get(path)
+                values[name,] = final if constant else old[path] if path in old else watch.first_value(path, final)
+                if values[name,] is MISSING:
+                    raise ValueError(
+                        f"Resettable cannot see the initial value of {'/'.join(path)}, which is created and changed "
+                        "inside a lifted transform. Put the wrapper inside the transform, or pass init=."
+                    )
+        for (name,), value in resettable.to_record(values, constants).items():
+            self._keep(name, value)
+
+
+class _Owned:
+    """The variables of a wrapped module and of the modules in its fields."""
+
+    def __init__(self, wrapper: Resettable, store: LinenStore) -> None:
+        self.inner, self.roots = wrapper.inner, store.roots
+        self.scopes = [_watch.scope_of(found) for found in _watch.find({"inner": self.inner}, children=True)]
+        self.counter = (COLLECTION, *wrapper.path, wrapper._counter())
+        self.holders: dict[Path, scopes.Root] = {}
+
+    def _under(self, *, mutable: bool) -> dict[Path, Any]:
+        found = {}
+        for scope in {(id(scope.root), scope.path): scope for scope in self.scopes}.values():
+            root = scopes.Root(scope)
+            for path, value in root.under(scope, skip=_NOT_STATE).items():
+                is_own = path == self.counter or path[-1].startswith(_RECORD)
+                if not is_own and scope.is_mutable_collection(path[0]) == mutable:
+                    found[path], self.holders[path] = value, root
+        return found
+
+    def variables(self) -> dict[Path, Any]:
+        return self._under(mutable=True)
+
+    def frozen_collections(self) -> list[str]:
+        return sorted({path[0] for path in self._under(mutable=False)})
+
+    def put(self, path: Path, value: Any) -> None:
+        self.holders[path].put(path, value)
+
+    def relative(self, path: Path) -> Path:
+        own = self.inner.path
+        return (path[0], *path[1 + len(own) :]) if path[1 : 1 + len(own)] == own else path
+
+    def rehearse(self, call: Callable[[Any], Any]) -> dict[Path, resettable.Constant | None]:
+        """Traces a call and undoes it. Only running a module shows how its variables are initialised."""
+        declared: dict[Path, resettable.Constant | None] = {}
+        saved = [(root, root.copy(), scopes.Draws(root)) for root in self.roots]
+
+        def body() -> list[Any]:
+            watch = _watch.Watch(self.roots, existing=True)
+            try:
+                with scopes.uncached(self.scopes), watch.over(()):
+                    call(scopes.fresh_copy(self.inner))
+            finally:
+                watch.unwind()
+                declared.update(watch.declared)
+                for root, then, draws in saved:
+                    root.restore(then)
+                    draws.restore()
+            return []
+
+        compat.trace_open(body, (), "Resettable")
+        return declared

@@ -1,0 +1,10 @@
+"""Conditionals and resets for Flax NNX modules."""
+
+from statefx._compat import require
+
+require("flax", extra="flax", adapter="nnx")
+
+from statefx.nnx._conditionals import cond, switch  # noqa: E402
+from statefx.nnx._resettable import InitialValue, ResetCounter, Resettable  # noqa: E402
+
+__all__ = ["InitialValue", "ResetCounter", "Resettable", "cond", "switch"]

@@ -1,0 +1,181 @@
+"""An NNX module whose Variables return to their initial values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from statefx._compat import jax as compat
+from statefx._compat import nnx as objects
+from statefx._control import resettable, types
+from statefx._control.resettable import Path
+from statefx._ir import arrays
+
+
+class ResetCounter(nnx.Variable):
+    """Calls of a `Resettable` since its schedule last fired."""
+
+
+class InitialValue(nnx.Variable):
+    """An initial value that a `Resettable` keeps because it is not one constant."""
+
+
+_NOT_STATE = (nnx.Param, nnx.RngState, nnx.Intermediate, nnx.Perturbation, InitialValue)
+
+# A dtype's name and a scalar's bytes: unlike a float NaN, equal to itself in a GraphDef.
+_Fill = tuple[str, bytes]
+
+
+class Resettable(objects.Watchful):
+    """Calls `inner`, first returning its Variables to their initial values when a reset is due.
+
+    >>> from flax import nnx
+    >>> import jax.numpy as jnp, statefx.nnx
+    >>> model = statefx.nnx.Resettable(nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), every=2)
+    >>> for _ in range(3):
+    ...     _ = model(jnp.full((4, 1), 8.0))
+    ...     print(model.inner.mean[...])
+    [4.]
+    [6.]
+    [4.]
+
+    NNX keeps no initialisers, so the initial value of a Variable is the one that it has when it is
+    wrapped. One that is made later, such as a decode cache, is noted when the wrapper is next called,
+    split or passed to a transform. Parameters, RNG state and sown values are not reset.
+
+    Args:
+        inner: Any module. It becomes the attribute `inner`.
+        every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
+        init: Overrides the initial values, as for `reset_if`, over dicts of `inner`'s attribute names.
+        axis: Where the rows lie when `reset` is a vector.
+        strategy: As for `statefx.cond`.
+    """
+
+    def __init__(
+        self, inner: Any, every: int | None = None, *, init: Any = None, axis: Any = None, strategy: str = "auto"
+    ) -> None:
+        if not isinstance(inner, nnx.Pytree):
+            raise TypeError(f"Resettable wraps an instance of an NNX module, not {inner!r}.")
+        self.inner = inner
+        self.every = resettable.Policy(every, init, axis, strategy).every
+        self.strategy = strategy
+        if self.every is not None:
+            self.calls = ResetCounter(resettable.new_counter())
+        self.recorded: Any = nnx.Dict()
+        # Static attributes must be hashable and hold no arrays, so the trees are stored flat.
+        leaves, treedef = jax.tree.flatten(init)
+        for i, leaf in enumerate(leaves):
+            if isinstance(leaf, jax.Array | np.ndarray):
+                self.recorded[f"init:{i}"], leaves[i] = InitialValue(jnp.array(leaf)), None
+        self._init = nnx.static((tuple(leaves), treedef))
+        leaves, treedef = jax.tree.flatten(axis)
+        self._axis = nnx.static((tuple(leaves), treedef))
+        self._fills: tuple[tuple[str, tuple[_Fill, ...]], ...] = ()
+        self._before_flatten()
+
+    def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
+        """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
+        self._before_flatten()
+        policy = self._policy()
+        if not policy.may_fire(reset, advance):
+            return self.inner(*args, **kwargs)
+        variables = dict(self._variables())
+        counter = self.calls if policy.counts(advance) else None
+        old = {path: _read(variable) for path, variable in variables.items()}
+        calls = None if counter is None else _read(counter)
+        counters = [path for path, variable in variables.items() if isinstance(variable, ResetCounter)]
+        new, counted = policy.apply(old, counters, self._initial, calls, reset, advance)
+
+        def write(state: dict[Path, Any], count: Any) -> None:
+            for path, value in state.items():
+                _write(variables[path], value)
+            if counter is not None:
+                _write(counter, count)
+
+        write(new, counted)
+        try:
+            return self.inner(*args, **kwargs)
+        except BaseException:
+            write(old, calls)
+            raise
+
+    def _policy(self) -> resettable.Policy:
+        leaves, treedef = self._init
+        init = treedef.unflatten([_read(self.recorded[f"init:{i}"]) if x is None else x for i, x in enumerate(leaves)])
+        return resettable.Policy(self.every, init, self._axis[1].unflatten(self._axis[0]), self.strategy)
+
+    def _variables(self) -> Iterator[tuple[Path, Any]]:
+        return ((path, x) for path, x in _walk(self.inner, (), set()) if not isinstance(x, _NOT_STATE))
+
+    def _initial(self, path: Path) -> Sequence[Any] | None:
+        if (name := _name(path)) in self.recorded:
+            return jax.tree.leaves(_read(self.recorded[name]))
+        fills = dict(self._fills).get(name)
+        return fills and [np.frombuffer(data, jnp.dtype(dtype)).reshape(()) for dtype, data in fills]
+
+    def _before_flatten(self) -> None:
+        """Notes the value of each Variable that it has not seen, before a transform can hide it."""
+        if "_fills" not in vars(self):
+            return
+        known = {*self.recorded, *(name for name, _ in self._fills)}
+        unseen = [(_name(path), variable) for path, variable in self._variables() if _name(path) not in known]
+        if not unseen or not objects.writable([self]) or not self._policy().needs_initialisers:
+            return
+        for name, variable in unseen:
+            value = _read(variable)
+            leaves = jax.tree.leaves(value)
+            if not leaves or not all(map(types.is_array, leaves)):
+                continue  # Not filled in yet.
+            fills = tuple(map(_fill_of, leaves))
+            if all(fills):
+                self._fills = tuple(sorted((*self._fills, (name, fills))))  # type: ignore[arg-type]
+            else:
+                self.recorded[name] = InitialValue(jax.tree.map(jnp.array, value))
+
+
+def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+    """Each Variable once, in an order that does not depend on how the module was built. Faster than NNX's."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, nnx.Variable):
+        yield path, value
+    elif isinstance(value, nnx.Pytree):
+        for name, field in sorted(objects.fields(value), key=lambda item: item[0]):
+            key = int(name) if isinstance(value, nnx.List) and name.isdigit() else name
+            for keys, leaf in jax.tree.leaves_with_path(field, lambda x: isinstance(x, objects.KINDS)):
+                if isinstance(leaf, objects.KINDS):
+                    inner = (getattr(k, "idx", getattr(k, "key", getattr(k, "name", k))) for k in keys)
+                    yield from _walk(leaf, (*path, key, *inner), seen)
+
+
+def _name(path: Path) -> str:
+    return ":".join(("value", *map(str, path)))
+
+
+def _read(variable: Any) -> Any:
+    return variable.get_raw_value()[...] if variable.ref else variable.get_raw_value()
+
+
+def _write(variable: Any, value: Any) -> None:
+    if variable.ref:
+        variable.get_raw_value()[...] = value
+    else:
+        variable.set_raw_value(value)
+
+
+def _fill_of(x: Any) -> _Fill | None:
+    """The one value in an array, judged alike whether the model is built eagerly or under a trace."""
+    if isinstance(x, jax.core.Tracer):
+        first = compat.traced_fill(x)
+    else:
+        with jax.ensure_compile_time_eval():
+            x = jnp.asarray(x)
+            if arrays.is_key(x):
+                return None
+            low = x.min() if x.size else jnp.zeros((), x.dtype)
+            first = np.asarray(low) if ((x == low) | ((x != x) & (low != low))).all() else None
+    return None if first is None else (first.dtype.name, first.tobytes())
