@@ -1,0 +1,120 @@
+import contextlib
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import statefx
+from statefx._cost.calibration import Constants
+from statefx._ir import jaxprs
+
+CPU = Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=5e10, flops_per_second=1.5e11)
+GPU = Constants(branch_seconds=2e-5, lane_seconds=2e-9, bytes_per_second=2e12, flops_per_second=5e13)
+
+
+def plain(x):
+    is_key = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(x) if is_key else x)
+
+
+def assert_close(got, want, tol=1e-5):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(map(plain, jax.tree.leaves(got)), map(plain, jax.tree.leaves(want))):
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a.astype(np.float64), b.astype(np.float64), rtol=tol, atol=tol, equal_nan=False)
+
+
+def python_if(pred, true_fun, false_fun, *operands, **_):
+    return true_fun(*operands) if pred else false_fun(*operands)
+
+
+def python_switch(index, branches, *operands, **_):
+    return branches[min(max(int(index), 0), len(branches) - 1)](*operands)
+
+
+def loop_map(fun, in_axes=0):
+    """`jax.vmap` as a Python loop, so that each lane's predicate is concrete."""
+
+    def mapped(*args):
+        axes = in_axes if isinstance(in_axes, tuple) else (in_axes,) * len(args)
+        (size,) = {x.shape[a] for arg, a in zip(args, axes) if a is not None for x in jax.tree.leaves(arg)}
+
+        def lane(i):
+            take = lambda arg, a: jax.tree.map(lambda x: x[(slice(None),) * (a % x.ndim) + (i,)], arg)
+            return fun(*(arg if a is None else take(arg, a) for arg, a in zip(args, axes)))
+
+        return jax.tree.map(lambda *xs: jnp.stack(xs), *map(lane, range(size)))
+
+    return mapped
+
+
+def conditionals(fun, *args):
+    eqns = jaxprs.walk(jax.make_jaxpr(fun)(*args))
+    return [eqn for eqn in eqns if eqn.primitive.name == "statefx_branch"]
+
+
+def lowerings(fun, *args):
+    return [site.lowering for site in statefx.explain(fun, *args).sites]
+
+
+def copies_of(shape, jitted, *args):
+    """Counts copies straight from the compiled text, apart from `explain`."""
+    text = jitted.lower(*args).compile().as_text()
+    return len(re.findall(rf"\[{','.join(map(str, shape))}\]\S* copy\(", text))
+
+
+def temp_bytes(fun, *args):
+    return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def spec(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), jnp.float32)
+
+
+@contextlib.contextmanager
+def forced(lowering):
+    """Makes every automatic conditional that can use this lowering do so."""
+    from statefx._primitive.steering import Steering, steering
+
+    class Advisor:
+        def advise(self, occurrence, candidates):
+            return lowering if lowering in candidates else None
+
+    with steering(Steering(Advisor())):
+        yield
+
+
+@contextlib.contextmanager
+def counting_compiles():
+    compiles = []
+
+    def listener(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            compiles.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def python(*args, env=None, check=True, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=400,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,271 @@
+import argparse
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from helpers import assert_close, conditionals, normal, python_if
+
+from statefx.nnx import Resettable, cond, switch
+
+X = normal(0, 4, 3)
+
+
+class Block(nnx.Module):
+    def __init__(self, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.linear, self.norm = nnx.Linear(3, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.count = nnx.Variable(jnp.ones(()))
+
+    def __call__(self, x):
+        self.count[...] += 1
+        return self.dropout(self.norm(self.linear(x)))
+
+
+def values(*models):
+    return nnx.to_pure_dict(nnx.state(models))
+
+
+def check(step, make=Block, jit=nnx.jit):
+    """`step(cond, model, p)` against a Python `if`, over a few calls."""
+    ours, oracle, jitted = make(), make(), jit(functools.partial(step, cond))
+    for p in True, False, True:
+        assert_close(jitted(ours, p), step(python_if, oracle, p), 1e-4)
+        assert_close(values(ours), values(oracle), 1e-4)
+
+
+def split_and_jit(step):
+    @functools.partial(jax.jit, static_argnums=0)
+    def pure(graphdef, state, p):
+        model = nnx.merge(graphdef, state)
+        return step(model, p), nnx.state(model)
+
+    def run(model, p):
+        out, state = pure(*nnx.split(model), p)
+        nnx.update(model, state)
+        return out
+
+    return run
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit, split_and_jit, functools.partial(nnx.jit, graph=False)])
+def test_operands_closures_and_methods(jit, leak_checker):
+    def step(cond, model, p):
+        def both(m):
+            m.count[...] *= 2
+            return X * model.count[...]
+
+        x = cond(p, model, jnp.sin, X) + cond(p, lambda m: m(X), both, model)
+        return cond(p, functools.partial(Block.__call__, model), model.linear.__call__, x)
+
+    check(step, jit=jit)
+
+
+def test_shared_variables_keep_their_identity():
+    a, b = Block(), Block()
+    b.count = a.count
+    returned = nnx.jit(lambda a, b, i: switch(i, [lambda a, b: a, lambda a, b: (a(X), b(X)) and a], a, b) is a)(a, b, 1)
+    assert returned and a.count is b.count and a.count[...] == 3
+
+
+def scanned(f, model, x):
+    return nnx.scan(lambda c: (c[0], f(*c)), in_axes=nnx.Carry, out_axes=nnx.Carry, length=2)((model, x))[1]
+
+
+AROUND = {
+    "jit": lambda f, model, x: nnx.jit(f)(model, x),
+    "remat": lambda f, model, x: nnx.remat(f)(model, x),
+    "grad": lambda f, model, x: nnx.grad(lambda m: (f(m, x) ** 3).sum())(model)["linear"]["kernel"][...].sum() * x,
+    "scan": scanned,
+    "vmap": lambda f, model, x: nnx.vmap(lambda m, s: f(m, x) * s, in_axes=(None, 0))(model, jnp.ones(2))[0],
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("inside", [True, False])
+def test_composes_with_nnx_transforms(name, inside):
+    def step(cond, model, p):
+        if inside:
+            return cond(p, lambda: AROUND[name](Block.__call__, model, X), lambda: X)
+        return AROUND[name](lambda m, x: cond(p, m, jnp.sin, x), model, X)
+
+    check(step)
+
+
+def test_an_optimizer_and_metrics_update_in_a_branch():
+    def make():
+        model = Block()
+        return (
+            model,
+            nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param),
+            nnx.MultiMetric(loss=nnx.metrics.Average("loss")),
+        )
+
+    def step(cond, parts, p):
+        model, optimizer, metrics = parts
+        loss, grads = nnx.value_and_grad(lambda m: (m.linear(X) ** 2).sum())(model)
+        cond(p, lambda: (optimizer.update(model, grads), metrics.update(loss=loss))[1], metrics.reset)
+        return loss
+
+    check(step, make)
+
+
+def test_ref_variables_and_plain_arrays_are_written():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.ref, self.array = nnx.Variable(jnp.zeros(()), ref=True), jnp.zeros(())
+
+        def bump(self):
+            self.ref[...] += 1
+            self.array += 2
+
+    def run(p):
+        model = Model()
+        cond(p, model.bump, lambda: None)
+        return model.ref[...], model.array
+
+    assert_close([f(p) for f in (run, jax.jit(run)) for p in (True, False)], [(1, 2), (0, 0)] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+def test_an_untaken_branch_sows_zeros():
+    class Model(nnx.Module):
+        def __call__(self, p):
+            cond(p, lambda: self.sow(nnx.Intermediate, "seen", X) and None, lambda: None)
+            cond(p, lambda: None, lambda: self.sow(nnx.Intermediate, "seen", 2 * X) and None)
+
+    for p in True, False:
+        model = Model()
+        nnx.jit(Model.__call__)(model, p)
+        assert_close(model.seen.get_value(), (X * p, 2 * X * (not p)))
+        captured = nnx.jit(lambda m, p: nnx.capture(m, nnx.Intermediate)(p)[1])(Model(), p)
+        assert_close(captured["seen"].get_value(), model.seen.get_value())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.eval(), r"changes operands\[0\].(norm.use_running_average|dropout.deterministic)"),
+        (lambda m: setattr(m, "extra", nnx.Linear(1, 1, rngs=nnx.Rngs(0))), r"changes operands\[0\].extra"),
+        (lambda m: setattr(m, "count", nnx.Variable(5.0)), r"changes operands\[0\].count"),
+        (lambda m: delattr(m, "count"), r"changes operands\[0\].count"),
+        (lambda m: m.count.set_metadata(tag="x"), r"metadata of operands\[0\].count"),
+        (lambda m: setattr(m, "new", nnx.Cache(X)), r"operands\[0\].new is first created in true_fun"),
+    ],
+)
+def test_a_structural_change_is_refused_by_name(change, message):
+    model = Block()
+    before = nnx.graphdef(model), values(model)
+    with pytest.raises(ValueError, match=message):
+        cond(True, lambda m: (m(X), change(m), None)[2], lambda m: None, model)
+    assert nnx.graphdef(model) == before[0]
+    assert_close(values(model), before[1], 0)
+
+
+def test_a_write_that_the_search_misses_raises():
+    model = Block()
+    hidden = iter([model])
+    with pytest.raises(nnx.variablelib.errors.TraceContextError):
+        cond(True, lambda: next(hidden)(X), lambda: X)
+    assert model.count[...] == 1
+
+
+def test_hijax_variables_are_refused_by_name():
+    counter = nnx.Variable(jnp.zeros(()), hijax=True)
+    with pytest.raises(TypeError, match="counter is a hijax Variable"):
+        cond(True, lambda: counter.set_value(jnp.ones(())), lambda: None)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_nnx_vmap_with_a_batched_predicate(shared):
+    xs = normal(1, 3, 4, 3)
+    step = lambda cond, m, x: cond(x[0, 0] > 0, m, jnp.sin, x)
+    if shared:
+        with pytest.raises(ValueError, match=r"shared across the batch.*in_axes"):
+            nnx.vmap(functools.partial(step, cond), in_axes=(None, 0))(Block(), xs)
+        return
+    make = nnx.vmap(Block)
+    stacked = make(jax.vmap(jax.random.key)(jnp.arange(3)))
+    outs = nnx.jit(nnx.vmap(functools.partial(step, cond)))(stacked, xs)
+    for i in range(3):
+        single = Block(jax.random.key(i))
+        assert_close(outs[i], step(python_if, single, xs[i]), 1e-4)
+        assert_close(jax.tree.map(lambda x, i=i: x[i], values(stacked)), values(single), 1e-4)
+
+
+def test_operands_do_not_grow_with_the_model():
+    def operands(layers):
+        def step(model, p):
+            model = nnx.clone(model)
+            return cond(p, lambda m: m[0].linear(X), lambda m: m[0].count.set_value(0) or X, model)
+
+        (eqn,) = conditionals(step, nnx.List([Block() for _ in range(layers)]), True)
+        return len(eqn.invars), len(eqn.outvars)
+
+    assert operands(1) == operands(10) == (5, 2)
+
+
+def test_parameters_and_streams_are_not_reset():
+    model = Resettable(Block(), 2)
+    model.inner.linear.bias[...] += 1
+    for _ in range(3):
+        nnx.jit(Resettable.__call__)(model, X)
+    fresh = Block()
+    fresh.linear.bias[...] += 1
+    fresh(X)
+    assert_close(values(model.inner.norm, model.inner.linear), values(fresh.norm, fresh.linear))
+    assert (model.inner.count[...], model.inner.dropout.rngs.count[...]) == (2, 3)
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit, split_and_jit])
+def test_decoding_after_a_reset_equals_a_fresh_model(jit):
+    def make():
+        model = Resettable(nnx.MultiHeadAttention(1, 4, decode=True, rngs=nnx.Rngs(0)))
+        model.inner.init_cache((2, 8, 4))
+        return model
+
+    step, tokens = jit(lambda model, x: model(x[0], reset=x[1])), normal(1, 4, 2, 1, 4)
+    used, fresh = make(), make()
+    step(used, (tokens[3], False))
+    for i, token in enumerate(tokens[:3]):
+        assert_close(step(used, (token, i == 0)), step(fresh, (token, False)))
+    assert not used.recorded
+
+
+def test_an_abstract_model_has_the_same_structure():
+    def make():
+        block = Block()
+        block.noise, block.mask = (
+            nnx.Variable(jax.random.normal(jax.random.key(0), (3,))),
+            nnx.Variable(jnp.full(3, jnp.nan)),
+        )
+        return Resettable(block, 2)
+
+    assert nnx.graphdef(nnx.eval_shape(make)) == nnx.graphdef(make())
+    assert len(make().recorded) == 1
+
+
+def test_only_variables_under_inner_are_reset_whatever_their_names():
+    outside = Block()
+
+    class Parts(nnx.Module):
+        def __init__(self):
+            self.parts = nnx.Dict({"0": Block(), "layer.norm": Resettable(Block(), 5)})
+            self.config = argparse.Namespace(other=outside)
+
+        def __call__(self):
+            return [part(X) for part in (*self.parts.values(), outside)]
+
+    model = Resettable(Parts(), 1)
+    model(), model()
+    parts = model.inner.parts
+    assert (parts["0"].count[...], parts["layer.norm"].calls[...], outside.count[...]) == (2, 1, 3)
+
+
+def test_a_row_reset_leaves_the_counters_of_inner_wrappers():
+    model = Resettable(Resettable(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), 5), axis=0)
+    model(X), model(X, reset=jnp.array([True, False, False]))
+    assert model.inner.calls[...] == 2

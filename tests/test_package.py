@@ -1,0 +1,71 @@
+"""Importing, the layers, and the code in the manual."""
+
+import ast
+import pathlib
+import re
+
+import pytest
+from helpers import python
+
+ROOT = pathlib.Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
+LAYERS = ["_compat", "_ir", "_cost", "_lowering", "_primitive", "_control", "_inspect"]
+
+
+def test_importing_loads_no_framework_and_touches_nothing(tmp_path):
+    script = """
+import sys, statefx, statefx.testing
+from jax._src import xla_bridge
+print([name for name in ("haiku", "flax", "optax") if name in sys.modules], xla_bridge.backends_are_initialized())
+"""
+    env = {"STATEFX_CACHE_DIR": str(tmp_path / "cache"), "HOME": str(tmp_path)}
+    assert python("-c", script, cwd=tmp_path, env=env).stdout.strip() == "[] False"
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_extra_says_what_to_install():
+    script = """
+import importlib, sys
+sys.modules.update(haiku=None, flax=None, optax=None)
+for name in "haiku", "linen", "nnx", "optax":
+    try:
+        importlib.import_module("statefx." + name)
+    except ImportError as error:
+        print(error)
+"""
+    assert re.findall(r"statefx\[(\w+)\]", python("-c", script).stdout) == ["haiku", "flax", "flax", "optax"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_and_private_ones_stay_in_one_place():
+    assert SOURCES
+    for path in SOURCES:
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        below = LAYERS[: LAYERS.index(own)] if own in LAYERS else LAYERS
+        for name in imports(path):
+            package, _, rest = name.partition(".")
+            if package == "statefx":
+                assert rest.partition(".")[0] in (own, *below), (path, name)
+            elif own != "_compat":
+                assert "._" not in name, (path, name)
+                assert own not in LAYERS or package not in ("haiku", "flax", "optax"), (path, name)
+
+
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_manual_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert any("assert" in block for block in blocks), "A page's code should check what the page claims."
+    (script := tmp_path / "page.py").write_text("\n".join(blocks))
+    python(script, cwd=tmp_path, env={"JAX_PLATFORMS": "cpu"})
