@@ -9,7 +9,7 @@ from helpers import python
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
-LAYERS = ["_compat", "_ir", "_cost", "_lowering", "_primitive", "_control", "_inspect"]
+LAYERS = ["_heap", "_compat", "_ir", "_cost", "_lowering", "_primitive", "_control", "_inspect"]
 
 
 def test_importing_loads_no_framework_and_touches_nothing(tmp_path):

@@ -2,11 +2,13 @@
 
 import collections
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import haiku as hk
 from haiku._src import base, config
 from haiku._src.lift import LiftingModule
+
+from statefx._heap import ledger
 
 Name = tuple[str, str]  # A module's name, and one of its own.
 
@@ -15,74 +17,48 @@ enter_trace = base.push_jax_trace_level
 current_context = base.current_context
 
 
-def _copy(bundles: Any) -> dict[str, dict[str, Any]]:
-    return {module: dict(bundle) for module, bundle in bundles.items()}
+def _rewound(tree: ledger.Tree | None) -> dict[Any, ledger.Change]:
+    return {} if tree is None else tree.rewind()
 
 
-def _differences(now: Any, then: Any) -> Iterator[tuple[Name, Any]]:
-    for module, bundle in now.items():
-        old = then.get(module, {})
-        for name, value in bundle.items():
-            if old.get(name) is not value:
-                yield (module, name), value
-
-
-def _put_back(now: Any, then: Any) -> None:
-    for (module, name), _ in list(_differences(now, then)):
-        if name in then.get(module, ()):
-            now[module][name] = then[module][name]
-        else:
-            del now[module][name]
-    for module in now.keys() - then.keys():
-        del now[module]
+class Changed(NamedTuple):
+    params: dict[Name, Any]  # Those that are new.
+    state: dict[Name, ledger.Change]  # Pairs of `initial` and `current`.
+    rng: Any  # None if no key was drawn.
 
 
 class Snapshot:
     """The parameters, state and random stream of the running transform."""
 
     def __init__(self) -> None:
-        self.frame = base.current_frame()
-        self.params = None if self.frame.params_frozen else _copy(self.frame.params)
-        self.state = _copy(self.frame.state)
+        frame = base.current_frame()
+        self.params = None if frame.params_frozen else ledger.Tree(frame.params)
+        self.state = ledger.Tree(frame.state)
         self.rng: Any = hk.maybe_get_rng_sequence_state()
 
     @classmethod
     def if_active(cls) -> "Snapshot | None":
         return cls() if inside_transform() else None
 
-    def new_params(self) -> dict[Name, Any]:
-        if self.params is None:
-            return {}
-        changed = _differences(self.frame.params, self.params)
-        return {(m, n): value for (m, n), value in changed if n not in self.params.get(m, ())}
+    def new_state(self) -> set[Any]:
+        return {name for name, (old, _) in self.state.changes().items() if old is ledger.ABSENT}
 
-    def changed_state(self) -> dict[Name, Any]:
-        """Pairs of `initial` and `current`."""
-        return dict(_differences(self.frame.state, self.state))
-
-    def has_state(self, name: Name) -> bool:
-        return name[1] in self.state.get(name[0], ())
-
-    def drew_keys(self) -> bool:
-        now = hk.maybe_get_rng_sequence_state()
-        return now is not None and list(map(id, (now[0], *now[1]))) != list(map(id, (self.rng[0], *self.rng[1])))
-
-    def first_change(self) -> str | None:
-        changed = (
-            name
-            for name, pair in self.changed_state().items()
-            if not self.has_state(name) or pair.current is not self.state[name[0]][name[1]].current
-        )
-        for module, name in (*self.new_params(), *changed):
-            return f"Haiku's {module}/{name}"
-        return "Haiku's random stream" if self.drew_keys() else None
-
-    def restore(self) -> None:
-        if self.params is not None:
-            _put_back(self.frame.params, self.params)
-        _put_back(self.frame.state, self.state)
-        if self.drew_keys():
+    def restore(self) -> Changed:
+        """Undoes what has happened since, and returns it."""
+        params = {name: new for name, (old, new) in _rewound(self.params).items() if old is ledger.ABSENT}
+        rng = hk.maybe_get_rng_sequence_state()
+        drew = rng is not None and list(map(id, (rng[0], *rng[1]))) != list(map(id, (self.rng[0], *self.rng[1])))
+        if drew:
             set_rng(self.rng)
+        return Changed(params, _rewound(self.state), rng if drew else None)
+
+    def undo(self) -> str | None:
+        """Restores, and names something that had changed."""
+        params, state, rng = self.restore()
+        written = (name for name, (old, new) in state.items() if old is ledger.ABSENT or new.current is not old.current)
+        for module, name in (*params, *written):
+            return f"Haiku's {module}/{name}"
+        return None if rng is None else "Haiku's random stream"
 
 
 class Names:
@@ -95,12 +71,8 @@ class Names:
 
     def restore(self, depth: int = 1) -> None:
         frame = base.current_frame()
-        for live, saved in (
-            (frame.counter_stack.peek(-depth), self.counts),
-            (frame.used_names_stack.peek(-depth), self.used),
-        ):
-            live.clear()
-            live.update(saved)
+        ledger.refill(frame.counter_stack.peek(-depth), self.counts)
+        ledger.refill(frame.used_names_stack.peek(-depth), self.used)
 
 
 def module_stack() -> list[Any]:
@@ -117,13 +89,13 @@ def lift_prefix(module: Any) -> list[str]:
     return [f"{module.prefix_name}/".lstrip("/")] if isinstance(module, LiftingModule) else []
 
 
-def all_params() -> Iterator[tuple[Name, Any]]:
-    return _differences(base.current_frame().params, {})
+def all_params() -> Iterator[tuple[Any, Any]]:
+    return ledger.leaves(base.current_frame().params)
 
 
-def all_state() -> Iterator[tuple[Name, Any]]:
+def all_state() -> Iterator[tuple[Any, Any]]:
     """Pairs of `initial` and `current`."""
-    return _differences(base.current_frame().state, {})
+    return ledger.leaves(base.current_frame().state)
 
 
 def get_state(name: Name, default: Any = None) -> Any:

@@ -63,6 +63,10 @@ def with_body(jaxpr: Any, **fields: Any) -> Any:
     return core.ClosedJaxpr(jaxpr.jaxpr.replace(**fields), jaxpr.consts)
 
 
+def with_inputs(jaxpr: Jaxpr, invars: Sequence[Any]) -> Jaxpr:
+    return with_body(jaxpr, invars=invars, debug_info=jaxpr.jaxpr.debug_info._replace(arg_names=None))
+
+
 def dce(jaxpr: Jaxpr, outputs: Sequence[bool], keep: bool | Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """Drops unwanted outputs, and unused inputs that are not in `keep`."""
     pruned, used = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from flax.core import FrozenDict, Scope
 from flax.core import scope as scopes
 from flax.linen import module as modules
 from flax.linen import transforms
+
+from statefx._heap import ledger
 
 Path = tuple[str, ...]  # A collection, the modules from the top down, and a variable.
 
@@ -30,25 +33,9 @@ def set_up(module: Any) -> None:
     module._try_setup()
 
 
-def _copy(tree: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: _copy(value) if type(value) is dict else value for key, value in tree.items()}
-
-
-def _differences(now: dict[Any, Any], then: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
-    """The path of each variable that is new or replaced, and the dict that holds it."""
-    then = then if type(then) is dict else {}
-    for key, value in now.items():
-        if type(value) is dict:
-            yield from _differences(value, then.get(key), (*path, key))
-        elif key not in then or then[key] is not value:
-            yield (*path, key), now
-
-
 def entries(value: Any) -> dict[Path, Any]:
     """The entries of a variable that holds a dict, by path; any other value has the empty path."""
-    if type(value) is not dict:
-        return {(): value}
-    return {path: holder[path[-1]] for path, holder in _differences(value, {}, ())}
+    return dict(ledger.leaves(value)) if isinstance(value, dict) else {(): value}
 
 
 @contextlib.contextmanager
@@ -64,25 +51,6 @@ def hooked(owner: Any, method: str, hook: Callable[..., Any]) -> Iterator[None]:
             vars(owner)[method] = previous
 
 
-def _find(tree: Any, path: Iterable[str], default: Any) -> Any:
-    for part in path:
-        if not isinstance(tree, dict | FrozenDict) or part not in tree:
-            return default
-        tree = tree[part]
-    return tree
-
-
-def _set_all(now: dict[Any, Any], then: dict[Any, Any]) -> None:
-    """Makes `now` equal `then`, keeping the nested dicts, which child scopes hold."""
-    for key in now.keys() - then.keys():
-        del now[key]
-    for key, value in then.items():
-        if type(value) is dict and type(now.get(key)) is dict:
-            _set_all(now[key], value)
-        else:
-            now[key] = value
-
-
 class Root:
     """The variables under one root scope."""
 
@@ -95,17 +63,15 @@ class Root:
     def _absolute(self, path: Path) -> Path:
         return (path[0], *self.scope.path, *path[1:])
 
-    def _mutable(self) -> dict[str, Any]:
-        return {c: tree for c, tree in self.scope._variables.items() if self.scope.is_mutable_collection(c)}
-
     def holds(self, scope: Scope) -> bool:
         return scope.root._variables is self.scope._variables
 
-    def copy(self) -> dict[str, Any]:
-        return _copy(self._mutable())
+    def copy(self) -> ledger.Tree:
+        return ledger.Tree(self.scope._variables, self.scope.is_mutable_collection)
 
-    def changes(self, then: dict[str, Any]) -> dict[Path, Any]:
-        return {self._absolute(path): holder[path[-1]] for path, holder in _differences(self._mutable(), then, ())}
+    def restore(self, then: ledger.Tree) -> dict[Path, ledger.Change]:
+        """Returns what had changed. Dicts made since stay, empty, because child scopes hold them."""
+        return {self._absolute(path): change for path, change in then.rewind(keep=lambda _: ledger.ABSENT).items()}
 
     def under(self, scope: Scope, skip: Iterable[str] = ()) -> dict[Path, Any]:
         """Every variable of a scope and its children."""
@@ -113,35 +79,33 @@ class Root:
         for collection in self.scope._variables.keys() - set(skip):
             tree = self.get((collection, *scope.path), {})
             tree = tree.unfreeze() if isinstance(tree, FrozenDict) else tree
-            found |= {path: holder[path[-1]] for path, holder in _differences(tree, {}, (collection, *scope.path))}
+            found.update(ledger.leaves(tree, (collection, *scope.path)))
         return dict(sorted(found.items()))
 
-    def restore(self, then: dict[str, Any]) -> None:
-        """Dicts made since stay, empty, because child scopes hold them."""
-        for path, holder in list(_differences(self._mutable(), then, ())):
-            if (old := _find(then, path, holder)) is holder:
-                del holder[path[-1]]
-            else:
-                holder[path[-1]] = old
-
-    def erase(self, then: dict[str, Any], children: Iterable[Scope]) -> None:
-        """Restores exactly, and makes `children` look their dicts up again."""
-        fixed = {c: tree for c, tree in self.scope._variables.items() if not self.scope.is_mutable_collection(c)}
-        _set_all(self.scope._variables, fixed | then)
-        for scope in children:
-            while scope.parent is not None:
-                scope._variables.clear()
-                scope = scope.parent
-
-    def get(self, path: Path, default: Any, then: dict[str, Any] | None = None) -> Any:
-        return _find(self.scope._variables if then is None else then, self._relative(path), default)
+    def get(self, path: Path, default: Any) -> Any:
+        tree: Any = self.scope._variables
+        for part in self._relative(path):
+            if not isinstance(tree, dict | FrozenDict) or part not in tree:
+                return default
+            tree = tree[part]
+        return tree
 
     def put(self, path: Path, value: Any) -> None:
         *parents, name = self._relative(path)
         tree = self.scope._variables
         for part in parents:
-            tree = tree.setdefault(part, {})
+            if not isinstance(tree.get(part), dict):
+                tree[part] = {}
+            tree = tree[part]
         tree[name] = value
+
+
+def forget_dicts(children: Iterable[Scope]) -> None:
+    """Makes scopes look their dicts up again."""
+    for scope in children:
+        while scope.parent is not None:
+            scope._variables.clear()
+            scope = scope.parent
 
 
 def roots_of(found: Iterable[Scope]) -> list[Root]:
@@ -158,32 +122,20 @@ class Snapshot:
     def if_active(cls) -> "Snapshot | None":
         return cls(running) if (running := running_modules()) else None
 
-    def first_change(self) -> str | None:
-        paths = (path for root, then in self.copies for path in root.changes(then))
-        return next((f"the linen variable {'/'.join(path)}" for path in paths), None)
-
-    def restore(self) -> None:
-        for root, then in self.copies:
-            root.restore(then)
+    def undo(self) -> str | None:
+        """Restores, and names something that had changed."""
+        paths = [path for root, then in self.copies for path in root.restore(then)]
+        return f"the linen variable {'/'.join(paths[0])}" if paths else None
 
 
 class Draws:
     """How many keys each scope under a root has drawn."""
 
     def __init__(self, root: Root) -> None:
-        self.live = root.scope.rng_counters
-        self.saved = _copy(self.live)
+        self.saved = ledger.Tree(root.scope.rng_counters)
 
     def restore(self) -> None:
-        _rewind(self.live, self.saved)
-
-
-def _rewind(now: dict[Any, Any], then: dict[Any, Any]) -> None:
-    for key, value in now.items():
-        if type(value) is dict:
-            _rewind(value, then.get(key, {}))
-        else:
-            now[key] = then.get(key, 0)
+        self.saved.rewind(keep=lambda _: 0)
 
 
 class Bookkeeping:
@@ -191,7 +143,9 @@ class Bookkeeping:
 
     def __init__(self, module: Any) -> None:
         self.module, self.scope, self.fields = module, module.scope, dict(vars(module))
-        self.reserved = {name: set(kinds) for name, kinds in module.scope.reservations.items()}
+        # Reservations only grow, in order. Flat lists are as quick here as in a ledger.
+        self.counts = list(map(len, self.scope.reservations.values()))
+        self.kinds = list(itertools.chain.from_iterable(self.scope.reservations.values()))
         state = module._state
         self.setup_called, self.cursor, self.children = (
             state.setup_called,
@@ -200,10 +154,13 @@ class Bookkeeping:
         )
 
     def free_names(self) -> dict[str, set[Any]]:
-        """Frees the names taken since, and returns all that were in use."""
-        taken = dict(self.scope.reservations)
-        self.scope.reservations.clear()
-        self.scope.reservations.update({name: set(kinds) for name, kinds in self.reserved.items()})
+        """Frees the names taken since, and returns them."""
+        live = self.scope.reservations
+        names = list(live)
+        taken = {name: live.pop(name) for name in names[len(self.counts) :]}
+        for i in list(ledger.where(map(operator.ne, map(len, live.values()), self.counts))):
+            start = sum(self.counts[:i])
+            taken[names[i]], live[names[i]] = live[names[i]], set(self.kinds[start : start + self.counts[i]])
         return taken
 
     def undo_setup(self) -> bool:
@@ -211,8 +168,7 @@ class Bookkeeping:
         state = self.module._state
         if state.setup_called == self.setup_called:
             return False
-        vars(self.module).clear()
-        vars(self.module).update(self.fields)
+        ledger.refill(vars(self.module), self.fields)
         state.setup_called, state.children = self.setup_called, dict(self.children)
         return True
 

@@ -50,30 +50,31 @@ def join(
     results = [Flat(list(entry.values[0].leaves), entry.values[0].treedef) for entry in entries]
     slots = [slot for e, entry in enumerate(entries) for slot in _slots(call, e, entry)]
     axes = compat.varying(jax.typeof(call.index))
-    handed_on = (x for slot in slots for x in slot.values if not isinstance(x, Computed) and not types.is_scalar(x))
-    inputs = list({id(x): x for x in (*(x for branch in branches for x in branch.consts), *handed_on)}.values())
+    reads = [[*branch.consts, *_handed_on(slots, b)] for b, branch in enumerate(branches)]
+    inputs = list({id(x): x for own in reads for x in own}.values())
     operands = [x if isinstance(x, jax.Ref) else arrays.vary(x, axes) for x in inputs]
-    in_avals = list(map(jax.typeof, operands))
-    positions = {id(x): i for i, x in enumerate(inputs)}
+    in_avals, identities = list(map(jax.typeof, operands)), list(map(id, inputs))
 
-    def run(b: int, *args: Any) -> list[Any]:
-        consts = (devices.retype(args[positions[id(x)]], jax.typeof(x)) for x in branches[b].consts)
+    def run(b: int, used: Sequence[bool], *args: Any) -> list[Any]:
+        given = dict(zip(arrays.pick(identities, used), args))
+        consts = (devices.retype(given[id(x)], jax.typeof(x)) for x in branches[b].consts)
         outs = jaxprs.run(branches[b].jaxpr, *consts)
 
         def value(x: Any, aval: Aval) -> Any:
             if types.is_scalar(x):
                 x = types.as_dtype(x, aval.dtype)
             else:
-                x = outs[x.position] if isinstance(x, Computed) else args[positions[id(x)]]
+                x = outs[x.position] if isinstance(x, Computed) else given[id(x)]
             return arrays.vary(arrays.conform(x, aval), axes)
 
         return [value(slot.values[b], slot.aval) for slot in slots]
 
     joined = []
     for b, label in enumerate(call.labels):
-        jaxpr = compat.trace(functools.partial(run, b), in_avals)
+        used = list(map(set(map(id, reads[b])).__contains__, identities))
+        jaxpr = compat.trace(functools.partial(run, b, used), arrays.pick(in_avals, used))
         _check(call, jaxpr, label, axes)
-        joined.append(devices.keep_local(jaxpr, axes))
+        joined.append(jaxprs.widened(devices.keep_local(jaxpr, axes), used, in_avals))
 
     if isinstance(call.index, jax.core.Tracer):
         site = Site(call.name, call.strategy, call.rates, source.caller(), _digest(joined), steering.value.advisor)
@@ -88,6 +89,10 @@ def join(
     for slot, out in zip(slots, outs):
         results[slot.entry].leaves[slot.leaf] = out
     return results
+
+
+def _handed_on(slots: Sequence[_Slot], b: int) -> Iterator[Any]:
+    return (x for slot in slots if not isinstance(x := slot.values[b], Computed) and not types.is_scalar(x))
 
 
 def _slots(call: Call, e: int, entry: Entry) -> Iterator[_Slot]:

@@ -17,14 +17,12 @@ class Pure(Store):
         snapshots = {name: snapshot for name, snapshot in taken.items() if snapshot is not None}
         try:
             yield Changes()
-            for name, snapshot in snapshots.items():
-                if changed := snapshot.first_change():
-                    raise ValueError(
-                        f"A branch or init function changes {changed}, but those of statefx.cond, switch and the "
-                        f"resets must be pure. Use statefx.{name}.cond or statefx.{name}.switch, which carry state "
-                        "out of a branch, or make the change outside."
-                    )
-        except BaseException:
-            for snapshot in snapshots.values():
-                snapshot.restore()
-            raise
+        finally:
+            changes = {name: snapshot.undo() for name, snapshot in snapshots.items()}
+        for name, changed in changes.items():
+            if changed:
+                raise ValueError(
+                    f"A branch or init function changes {changed}, but those of statefx.cond, switch and the "
+                    f"resets must be pure. Use statefx.{name}.cond or statefx.{name}.switch, which carry state "
+                    "out of a branch, or make the change outside."
+                )

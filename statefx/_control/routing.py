@@ -61,6 +61,8 @@ class _Router:
             with self.store.branch() as changes:
                 # Each branch gets its own containers, which it may change.
                 output = self.call.funs[b](*self.operands.treedef.unflatten(self.operands.leaves))
+                # The output may hold containers of the store's, which are about to be rolled back.
+                output = jax.tree.map(lambda x: x, output, is_leaf=self.store.is_object)
             written = {(_WRITTEN, key): value for key, value in changes.written.items()}
             return {_OUTPUT: output} | written | {(_CREATED, key): value for key, value in changes.created.items()}
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from statefx._compat import jax as compat
-from statefx._compat.jax import Eqn, Jaxpr
+from statefx._compat.jax import Aval, Eqn, Jaxpr
 
 # Primitives that only call their one jaxpr on their operands, and keep its derivative.
 CALLS = frozenset({"jit", "closed_call", "core_call", "remat2", "checkpoint"})
@@ -36,6 +36,26 @@ def producers(jaxpr: Jaxpr) -> dict[Any, Eqn]:
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def narrowed(jaxpr: Jaxpr) -> tuple[Jaxpr, list[bool]]:
+    """The jaxpr without the inputs that it ignores, and which those that remain are.
+
+    Each branch of a switch takes the operands of all. Tracing them all for each would be quadratic.
+    """
+    read = set(variables([*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.jaxpr.outvars]))
+    used = [var in read for var in jaxpr.jaxpr.invars]
+    if all(used):
+        return jaxpr, used
+    return compat.with_inputs(jaxpr, [var for var in jaxpr.jaxpr.invars if var in read]), used
+
+
+def widened(jaxpr: Jaxpr, used: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
+    """The jaxpr with inputs of these types, of which its own are the `used` ones."""
+    if all(used):
+        return jaxpr
+    own = iter(jaxpr.jaxpr.invars)
+    return compat.with_inputs(jaxpr, [next(own) if flag else Var(aval) for flag, aval in zip(used, avals, strict=True)])
 
 
 def rewrite(jaxpr: Any, edit: Callable[[Eqn], list[Eqn]]) -> Any:

@@ -8,7 +8,7 @@ the state. See `reuse` for where recomputing is undone.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -34,8 +34,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
         operands, tangents, moving = [*operands, *saved], [*tangents, *saved], moving + [False] * len(saved)
     inexact = [arrays.is_inexact(aval) for aval in cond.out_avals]
     in_avals = [*cond.in_avals, *(aval.to_tangent_aval() for aval in pick(cond.in_avals, moving))]
-    runs = [functools.partial(jaxprs.run, branch) for branch in cond.branches]
-    both = [compat.trace(functools.partial(_push, run, moving, inexact), in_avals) for run in runs]
+
+    def pushed(branch: Jaxpr) -> tuple[Jaxpr, list[bool]]:
+        narrow, used = jaxprs.narrowed(branch)
+        reads = [*used, *pick(used, moving)]
+        push = functools.partial(_push, functools.partial(jaxprs.run, narrow), pick(moving, used), inexact)
+        return compat.trace(push, pick(in_avals, reads)), reads
+
+    both, reads = zip(*map(pushed, cond.branches))
     count = len(inexact)
     nonzero = _nonzero([analysis.zero_outputs(jaxpr)[count:] for jaxpr in both])
     moved = place(nonzero, inexact, [False] * count)
@@ -48,11 +54,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
     )
     tangent = cond.replace(lanes=lanes, role=_role(cond, "tangent"))
     args = [*operands, *pick(tangents, moving)]
+    wanted, avals = [effectful] * count + nonzero, [*(cond.out_avals if effectful else ()), *out_avals]
+    branches = tuple(jaxprs.widened(_keep(jaxpr, wanted, avals), own, in_avals) for jaxpr, own in zip(both, reads))
     if effectful:
-        both = [_keep(jaxpr, [True] * count + nonzero, [*cond.out_avals, *out_avals]) for jaxpr in both]
-        outs, dots = _saving(cond, tangent, both, index, args)
+        outs, dots = _saving(cond, tangent, branches, index, args)
     else:
-        branches = tuple(_keep(jaxpr, [False] * count + nonzero, out_avals) for jaxpr in both)
         lifts = tuple(_tangent_lift(branch, lift, moving, moved) for branch, lift in zip(cond.branches, cond.lifts))
         outs = branch_p.bind(*primals, **params) if outs is None else outs
         dots = bind(tangent.replace(branches=branches, lifts=lifts), index, args)
@@ -128,6 +134,25 @@ def _run_early(
     return results[:count], results[count:], second.replace(branches=halves.late, lifts=lifts, lanes=lanes)
 
 
+class _Pulled(NamedTuple):
+    """The transpose of one branch, over only what it uses."""
+
+    jaxpr: Jaxpr
+    reads: list[bool]  # Of the backward conditional's operands.
+    reaches: list[bool]  # Of the linear operands.
+
+    def fitted(self, in_avals: Sequence[Aval], wanted: Sequence[bool], out_avals: Sequence[Aval]) -> Jaxpr:
+        """As a branch among the others: it gives zeros to the `wanted` operands that it does not reach."""
+        own = pick(self.reaches, wanted)
+        part = _keep(self.jaxpr, pick(wanted, self.reaches), pick(out_avals, own))
+
+        def padded(*xs: Any) -> list[Any]:
+            outs, zeros = iter(jaxprs.run(part, *xs)), functools.cache(arrays.zeros)
+            return [next(outs) if flag else zeros(aval) for flag, aval in zip(own, out_avals)]
+
+        return jaxprs.widened(part if all(own) else compat.trace(padded, part.in_avals), self.reads, in_avals)
+
+
 def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: Any) -> list[Any]:
     cond = Conditional(**params)
     linear = [ad.is_undefined_primal(x) for x in operands]
@@ -136,12 +161,17 @@ def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: 
     axes = compat.varying(jax.typeof(index))
     in_avals = [*pick(cond.in_avals, fixed), *(aval.to_ct_aval() for aval in pick(cond.out_avals, given))]
     specs = pick(cond.in_avals, linear)
-    pulls = [
-        functools.partial(_pull, functools.partial(jaxprs.run, branch), linear, given, specs)
-        for branch in cond.branches
-    ]
-    pulled = [devices.keep_local(compat.trace(pull, in_avals), axes) for pull in pulls]
-    nonzero = _nonzero([analysis.zero_outputs(jaxpr) for jaxpr in pulled])
+
+    def pulled(branch: Jaxpr) -> _Pulled:
+        narrow, used = jaxprs.narrowed(branch)
+        reads, reaches = [*pick(used, fixed), *[True] * sum(given)], pick(used, linear)
+        pull = functools.partial(
+            _pull, functools.partial(jaxprs.run, narrow), pick(linear, used), given, pick(specs, reaches)
+        )
+        return _Pulled(devices.keep_local(compat.trace(pull, pick(in_avals, reads)), axes), reads, reaches)
+
+    parts = list(map(pulled, cond.branches))
+    nonzero = _nonzero([place(analysis.zero_outputs(part.jaxpr), part.reaches, [True] * len(specs)) for part in parts])
     reached = place(nonzero, linear, [False] * len(linear))
     out_avals = [aval.to_ct_aval() for aval in pick(specs, nonzero)]
     lanes = tuple(
@@ -152,7 +182,7 @@ def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: 
         for level in cond.lanes
     )
     backward = cond.replace(
-        branches=tuple(_keep(jaxpr, nonzero, out_avals) for jaxpr in pulled),
+        branches=tuple(part.fitted(in_avals, nonzero, out_avals) for part in parts),
         lifts=tuple(_pullback_lift(*pair, linear, given, nonzero, axes) for pair in zip(cond.branches, cond.lifts)),
         lanes=lanes,
         role=_role(cond, "backward"),

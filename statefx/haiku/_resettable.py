@@ -9,8 +9,9 @@ import jax
 
 from statefx._compat import haiku as frame
 from statefx._compat import jax as compat
-from statefx._control import reach, resettable
+from statefx._control import resettable
 from statefx._control.resettable import Constant, Path
+from statefx._heap import ledger, reach
 
 _CALLS = "statefx_calls"
 _RECORD = "statefx_initial:"
@@ -107,11 +108,12 @@ class Resettable(hk.Module):
 
     @hk.transparent
     def _record(self, survey: "_Survey", before: frame.Snapshot) -> None:
+        new = before.new_state()
         unrecorded: dict[Path, Any] = {
             name: pair.initial
             for name, pair in survey.state()
             if name[1] != _CALLS
-            and (hk.running_init() or not before.has_state(name))
+            and (hk.running_init() or name in new)
             and frame.get_state(self._record_name(name)) is None
         }
         for path, value in resettable.to_record(unrecorded, survey.constants).items():
@@ -179,11 +181,8 @@ class _Survey:
 @contextlib.contextmanager
 def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
     """Undoes what a call assigns to modules and draws from PRNGSequences, such as a child made on first use."""
-
-    def inside(found: Any) -> reach.Links:
-        return vars(found).items() if isinstance(found, hk.Module) else ()
-
-    found = [x for _, x in reach.reachable({"call": call}, (hk.Module, hk.PRNGSequence), inside)]
+    inside = lambda found: vars(found) if isinstance(found, hk.Module) else None
+    found = reach.Search({"call": call}, (hk.Module, hk.PRNGSequence), inside).found
     sequences = [(x, x.internal_state) for x in found if isinstance(x, hk.PRNGSequence)]
     modules = [(vars(x), dict(vars(x))) for x in found if isinstance(x, hk.Module)]
     held = [(x, x.copy()) for _, fields in modules for x in fields.values() if type(x) in (list, dict)]
@@ -193,8 +192,7 @@ def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
         for sequence, state in sequences:
             sequence.replace_internal_state(state)
         for live, saved in (*modules, *held):
-            live.clear()
-            (live.update if isinstance(live, dict) else live.extend)(saved)
+            ledger.refill(live, saved)
 
 
 def _constant(initialiser: Callable[[], Any]) -> Constant | None:

@@ -12,6 +12,7 @@ import jax
 
 from statefx._compat import haiku as frame
 from statefx._control.store import MISSING, Changes, Key, Outcome, Store
+from statefx._heap import ledger
 from statefx._ir import jaxprs
 from statefx._primitive import streams
 
@@ -27,15 +28,14 @@ class HaikuStore(Store):
                 f"Outside one, call statefx.{function}."
             )
         self.start, self.names = frame.Snapshot(), frame.Names()
-        self.first = True
+        self.before: frame.Snapshot | None = self.start  # None once a branch has added to the frame.
         self.depth = len(frame.module_stack())
         self.context = frame.current_context()
         self.claims: dict[tuple[str, int], frame.Names] = {}
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[Changes]:
-        before = self.start if self.first else frame.Snapshot()
-        self.first = False
+        before = self.before or frame.Snapshot()
         changes, declared = Changes(), set()
 
         def creator(create: Callable[..., Any], shape: Any, dtype: Any, init: Any, context: Any) -> Any:
@@ -45,17 +45,17 @@ class HaikuStore(Store):
         share = functools.partial(self._share_names, collections.Counter())
         with frame.enter_trace(), hk.intercept_methods(share), hk.custom_creator(creator, params=False, state=True):
             yield changes
-        initialising = hk.running_init()
-        changes.created = {("params", name): value for name, value in before.new_params().items()}
-        for name, pair in before.changed_state().items():
-            if not before.has_state(name) and (initialising or "/".join(name) in declared):
+        initialising, (params, state, rng) = hk.running_init(), before.restore()
+        changes.created = {("params", name): value for name, value in params.items()}
+        for name, (old, pair) in state.items():
+            if old is ledger.ABSENT and (initialising or "/".join(name) in declared):
                 changes.created["state", name] = pair.initial
                 if pair.current is pair.initial:
                     continue
             changes.written["state", name] = pair.current
-        if before.drew_keys():
-            (changes.created if initialising else changes.written)[_RNG] = hk.maybe_get_rng_sequence_state()
-        before.restore()
+        if rng is not None:
+            (changes.created if initialising else changes.written)[_RNG] = rng
+        self.before = None if changes.created else before
 
     def _share_names(self, uses: Any, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         """Gives a module the name that the same explicit name got in an earlier branch."""

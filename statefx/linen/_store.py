@@ -12,6 +12,7 @@ import flax.linen as nn
 
 from statefx._compat import linen as scopes
 from statefx._control.store import MISSING, Changes, Key, Store, pad_log
+from statefx._heap import ledger
 from statefx.linen import _watch
 
 
@@ -27,12 +28,11 @@ class LinenStore(Store):
         self.draws = [scopes.Draws(root) for root in self.roots]
         self.books = [scopes.Bookkeeping(each) for each in self.running]
         self.names: list[tuple[Any, Any]] = []
-        self.first = True
+        self.before: list[ledger.Tree] | None = self.start  # None once a branch has added variables.
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[Changes]:
-        before = self.start if self.first else [root.copy() for root in self.roots]
-        self.first = False
+        before = self.before or [root.copy() for root in self.roots]
         changes, watch = Changes(), _watch.Watch(self.roots)
         try:
             with scopes.uncached(self.scopes if self.initialising else ()), watch.over(self.running):
@@ -41,14 +41,13 @@ class LinenStore(Store):
             # Freeing the names makes an explicit one in the next branch mean the same module.
             self.names += watch.unwind()
         for r, (root, then) in enumerate(zip(self.roots, before)):
-            for path, value in root.changes(then).items():
-                is_new = root.get(path, MISSING, then) is MISSING
-                first = self._first_value(watch, path, value) if is_new else MISSING
+            for path, (old, value) in root.restore(then).items():
+                first = self._first_value(watch, path, value) if old is ledger.ABSENT else MISSING
                 if first is not MISSING:
                     changes.created[r, path] = first
                 if first is not value:
                     changes.written[r, path] = value
-            root.restore(then)
+        self.before = None if changes.created else before
 
     def _first_value(self, watch: _watch.Watch, path: scopes.Path, final: Any) -> Any:
         if path in watch.declared or path[0] == "params" or (self.initialising and type(final) is not tuple):
@@ -60,8 +59,9 @@ class LinenStore(Store):
             scopes.take_names(scope, taken)
 
     def abort(self) -> None:
-        for root, then in zip(self.roots, self.start):
-            root.erase(then, [*self.scopes, *(scope for scope, _ in self.names)])
+        for then in self.start:
+            then.rewind()
+        scopes.forget_dicts([*self.scopes, *(scope for scope, _ in self.names)])
         for draws in self.draws:
             draws.restore()
         for book in self.books:

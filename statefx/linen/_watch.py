@@ -14,21 +14,22 @@ from flax.core.scope import Variable
 
 from statefx._compat import linen as scopes
 from statefx._compat.linen import Path
-from statefx._control import reach, resettable
+from statefx._control import resettable
 from statefx._control.store import MISSING
+from statefx._heap import ledger, reach
 
 
 def find(roots: dict[str, Any], *, children: bool) -> list[Any]:
     """The bound modules, variables and scopes within reach; with `children`, those of `setup` too."""
 
-    def inside(found: Any) -> reach.Links:
+    def inside(found: Any) -> dict[str, Any] | None:
         if not isinstance(found, nn.Module):
-            return ()
+            return None
         names = vars(found) if children else [field.name for field in dataclasses.fields(found)]
-        return [(n, vars(found).get(n)) for n in names if n not in ("scope", "_state", "_parent_ref", "parent")]
+        return {n: vars(found).get(n) for n in names if n not in ("scope", "_state", "_parent_ref", "parent")}
 
-    everything = reach.reachable(roots, (nn.Module, Variable, Scope), inside)
-    return [found for _, found in everything if scope_of(found) is not None]
+    everything = reach.Search(roots, (nn.Module, Variable, Scope), inside).found
+    return [found for found in everything if scope_of(found) is not None]
 
 
 def scope_of(found: Any) -> Any:
@@ -93,7 +94,8 @@ class Watch:
         return stored
 
     def _on_put(self, scope: Scope, put: Any, col: str, name: str, value: Any) -> None:
-        path = (col, *scope.path, name)
+        # The scope would adopt the caller's dicts, and rolling back would empty them.
+        path, value = (col, *scope.path, name), ledger.copy(value)
         if col != "params" and path not in self._sown:
             old = scopes.entries(scope.get_variable(col, name, {}))
             is_tracked = any(root.holds(scope) for root in self.roots)
@@ -124,7 +126,7 @@ class Watch:
         return MISSING if self._lifted.get(path) or (path in self._sown and path in self.declared) else final
 
     def unwind(self) -> list[tuple[Scope, Any]]:
-        """Makes the modules forget a trace that is ending. Returns the names that were in use."""
+        """Makes the modules forget a trace that is ending. Returns the names that they took."""
         books = list(self.modules.values())[::-1]
         taken = [(book.scope, book.free_names()) for book in books]
         kept = [not book.undo_setup() and any(root.holds(book.scope) for root in self.roots) for book in books]

@@ -122,7 +122,7 @@ class Resettable(objects.Watchful):
             return
         known = {*self.recorded, *(name for name, _ in self._fills)}
         unseen = [(_name(path), variable) for path, variable in self._variables() if _name(path) not in known]
-        if not unseen or not objects.writable([self]) or not self._policy().needs_initialisers:
+        if not unseen or not objects.Writable([self]).nodes or not self._policy().needs_initialisers:
             return
         for name, variable in unseen:
             value = _read(variable)
