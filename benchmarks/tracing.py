@@ -74,7 +74,8 @@ def with_nnx(cond: Any, layers: int, conds: int) -> Tracer:
             )
 
         def __call__(self, x: jax.Array) -> jax.Array:
-            self.mean[...] += x
+            # Under a trace, `self.mean[...] +=` takes time that grows with the program, with or without conditionals.
+            self.mean.set_value(self.mean.get_value() + x)
             return self.linear(x)
 
     def loss(params: Any, state: Any, x: jax.Array) -> Any:

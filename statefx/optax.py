@@ -16,6 +16,12 @@ import optax  # noqa: E402
 __all__ = ["PeriodicResetState", "multi_steps", "periodic_reset"]
 
 
+class _Accumulating(optax.GradientTransformationExtraArgs):
+    def has_updated(self, state: optax.MultiStepsState) -> jax.Array:
+        """Whether the last step ended a window."""
+        return jnp.logical_and(state.mini_step == 0, state.gradient_step > 0)
+
+
 def multi_steps(
     inner: optax.GradientTransformation,
     every_k_schedule: int | Callable[[jax.Array], Any],
@@ -24,7 +30,7 @@ def multi_steps(
     *,
     accumulator_dtype: jax.typing.DTypeLike = jnp.float32,
     strategy: str = "auto",
-) -> optax.GradientTransformationExtraArgs:
+) -> _Accumulating:
     """The updates and the state of `optax.MultiSteps`, with `inner` run only on every k-th step.
 
     >>> import jax.numpy as jnp, optax, statefx.optax
@@ -60,9 +66,10 @@ def multi_steps(
         def add(gradient: Any, total: Any) -> Any:
             if jnp.iscomplexobj(gradient) and not jnp.iscomplexobj(total):
                 raise TypeError("Gradients are complex. Pass accumulator_dtype=jnp.complex64 to multi_steps.")
+            gradient = jnp.asarray(gradient).astype(total.dtype)
             if use_grad_mean:
-                gradient = (gradient.astype(total.dtype) - total) / (state.mini_step + 1).astype(total.dtype)
-            return total + gradient.astype(total.dtype)
+                gradient = (gradient - total) / (state.mini_step + 1).astype(total.dtype)
+            return total + gradient
 
         def step(total: Any) -> tuple[Any, Any]:
             gradients = optax.tree.cast_like(total, updates)
@@ -97,7 +104,7 @@ def multi_steps(
         # Apart, since XLA copies a buffer that one branch both reads and clears.
         return final, new._replace(acc_grads=resets.reset_if(is_last, new.acc_grads, name="accumulator", **options))
 
-    return optax.GradientTransformationExtraArgs(reference.init, update)
+    return _Accumulating(reference.init, update)
 
 
 class PeriodicResetState(NamedTuple):

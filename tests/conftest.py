@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import tempfile
@@ -5,6 +6,7 @@ import unittest.mock
 
 import jax
 import pytest
+from jax._src import dispatch
 
 os.environ["STATEFX_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ.pop("STATEFX_STRATEGY", None)
@@ -12,9 +14,12 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Compiling is most of the suite's time. This flag only spares LLVM's work: XLA's own passes,
-# which place the copies that tests count, run as usual. Subprocesses do not inherit it.
-with unittest.mock.patch.dict(os.environ, XLA_FLAGS="--xla_backend_optimization_level=0"):
+# Compiling is most of the suite's time. These flags only spare the making of machine code: XLA's own passes,
+# which place the copies that tests count, run as usual. Subprocesses do not inherit them.
+_FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+with unittest.mock.patch.dict(os.environ, XLA_FLAGS=_FLAGS):
     jax.jit(lambda x: x + 1)(0)
 
 
@@ -39,8 +44,13 @@ def _short_collections():
     gc.freeze()
 
 
+_single_operation = functools.cache(dispatch.xla_primitive_callable)
+
+
 @pytest.fixture
-def leak_checker():
+def leak_checker(monkeypatch):
+    # The checker turns JAX's caches off, and each eager operation would be compiled at each use.
+    monkeypatch.setattr(dispatch, "xla_primitive_callable", _single_operation)
     with jax.checking_leaks():
         yield
 
@@ -48,3 +58,11 @@ def leak_checker():
 @pytest.fixture(params=["auto", "cond", "select"])
 def strategy(request):
     return request.param
+
+
+@pytest.fixture(params=["gather", "loop", "select"])
+def lowering(request):
+    from helpers import forced
+
+    with forced(request.param):
+        yield request.param

@@ -51,10 +51,11 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_equals_python_if(name, strategy, leak_checker):
+def test_equals_python_if(name, strategy):
     f = functools.partial(model, functools.partial(statefx.cond, strategy=strategy))
     ours = TRANSFORMS[name](jax.checkpoint(f) if name == "checkpoint" else f)
-    jitted = jax.jit(ours)
+    with jax.checking_leaks():  # Around tracing alone: it makes each eager operation compile again.
+        jitted = jax.jit(ours).lower(spec(3, 3), spec(3)).compile()
     for sign in 1, -1:
         w, x = normal(0, 3, 3), sign * jnp.array([0.5, -1.0, 2.0])
         want = TRANSFORMS[name](functools.partial(model, python_if))(w, x)
@@ -333,3 +334,19 @@ def test_a_scan_saves_the_rows_that_a_branch_reads_and_not_the_state(look_up, ba
     args = normal(0, 64, 64) / 8, normal(1, 8192, 64)
     assert_close(jax.jit(ours)(*args), jax.jit(theirs)(*args), 1e-3)
     assert temp_bytes(ours, *args) < 4 * args[1].nbytes
+
+
+def test_gradient_through_a_ref_that_lives_in_the_branch():
+    def squares(w):
+        ref = jax.new_ref(jnp.zeros(3))
+        ref[0] = w * w
+        return ref[...].sum()
+
+    assert jax.jit(jax.grad(lambda w, p: statefx.cond(p, squares, jnp.sin, w)))(3.0, True) == 6
+
+
+@pytest.mark.parametrize("vmap", [lambda f: f, jax.vmap])
+def test_weak_literals(strategy, vmap):
+    f = lambda p: statefx.cond(p, lambda: jnp.full((), 2.0), lambda: jnp.asarray(3.0), strategy=strategy)
+    pred = np.array([True, False]) if vmap is jax.vmap else np.True_
+    assert_close(jax.jit(vmap(f))(pred), np.where(pred, 2.0, 3.0))

@@ -53,6 +53,24 @@ def test_rows_of_sharded_state(mesh, axes):
     assert "all-gather" not in compiled(reset, done, memory).as_text()
 
 
+def test_sharded_rows_from_a_function(mesh):
+    memory, rows = put(jnp.ones((8, 4)), "x"), normal(0, 8, 4)
+    reset = jax.jit(lambda done, memory: statefx.reset_if(done, memory, lambda: rows, axis=0))
+    for done in np.arange(8) % 3 == 0, np.zeros(8, bool):
+        assert_close(out := reset(put(done, "x"), memory), np.where(done[:, None], rows, 1))
+        assert out.sharding.is_equivalent_to(memory.sharding, 2)
+
+
+def test_nested_vmaps_of_which_only_the_inner_is_sharded(mesh):
+    def gradient(cond, vmap):
+        lane = lambda w, x: cond(x[0] > 0, lambda: jnp.tanh(x @ w), lambda: x, strategy="select")
+        return jax.grad(lambda w, xs: vmap(vmap(lane, (None, 0)), (None, 0))(w, xs).sum())
+
+    w, xs = normal(0, 8, 8), normal(1, 2, 4, 8)
+    got = jax.jit(gradient(statefx.cond, jax.vmap))(put(w), put(xs, None, "x"))
+    assert_close(got, gradient(python_if, loop_map)(w, xs), 1e-4)
+
+
 def test_rows_of_leaves_that_are_sharded_differently(mesh):
     state, done = [put(jnp.ones((8, 4)), "x"), put(jnp.ones((8, 4)))], np.arange(8) % 3 == 0
     for out, old in zip(jax.jit(functools.partial(statefx.reset_if, axis=0))(put(done, "x"), state), state):

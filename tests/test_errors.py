@@ -60,6 +60,10 @@ CASES = {
     ),
     r"init gives 0.5 for state, which is int32": lambda: reset_if(False, np.int32(1), 0.5),
     r"init gives 300 for state, which is uint8": lambda: reset_if(False, np.uint8(1), lambda: 300),
+    r"init gives int32.* for state, which is uint8.*can hold": lambda: reset_if(False, np.uint8(1), np.int32(-1)),
+    r"init gives float32.* which is float16": lambda: reset_if(
+        False, X.astype(np.float16), np.float32([0, 1e9, np.inf])
+    ),
     r"init gives 'zeros'": lambda: reset_if(False, X, "zeros"),
     r"state\[0\] is a PRNG key, which has no zero. Pass init=": lambda: reset_if(False, [jax.random.key(0)]),
     r"state\['mode'\] is of type str": lambda: reset_if(False, {"mode": "train"}),

@@ -401,3 +401,23 @@ def test_an_initialiser_that_cannot_run_again():
     run = lambda v, **kw: v | model.apply(v, X, mutable="batch_stats", **kw)[1]
     with jax.numpy_rank_promotion("allow"):
         assert_close(run(run(start, update_stats=True), update_stats=False, reset=True), start)
+
+
+def test_dicts_that_a_branch_stores_or_returns_keep_their_values():
+    given = {"x": jnp.ones(())}
+
+    def write(m):
+        m.put_variable("state", "old", {"x": jnp.full((), 2.0)})
+        m.put_variable("state", "new", given)
+        return m.get_variable("state", "old")
+
+    def other(m):
+        m.put_variable("state", "new", {"x": jnp.zeros(())})
+        return {"x": jnp.zeros(())}
+
+    def run(cond, p):
+        model = compact(lambda m: cond(p, write, other, m))
+        return model.apply({"state": {"old": {"x": jnp.full((), 5.0)}}}, mutable="state")
+
+    assert_close(jax.jit(functools.partial(run, cond))(True), run(python_cond, True))
+    assert list(given) == ["x"]

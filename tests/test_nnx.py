@@ -3,6 +3,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -269,3 +270,27 @@ def test_a_row_reset_leaves_the_counters_of_inner_wrappers():
     model = Resettable(Resettable(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), 5), axis=0)
     model(X), model(X, reset=jnp.array([True, False, False]))
     assert model.inner.calls[...] == 2
+
+
+@pytest.mark.parametrize(
+    "initial",
+    [
+        lambda: jnp.stack([jnp.ones(4)] * 2),
+        lambda: jnp.asarray(np.zeros(4, np.float32)),
+        lambda: jax.nn.relu(jnp.arange(4.0) - 9).at[0].set(0),
+        lambda: jnp.arange(4.0),
+        lambda: jax.random.normal(jax.random.key(0), ()),
+    ],
+)
+def test_an_abstract_resettable_takes_the_state_of_a_real_one(initial):
+    class Holder(nnx.Module):
+        def __init__(self):
+            self.value = nnx.Variable(initial())
+
+        def __call__(self):
+            self.value[...] += 1
+
+    make = lambda: Resettable(Holder(), every=1)
+    model = nnx.merge(nnx.graphdef(nnx.eval_shape(make)), nnx.state(make()))
+    model(), model()
+    assert_close(model.inner.value[...], initial() + 1)

@@ -121,3 +121,14 @@ def test_bad_input():
     optimizer = periodic_reset(optax.sgd(1.0), every=2)
     with pytest.raises(ValueError, match="Pass params"):
         optimizer.update(1.0, optimizer.init(1.0))
+
+
+def test_python_numbers_and_has_updated():
+    seen = []
+    for optimizer in multi_steps(optax.sgd(0.5), 2), optax.MultiSteps(optax.sgd(0.5), 2):
+        state, steps = optimizer.init(1.0), []
+        for gradient in 1.0, 3.0, 5.0:
+            update, state = optimizer.update(gradient, state)
+            steps.append((float(update), bool(optimizer.has_updated(state))))
+        seen.append(steps)
+    assert seen[0] == seen[1] == [(0, False), (-1, True), (0, False)]

@@ -175,3 +175,10 @@ def test_eager_resets_do_not_recompile():
     with counting_compiles() as compiles:
         calls()
     assert not compiles
+
+
+@pytest.mark.parametrize(("dtype", "init"), [("uint8", [0, 255]), ("bfloat16", [-1e30, np.inf]), ("float16", [3, -7])])
+def test_an_init_of_a_wider_dtype_is_cast_if_its_values_fit(dtype, init):
+    for values in np.array(init), jnp.array(init):
+        out = jax.jit(lambda p, x, values=values: statefx.reset_if(p, x, values))(True, jnp.ones(2, dtype))
+        assert out.dtype == dtype and out.tolist() == jnp.array(init, dtype).tolist()

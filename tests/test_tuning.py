@@ -218,3 +218,26 @@ def test_a_bad_file_is_named(plan, tmp_path, edit, message):
 def test_tune_needs_real_arrays():
     with pytest.raises(TypeError, match="needs real arrays"):
         tune(make_step(), 1, X)
+
+
+def test_refs_that_the_step_closes_over_come_back_unharmed():
+    memory = jax.new_ref(jnp.full(3, 500.0))
+
+    @jax.jit
+    def step(i):
+        memory[...] = statefx.periodic_reset(i, memory[...], every=1000) + 1
+
+    assert tune(step, 1).entries
+    assert memory[...].tolist() == [500] * 3
+
+
+def test_a_conditional_on_which_a_loop_depends_is_not_forced(clock):
+    def step(n):
+        n = statefx.cond(n > 0, lambda: n, lambda: 1 - n, name="before")
+        collatz = lambda n: statefx.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1, name="within")
+        n = jax.lax.while_loop(lambda n: n != 1, collatz, n)
+        return statefx.cond(n > 0, lambda: n + 1, lambda: n, name="after")
+
+    timed = clock(lambda *_: 1.0)
+    assert set(tune(jax.jit(step), 27).entries) == {"before", "within", "after"}
+    assert {call for _, forced in timed for call, _ in forced} == {"after"}

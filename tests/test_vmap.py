@@ -6,17 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, forced, loop_map, lowerings, normal, python_if, python_switch, spec, temp_bytes
+from helpers import assert_close, loop_map, lowerings, normal, python_if, python_switch, spec, temp_bytes
 from jax import lax
 from jax.experimental import io_callback
 
 import statefx
-
-
-@pytest.fixture(params=["gather", "loop", "select"])
-def lowering(request):
-    with forced(request.param):
-        yield request.param
 
 
 def lane(cond, w, p, x):
@@ -148,31 +142,6 @@ def test_typed_keys(lowering):
 def test_the_gradient_of_a_shared_weight_has_no_nan(strategy):
     f = lambda w, x: statefx.cond(x > 0, lambda: jnp.sqrt(w * x), lambda: x, strategy=strategy)
     assert jax.jit(jax.grad(lambda w: jax.vmap(f, (None, 0))(w, jnp.array([4.0, -1.0])).sum()))(1.0) == 1.0
-
-
-def test_a_custom_vjp_on_shared_weights(lowering):
-    @jax.custom_vjp
-    def product(x, w):
-        return x @ w
-
-    product.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (2 * saved[1] @ g, 2 * jnp.outer(saved[0], g)))
-    f = lambda cond: lambda w, p, x: cond(p > 0, lambda: product(x, w), lambda: x)
-    args = normal(0, 5, 5), jnp.array([1.0, -1.0, 2.0]), normal(1, 3, 5)
-    for name in "grad(vmap)", "vmap(grad)":
-        assert_close(
-            jax.jit(STACKS[name](jax.vmap, f(statefx.cond)))(*args), STACKS[name](loop_map, f(python_if))(*args), 1e-4
-        )
-
-
-def test_a_conditional_in_a_custom_jvp_rule(lowering):
-    @jax.custom_jvp
-    def f(x):
-        return jnp.abs(x)
-
-    f.defjvp(lambda xs, ts: (f(xs[0]), statefx.cond(xs[0] > 0, lambda t: 2 * t, lambda t: -3 * t, ts[0])))
-    x = jnp.array([1.0, -1.0])
-    assert jax.jit(jax.grad(lambda x: jax.vmap(f)(x).sum()))(x).tolist() == [2, -3]
-    assert jax.jit(jax.vmap(jax.grad(f)))(x).tolist() == [2, -3]
 
 
 @pytest.mark.parametrize("name", ["vmap", "grad(vmap)", "vmap(grad)"])

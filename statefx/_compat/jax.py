@@ -1,13 +1,14 @@
-"""What statefx needs from JAX that is private, or differs between 0.10 and 0.12."""
+"""Jaxprs, their types and their effects, where JAX keeps them private or 0.10 and 0.12 differ."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import checkify, distributed, literals, sharding_impls
+from jax._src import checkify, literals
 from jax._src import core as private_core
-from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.lax import _convert_element_type
 from jax._src.state import discharge
@@ -21,8 +22,6 @@ Aval = Any
 # Older XLA copies a buffer that a conditional updates in place, unless the conditional has
 # two branches and the first leaves the buffer alone.
 CONDITIONALS_COPY = jax.__version_info__ < (0, 12)
-
-_cond_p = core.primitives.cond_p
 
 
 def trace_open(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], what: str) -> tuple[Jaxpr, list[Any]]:
@@ -71,6 +70,13 @@ def dce(jaxpr: Jaxpr, outputs: Sequence[bool], keep: bool | Sequence[bool]) -> t
     """Drops unwanted outputs, and unused inputs that are not in `keep`."""
     pruned, used = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep)
     return core.ClosedJaxpr(pruned, jaxpr.consts), used
+
+
+def without_local_refs(jaxpr: Jaxpr) -> Jaxpr:
+    """The same function, with the Refs that live and die in it turned into values."""
+    if private_core.internal_mutable_array_effect not in jaxpr.effects:
+        return jaxpr
+    return discharge.discharge_state(jaxpr, should_discharge=False)
 
 
 def unzip(jaxpr: Jaxpr, late_in: Sequence[bool], late_out: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:
@@ -134,115 +140,13 @@ def with_weak_type(x: Any, dtype: Any, weak: bool) -> Any:
     return _convert_element_type(x, np.dtype(dtype), weak_type=weak)
 
 
-def register_dce(primitive: Any, rule: Callable[[list[bool], Eqn], Any]) -> None:
-    # 0.12 passes the live inputs between these two arguments.
-    pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
-
-
-def borrow_cond_rules(primitive: Any) -> None:
-    """Lends `lax.cond`'s rules for Refs and checkify to a primitive with `branches` and `lanes`."""
-
-    def as_cond(rule: Callable[..., Any]) -> Callable[..., Any]:
-        def borrowed(*args: Any, branches: Sequence[Jaxpr], **_: Any) -> Any:
-            at = len(args) - len(branches[0].in_avals) - 1
-            index = jax.lax.convert_element_type(args[at], np.int32)
-            return rule(*args[:at], index, *args[at + 1 :], branches=branches)
-
-        return borrowed
-
-    def check(*args: Any, **params: Any) -> Any:
-        if params["lanes"]:
-            return checkify.default_checkify_rule(primitive, *args, **params)
-        return as_cond(checkify.error_checks[_cond_p])(*args, **params)
-
-    def has_refs(params: dict[str, Any]) -> bool:
-        return any(map(is_ref_effect, caller_effects(params["branches"])))
-
-    def linearize(*args: Any, **params: Any) -> Any:
-        if has_refs(params):
-            return as_cond(ad.primitive_linearizations[_cond_p])(*args, **params)
-        return ad.fallback_linearize_rule(primitive, *args, **params)
-
-    own_jvp = ad.primitive_jvps[primitive]
-
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        if has_refs(params):
-            primals = [jax.lax.convert_element_type(primals[0], np.int32), *primals[1:]]
-            return ad.primitive_jvps[_cond_p](primals, tangents, branches=params["branches"])
-        return own_jvp(primals, tangents, **params)
-
-    rules = getattr(discharge, "_partial_discharge_rules", discharge._discharge_rules)
-    rules[primitive] = as_cond(rules[_cond_p])
-    checkify.error_checks[primitive] = check
-    ad.primitive_linearizations[primitive] = linearize
-    ad.primitive_jvps[primitive] = jvp
-
-
-def lower_jaxpr(ctx: Any, *args: Any, body: Jaxpr) -> Any:
-    """A lowering rule that emits `body` in line."""
-    consts = [
-        mlir.ir_constant(value, const_lowering=ctx.const_lowering, aval=var.aval)
-        for value, var in zip(body.consts, body.jaxpr.constvars)
-    ]
-    outs, tokens = mlir.jaxpr_subcomp(
-        ctx.module_context,
-        body.jaxpr,
-        ctx.name_stack,
-        ctx.tokens_in,
-        consts,
-        *args,
-        dim_var_values=ctx.dim_var_values,
-        const_lowering=ctx.const_lowering,
-        outer_traceback=ctx.traceback,
-    )
-    ctx.set_tokens_out(tokens)
-    return outs
-
-
-def module_store(ctx: Any) -> dict[Any, Any]:
-    """A dict that lives as long as the module that is being lowered."""
-    return ctx.module_context.cached_primitive_lowerings.setdefault("statefx", {})
-
-
-def is_export(ctx: Any) -> bool:
-    return ctx.module_context.lowering_parameters.for_export
-
-
-def local_device(ctx: Any) -> Any:
-    """A device of this process of the kind that is being compiled for, or None."""
-    backend = ctx.module_context.backend
-    if backend is None or len(ctx.module_context.platforms) != 1:
-        return None
-    try:
-        devices = jax.local_devices(backend=ctx.module_context.platforms[0])
-    except RuntimeError:
-        return None
-    return devices[0] if devices and devices[0].client is backend else None
-
-
-def hides_shardings(ctx: Any) -> bool:
-    """Whether the compiler, after lowering, decides how values are split between devices."""
-    context = ctx.module_context.axis_context
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        mesh = ctx.avals_in[0].sharding.mesh
-    if not mesh.empty:
-        return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    if isinstance(context, sharding_impls.ShardingContext):
-        return context.num_devices > 1
-    return any(size > 1 and axis not in context.manual_axes for axis, size in context.mesh.shape.items())
-
-
-def first_published(key: str, value: str) -> str:
-    """The value that the first process of a distributed run gave for `key`. Never waits for a peer."""
-    client = distributed.global_state.client
-    if client is None:
-        return value
-    try:
-        client.key_value_set(key, value, allow_overwrite=False)
-    except jax.errors.JaxRuntimeError:
-        return client.blocking_key_value_get(key, 10_000)
-    return value
+@contextlib.contextmanager
+def surroundings(eqn: Eqn) -> Iterator[None]:
+    """The mesh under which an equation was traced, and the axes of the `shard_map`s around it."""
+    with eqn.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+        with private_core.extend_axis_env_nd([(axis, mesh.shape[axis]) for axis in mesh.manual_axes]):
+            yield
 
 
 def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
@@ -259,51 +163,3 @@ def frames(eqn: Eqn) -> Iterator[tuple[str, int]]:
 
 def made_in_lax_cond(eqn: Eqn) -> bool:
     return any(file.replace("\\", "/").endswith("control_flow/conditionals.py") for file, _ in frames(eqn))
-
-
-def traced_fill(x: Any) -> Any:
-    """The scalar that a value under `jit` was broadcast from, or None."""
-    dtypes = []
-    while isinstance(x, pe.DynamicJaxprTracer):
-        dtypes.append(x.dtype)
-        if isinstance(x.val, core.Literal):
-            value = np.asarray(x.val.val)
-            for dtype in reversed(dtypes):
-                value = value.astype(dtype)
-            return value
-        if x.parent is None or x.parent.primitive.name not in ("broadcast_in_dim", "convert_element_type"):
-            break
-        x = x.parent.in_tracers[0]
-    return None
-
-
-class _MustStayBatched(batching.BatchTracer):
-    """A batched value that gives its own error if `vmap` is told that it is not batched."""
-
-    __slots__ = ["message"]
-    message: str
-
-
-def _leave_vmap(leave: Callable[..., Any], size: int, x: Any, axis: Any) -> Any:
-    if axis is None:
-        raise ValueError(x.message)
-    return leave(size, _plain(x), axis)
-
-
-def _plain(x: Any) -> Any:
-    return batching.BatchTracer(x._trace, x.val, x.batch_dim, x.source_info)
-
-
-batching.from_elt_handlers[_MustStayBatched] = _leave_vmap
-
-
-def explain_if_shared(new: Any, old: Any, message: Callable[[], str]) -> Any:
-    """Marks `new`, if it is batched where `old` was not, so that `out_axes=None` raises `message`."""
-    if not isinstance(new, batching.BatchTracer) or new.batch_dim is None:
-        return new
-    was_batched = isinstance(old, batching.BatchTracer) and old._trace is new._trace
-    if was_batched and old.batch_dim is not None and not isinstance(old, _MustStayBatched):
-        return new
-    marked = _MustStayBatched(new._trace, new.val, new.batch_dim, new.source_info)
-    marked.message = message()
-    return marked

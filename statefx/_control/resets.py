@@ -157,6 +157,10 @@ def _reset_rows(
     lanes = jnp.asarray(pred), jnp.arange(pred.shape[0])
     sharding = jax.typeof(wholes[0]).sharding
     if split := sharding.spec[positions[0]]:
+        if callable(initial):
+            # JAX cannot look rows up by numbers that are split between devices, so all rows are made at once.
+            each = lambda xs: _reset_rows(pred, xs, names, initial(), axes, options)
+            return _choose(pred.any(), leaves, names, each, options)
         lanes = jax.reshard(lanes, sharding.update(spec=jax.P(split)))
     elif any((sharding := jax.typeof(lanes[0]).sharding).spec):
         lanes = jax.reshard(lanes, sharding.update(spec=jax.P()))
@@ -221,6 +225,7 @@ def _checked(value: Any, leaf: jax.Array, label: str) -> Any:
         keys = arrays.is_key(leaf) or arrays.is_key(aval)
         fits = aval.dtype == leaf.dtype if keys else types.rank(aval.dtype) <= types.rank(leaf.dtype)
         fits &= aval.ndim <= leaf.ndim and all(a in (1, b) for a, b in zip(aval.shape[::-1], leaf.shape[::-1]))
+        fits = fits and (keys or types.holds_all(leaf.dtype, value))
     if not fits:
         raise TypeError(
             f"init gives {types.show(value)} for {label}, which is {types.show(leaf)}. "

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statefx._compat import jax as compat
+from statefx._compat import jax_tracers
 from statefx._control import joining, tracing, types
 from statefx._control.arguments import Call
 from statefx._control.store import MISSING, Key, Outcome, Store
@@ -116,7 +116,7 @@ class _Router:
         leaves = result.leaves
         if result.treedef == before.treedef:
             message = functools.partial(_shared_message, self.store.label(key))
-            leaves = [compat.explain_if_shared(new, old, message) for new, old in zip(leaves, before.leaves)]
+            leaves = [jax_tracers.explain_if_shared(new, old, message) for new, old in zip(leaves, before.leaves)]
         value = result.treedef.unflatten(leaves)
         if not isinstance(self.call.index, jax.core.Tracer):
             return value

@@ -46,6 +46,16 @@ def holds(dtype: Any, value: Any) -> bool:
     return low <= value.real <= high and value.real % 1 == 0
 
 
+def holds_all(dtype: Any, array: Any) -> bool:
+    """Whether an array's values are within the range of a dtype of no lower kind, if they are known."""
+    if isinstance(array, jax.core.Tracer) or np.can_cast(array.dtype, dtype) or rank(dtype) > 2:
+        return True
+    with jax.ensure_compile_time_eval():
+        xp = jnp if isinstance(array, jax.Array) else np
+        finite = xp.where(xp.isfinite(array), array, xp.zeros((), array.dtype))
+        return not finite.size or all(holds(dtype, extreme.item()) for extreme in (finite.min(), finite.max()))
+
+
 def as_dtype(value: Any, dtype: Any) -> np.ndarray:
     """A Python number that the dtype `holds`."""
     return np.asarray(value if rank(dtype) == 3 else value.real, dtype)

@@ -101,10 +101,10 @@ class Change(NamedTuple):
 class Tree:
     """Nested dicts as they were. `enter` picks the keys at the top whose insides can change."""
 
-    def __init__(self, top: Dict, enter: Callable[[Any], bool] = lambda _: True) -> None:
+    def __init__(self, top: Dict, enter: Callable[[Any], bool] | None = None) -> None:
         self._ledger = ledger = Ledger([top])
         self._entries = [-1]  # The entry that holds each dict.
-        level = [entry for entry in ledger.holding(_is_dict) if enter(ledger.keys[entry])]
+        level = [entry for entry in ledger.holding(_is_dict) if enter is None or enter(ledger.keys[entry])]
         while level:
             self._entries += level
             level = ledger.holding(_is_dict, ledger.add(list(map(ledger.values.__getitem__, level))))

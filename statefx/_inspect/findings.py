@@ -11,7 +11,7 @@ from statefx._compat.jax import Aval, Jaxpr
 from statefx._cost import work
 from statefx._inspect import report
 from statefx._ir import analysis, arrays, jaxprs, lanewise, source
-from statefx._ir.conditional import PRIMITIVE_NAME, Conditional
+from statefx._ir.conditional import PRIMITIVE_NAME
 
 _KEEPS = analysis.UPDATES | {"select_n", "copy", "reshape", "sharding_constraint", "reshard", "optimization_barrier"}
 
@@ -31,7 +31,7 @@ def _all_jaxprs(jaxpr: Jaxpr, batched: Collection[Any] = (), repeats: float = 1)
     for eqn in jaxpr.eqns:
         children, times = jaxprs.children(eqn), work.repeats(eqn)
         if eqn.primitive.name == PRIMITIVE_NAME and eqn.params["site"] in batched:
-            children, times = lanewise.on_all_lanes(Conditional(**eqn.params)), 1
+            children, times = lanewise.on_all_lanes(eqn), 1
         for child in children:
             yield from _all_jaxprs(child, batched, repeats * times)
 

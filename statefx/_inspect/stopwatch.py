@@ -1,5 +1,6 @@
 """Times a step under different lowerings, on copies of its arguments."""
 
+import contextlib
 import copy
 import dataclasses
 import time
@@ -10,7 +11,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from statefx._compat.jax import Jaxpr
 from statefx._inspect import staging
+from statefx._ir import jaxprs
 from statefx._primitive.steering import Occurrence, Steering, steering
 
 _SECONDS_EACH = 1.5  # For a heat.
@@ -33,6 +36,19 @@ def agreed(values: Any) -> np.ndarray:
     """The first process's values, so that all take the same steps."""
     array = np.asarray(values, np.float32)
     return np.asarray(multihost_utils.broadcast_one_to_all(array)) if jax.process_count() > 1 else array
+
+
+@contextlib.contextmanager
+def refs_restored(jaxpr: Jaxpr) -> Iterator[None]:
+    """Puts back what the Refs that a step closes over held."""
+    bodies = [jaxpr, *(child for eqn in jaxprs.walk(jaxpr) for child in jaxprs.children(eqn))]
+    refs = {id(x): x for body in bodies for x in body.consts if isinstance(x, jax.Ref)}
+    saved = [(ref, ref[...]) for ref in refs.values()]
+    try:
+        yield
+    finally:
+        for ref, value in saved:
+            ref[...] = value
 
 
 class Step:

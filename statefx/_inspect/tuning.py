@@ -11,10 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from statefx._compat.jax import Jaxpr
 from statefx._cost import cache
 from statefx._inspect import staging, text
 from statefx._inspect.plan import Entry, Plan
-from statefx._inspect.stopwatch import Scenario, Step, Trial, agreed
+from statefx._inspect.stopwatch import Scenario, Step, Trial, agreed, refs_restored
+from statefx._ir import jaxprs
+from statefx._ir.conditional import PRIMITIVE_NAME, Site
 from statefx._primitive.steering import Occurrence
 
 _LEAST_GAIN = 0.01
@@ -41,10 +44,10 @@ def tune(
     >>> float(plan.apply(step)(100, jnp.ones(8)).sum())
     0.0
 
-    Each branch is forced in turn and weighted by its rate. A conditional with effects, a `while` loop
-    or a batched predicate is timed on the given arguments, so those should be typical. The step runs on
-    copies of them, but its callbacks do fire. In a distributed run every process must call `tune`, and
-    all get the same plan.
+    Each branch is forced in turn and weighted by its rate. A conditional with effects or a batched
+    predicate, or with a `while` loop in, around or after it, is timed on the given arguments, so those
+    should be typical. The step runs on copies of them, and Refs that it closes over are put back, but its
+    callbacks do fire. In a distributed run every process must call `tune`, and all get the same plan.
 
     Args:
         jitted: The result of `jax.jit` or `nnx.jit`.
@@ -59,9 +62,10 @@ def tune(
     deadline = time.monotonic() + time_budget
     step = Step(staging.as_jitted(jitted), args, kwargs)
     own_args, own_kwargs = step.arguments()
-    choices = staging.stage(step.jitted, own_args, own_kwargs, advisor=None).choices
+    jaxpr, _, choices = staging.stage(step.jitted, own_args, own_kwargs, advisor=None)
     entries = {o.key: Entry(c.lowering, c.lowering, o.signature, {}) for o, c, _ in choices if c.candidates}
-    batched = {occurrence.call for occurrence, _, _ in choices if occurrence.cond.lanes or occurrence.nested}
+    looping = _feeding_loops(jaxpr)
+    unforced = {o.call for o, _, _ in choices if o.cond.lanes or o.nested or o.cond.site in looping}
     open_choices = [(occurrence, choice) for occurrence, choice, _ in choices if len(choice.candidates) > 1]
 
     def current() -> dict[str, str]:
@@ -72,10 +76,11 @@ def tune(
         trials = {name: Trial(tuple(plan.items())) for name, plan in plans.items()}
         if memory_limit is not None:
             trials = step.within(memory_limit, trials)
-        for samples in itertools.islice(step.race(trials, _scenarios(sites, batched)), _HEATS):
-            leader, is_clear = _lead(samples, holder)
-            if is_clear:
-                break
+        with refs_restored(jaxpr):
+            for samples in itertools.islice(step.race(trials, _scenarios(sites, unforced)), _HEATS):
+                leader, is_clear = _lead(samples, holder)
+                if is_clear:
+                    break
         for key, lowering in plans[leader if is_clear else holder].items():
             entries[key] = dataclasses.replace(entries[key], lowering=lowering)
         return {name: float(np.median(times)) for name, times in samples.items()}
@@ -108,12 +113,25 @@ def tune(
     return Plan(entries, device or cache.device_kind(jax.local_devices()[0]))
 
 
-def _scenarios(sites: Sequence[Occurrence], batched: Collection[str]) -> list[Scenario]:
+def _feeding_loops(jaxpr: Jaxpr) -> set[Site]:
+    """The conditionals on which a `while` loop may depend. With one of them forced, it might never end."""
+    needed: set[Any] = set()
+    sites: set[Site] = set()
+    for eqn in reversed(jaxpr.eqns):
+        inputs, within = jaxprs.variables(eqn.invars), [eqn, *(e for c in jaxprs.children(eqn) for e in jaxprs.walk(c))]
+        written = [*eqn.outvars, *(var for var in inputs if isinstance(var.aval, jax.ref.AbstractRef))]
+        if not needed.isdisjoint(written) or any(e.primitive.name == "while" for e in within):
+            needed.update(inputs)
+            sites.update(e.params["site"] for e in within if e.primitive.name == PRIMITIVE_NAME)
+    return sites
+
+
+def _scenarios(sites: Sequence[Occurrence], unforced: Collection[str]) -> list[Scenario]:
     """Every call at its likeliest branch, then at its second likeliest, and so on."""
     ranked = {
         site.call: sorted(((rate, b) for b, rate in enumerate(site.cond.site.rates)), reverse=True)
         for site in sites
-        if site.call not in batched and not site.cond.hazard()
+        if site.call not in unforced and not site.cond.hazard()
     }
     scenarios = [
         (weight, tuple((call, own[k if k < len(own) else 0][1]) for call, own in ranked.items()))

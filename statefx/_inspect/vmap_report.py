@@ -11,7 +11,7 @@ from statefx._compat.jax import Jaxpr
 from statefx._cost import work
 from statefx._inspect import text
 from statefx._ir import arrays, jaxprs, lanewise, source
-from statefx._ir.conditional import PRIMITIVE_NAME, Conditional
+from statefx._ir.conditional import PRIMITIVE_NAME
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _by_line(jaxpr: Jaxpr, caller: str = "unknown") -> collections.Counter[str]:
         line = source.of(eqn, caller)
         bodies, repeats = jaxprs.children(eqn), work.repeats(eqn)
         if eqn.primitive.name == PRIMITIVE_NAME:
-            bodies, repeats = lanewise.on_all_lanes(Conditional(**eqn.params)), 1
+            bodies, repeats = lanewise.on_all_lanes(eqn), 1
         inner = [_by_line(body, line) for body in bodies]
         if eqn.primitive.name in ("cond", PRIMITIVE_NAME):
             inner = [max(inner, key=collections.Counter.total)]

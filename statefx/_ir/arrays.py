@@ -77,7 +77,8 @@ def vary(x: Any, axes: frozenset[Any]) -> Any:
 def conform(x: Any, aval: Aval) -> Any:
     """`x`, of the right shape already, with the dtype, weakness and placement of `aval`."""
     have = jax.typeof(x)
-    if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type):
+    # Running a jaxpr gives its weak literals as Python numbers.
+    if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type) or isinstance(x, int | float | complex):
         x = compat.with_weak_type(x, aval.dtype, aval.weak_type)
     if have.sharding.spec != aval.sharding.spec:
         x = jax.reshard(x, aval.sharding if not aval.sharding.mesh.empty else aval.sharding.spec)

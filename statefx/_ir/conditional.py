@@ -71,6 +71,11 @@ class Conditional:
     def replace(self, **fields: Any) -> "Conditional":
         return dataclasses.replace(self, **fields)
 
+    def role_after(self, step: str) -> str:
+        if step == "backward" and self.role.endswith("tangent"):
+            return self.role.removesuffix("tangent") + step
+        return step if self.role == "forward" else f"{self.role}.{step}"
+
     @property
     def in_avals(self) -> list[Aval]:
         return self.branches[0].in_avals

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx._compat import jax as compat
-from statefx._compat.jax import Jaxpr
+from statefx._compat.jax import Eqn, Jaxpr
 from statefx._ir import analysis, arrays, jaxprs
 from statefx._ir.conditional import Conditional, Lift
 
@@ -25,11 +25,18 @@ def over_lanes(
     """
     if lift is not None:
         return lift.build(in_mapped, out_mapped)
+    return vmapped(lambda _, *xs: jaxprs.run(branch, *xs), branch, in_mapped, out_mapped)
+
+
+def vmapped(
+    one_lane: Callable[..., list[Any]], branch: Jaxpr, in_mapped: Sequence[bool], out_mapped: Sequence[bool]
+) -> Callable[..., list[Any]]:
+    """`over_lanes`, for a function `one_lane(live, *operands)` that computes the branch."""
     zero = analysis.zero_outputs(branch)
 
     def fun(live: jax.Array, *operands: Any) -> list[Any]:
-        in_axes = (0, *(0 if mapped else None for mapped in in_mapped))
-        outs = jax.vmap(lambda _, *xs: jaxprs.run(branch, *xs), in_axes, axis_name=LANES)(live, *operands)
+        in_axes = (0, *(0 if flag else None for flag in in_mapped))
+        outs = jax.vmap(one_lane, in_axes, axis_name=LANES)(live, *operands)
         return [
             x if mapped else arrays.zeros(aval) if is_zero else _sum(live, x)
             for x, mapped, aval, is_zero in zip(outs, out_mapped, branch.out_avals, zero)
@@ -63,8 +70,9 @@ def traced(
     return compat.dce(jaxpr, [True] * len(out_mapped), keep=True)[0]
 
 
-def on_all_lanes(cond: Conditional) -> list[Jaxpr]:
-    """Each branch as plain `vmap` would run it, for reports."""
+def on_all_lanes(eqn: Eqn) -> list[Jaxpr]:
+    """Each branch of a conditional as plain `vmap` would run it, for reports."""
+    cond = Conditional(**eqn.params)
 
     def batched(branch: Jaxpr) -> Jaxpr:
         fun = lambda *xs: jaxprs.run(branch, *xs)
@@ -72,4 +80,5 @@ def on_all_lanes(cond: Conditional) -> list[Jaxpr]:
             fun = jax.vmap(fun, level.in_axes, axis_name=LANES, axis_size=level.size)
         return compat.trace(fun, cond.operand_avals())
 
-    return list(map(batched, cond.branches))
+    with compat.surroundings(eqn):
+        return list(map(batched, cond.branches))

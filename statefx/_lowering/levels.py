@@ -44,7 +44,8 @@ def _can_merge(cond: Conditional) -> bool:
     outer, inner = cond.lanes[:2]
     partly = [a != b for a, b in zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)]
     avals = arrays.pick([*cond.in_avals, *cond.out_avals], partly)
-    return all(arrays.nbytes(aval) <= SPREADABLE for aval in avals)
+    # Lanes that are split between devices can only lead a merged axis.
+    return not inner.mesh_axis and all(arrays.nbytes(aval) <= SPREADABLE for aval in avals)
 
 
 def _single(run: Lowering, cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from statefx._compat import jax as compat
+from statefx._compat import jax_lowering
 from statefx._compat.jax import Aval
 from statefx._ir import arrays
 from statefx._ir.conditional import Conditional
@@ -81,4 +82,4 @@ def _foreign_types(*avals: Aval, body: compat.Jaxpr) -> tuple[list[Aval], set[An
 _foreign_p = Primitive("statefx_foreign")
 _foreign_p.multiple_results = True
 _foreign_p.def_effectful_abstract_eval(_foreign_types)
-mlir.register_lowering(_foreign_p, compat.lower_jaxpr)
+mlir.register_lowering(_foreign_p, jax_lowering.lower_jaxpr)

@@ -8,23 +8,24 @@ the state. See `reuse` for where recomputing is undone.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
 from jax.interpreters import ad
 
 from statefx._compat import jax as compat
-from statefx._compat.jax import Aval, Jaxpr
+from statefx._compat.jax import Jaxpr
 from statefx._ir import analysis, arrays, jaxprs, lanewise
 from statefx._ir.arrays import pick, place
 from statefx._ir.conditional import Conditional, Lift
-from statefx._primitive import devices, residuals
+from statefx._primitive import custom, derived, residuals
 from statefx._primitive.branch import bind, branch_p, widen
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
     cond = Conditional(**params)
+    cond = cond.replace(branches=tuple(map(compat.without_local_refs, cond.branches)))
     (index, *operands), tangents = primals, tangents[1:]
     moving = [type(t) is not ad.Zero and arrays.is_inexact(a) for t, a in zip(tangents, cond.in_avals)]
     effectful, outs = any(map(analysis.has_effects, cond.branches)), None
@@ -42,8 +43,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
         return compat.trace(push, pick(in_avals, reads)), reads
 
     both, reads = zip(*map(pushed, cond.branches))
-    count = len(inexact)
-    nonzero = _nonzero([analysis.zero_outputs(jaxpr)[count:] for jaxpr in both])
+    effectful, count = any(map(analysis.has_effects, both)), len(inexact)  # A custom rule may add effects.
+    nonzero = derived.nonzero([analysis.zero_outputs(jaxpr)[count:] for jaxpr in both])
     moved = place(nonzero, inexact, [False] * count)
     out_avals = [aval.to_tangent_aval() for aval in pick(cond.out_avals, moved)]
     lanes = tuple(
@@ -52,35 +53,36 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
         )
         for level in cond.lanes
     )
-    tangent = cond.replace(lanes=lanes, role=_role(cond, "tangent"))
+    tangent = cond.replace(lanes=lanes, role=cond.role_after("tangent"))
     args = [*operands, *pick(tangents, moving)]
     wanted, avals = [effectful] * count + nonzero, [*(cond.out_avals if effectful else ()), *out_avals]
-    branches = tuple(jaxprs.widened(_keep(jaxpr, wanted, avals), own, in_avals) for jaxpr, own in zip(both, reads))
+    branches = tuple(
+        jaxprs.widened(derived.keep(jaxpr, wanted, avals), own, in_avals) for jaxpr, own in zip(both, reads)
+    )
     if effectful:
         outs, dots = _saving(cond, tangent, branches, index, args)
     else:
         lifts = tuple(_tangent_lift(branch, lift, moving, moved) for branch, lift in zip(cond.branches, cond.lifts))
-        outs = branch_p.bind(*primals, **params) if outs is None else outs
+        if any(map(custom.has_rules, cond.branches)):
+            ruled = (_outputs(jaxpr, own[: len(operands)], cond) for jaxpr, own in zip(both, reads))
+            outs = bind(cond.replace(branches=tuple(ruled)), index, operands)
+        elif outs is None:
+            outs = branch_p.bind(*primals, **params)
         dots = bind(tangent.replace(branches=branches, lifts=lifts), index, args)
     return outs, place(dots, moved, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outs])
 
 
-def _role(cond: Conditional, step: str) -> str:
-    if step == "backward" and cond.role.endswith("tangent"):
-        return cond.role.removesuffix("tangent") + step
-    return step if cond.role == "forward" else f"{cond.role}.{step}"
+def _outputs(both: Jaxpr, used: Sequence[bool], cond: Conditional) -> Jaxpr:
+    """The part of a differentiated branch that gives its outputs. `used` says which operands it takes."""
+    count = len(cond.out_avals)
+    early, _ = _unzip(both, sum(used), count)
+    part = derived.keep(early, [i < count for i in range(len(early.out_avals))], cond.out_avals)
+    return jaxprs.widened(part, used, cond.in_avals)
 
 
-def _nonzero(zeros: Sequence[Sequence[bool]]) -> list[bool]:
-    return [not all(flags) for flags in zip(*zeros)]
-
-
-def _keep(jaxpr: Jaxpr, wanted: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
-    """The wanted outputs, in types that all branches share."""
-    part = compat.dce(jaxpr, wanted, keep=True)[0]
-    if part.out_avals == list(avals):
-        return part
-    return compat.trace(lambda *xs: arrays.conform_all(jaxprs.run(part, *xs), avals), part.in_avals)
+def _unzip(both: Jaxpr, operands: int, outputs: int) -> tuple[Jaxpr, Jaxpr]:
+    late_in = [i >= operands for i in range(len(both.in_avals))]
+    return compat.unzip(both, late_in, [i >= outputs for i in range(len(both.out_avals))])
 
 
 def _push(fun: Callable[..., list[Any]], moving: Sequence[bool], moved: Sequence[bool], *args: Any) -> list[Any]:
@@ -99,7 +101,9 @@ def _tangent_lift(branch: Jaxpr, lift: Lift | None, moving: Sequence[bool], move
     def build(in_mapped: Sequence[bool], out_mapped: Sequence[bool]) -> Callable[..., list[Any]]:
         own, dots = in_mapped[: len(moving)], place(in_mapped[len(moving) :], moving, [False] * len(moving))
         either = [a or b for a, b in zip(own, dots)]  # A value and its tangent need one shape.
-        primal = lanewise.over_lanes(branch, lift, either, widen(out_mapped, moved, branch))
+        primal = lanewise.over_lanes(
+            branch, lift or custom.lane_by_lane(branch, moving), either, widen(out_mapped, moved, branch)
+        )
 
         def fun(live: jax.Array, *args: Any) -> list[Any]:
             needs = [*either, *pick(either, moving)]
@@ -116,8 +120,7 @@ def _saving(
 ) -> tuple[list[Any], list[Any]]:
     """Outputs and tangents, with each branch run once and its residuals passed on."""
     n_in, n_out = len(cond.in_avals), len(cond.out_avals)
-    late_in = [i >= n_in for i in range(len(args))]
-    pairs = [compat.unzip(j, late_in, [i >= n_out for i in range(len(j.out_avals))]) for j in both]
+    pairs = [_unzip(jaxpr, n_in, n_out) for jaxpr in both]
     halves = residuals.pass_on(pairs, n_out, compat.varying(jax.typeof(index)))
     outs, saved, tangent = _run_early(cond, tangent, halves, index, args[:n_in])
     return outs, bind(tangent, index, [*args, *saved])
@@ -134,107 +137,4 @@ def _run_early(
     return results[:count], results[count:], second.replace(branches=halves.late, lifts=lifts, lanes=lanes)
 
 
-class _Pulled(NamedTuple):
-    """The transpose of one branch, over only what it uses."""
-
-    jaxpr: Jaxpr
-    reads: list[bool]  # Of the backward conditional's operands.
-    reaches: list[bool]  # Of the linear operands.
-
-    def fitted(self, in_avals: Sequence[Aval], wanted: Sequence[bool], out_avals: Sequence[Aval]) -> Jaxpr:
-        """As a branch among the others: it gives zeros to the `wanted` operands that it does not reach."""
-        own = pick(self.reaches, wanted)
-        part = _keep(self.jaxpr, pick(wanted, self.reaches), pick(out_avals, own))
-
-        def padded(*xs: Any) -> list[Any]:
-            outs, zeros = iter(jaxprs.run(part, *xs)), functools.cache(arrays.zeros)
-            return [next(outs) if flag else zeros(aval) for flag, aval in zip(own, out_avals)]
-
-        return jaxprs.widened(part if all(own) else compat.trace(padded, part.in_avals), self.reads, in_avals)
-
-
-def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: Any) -> list[Any]:
-    cond = Conditional(**params)
-    linear = [ad.is_undefined_primal(x) for x in operands]
-    fixed = [not flag for flag in linear]
-    given = [type(ct) is not ad.Zero for ct in cotangents]
-    axes = compat.varying(jax.typeof(index))
-    in_avals = [*pick(cond.in_avals, fixed), *(aval.to_ct_aval() for aval in pick(cond.out_avals, given))]
-    specs = pick(cond.in_avals, linear)
-
-    def pulled(branch: Jaxpr) -> _Pulled:
-        narrow, used = jaxprs.narrowed(branch)
-        reads, reaches = [*pick(used, fixed), *[True] * sum(given)], pick(used, linear)
-        pull = functools.partial(
-            _pull, functools.partial(jaxprs.run, narrow), pick(linear, used), given, pick(specs, reaches)
-        )
-        return _Pulled(devices.keep_local(compat.trace(pull, pick(in_avals, reads)), axes), reads, reaches)
-
-    parts = list(map(pulled, cond.branches))
-    nonzero = _nonzero([place(analysis.zero_outputs(part.jaxpr), part.reaches, [True] * len(specs)) for part in parts])
-    reached = place(nonzero, linear, [False] * len(linear))
-    out_avals = [aval.to_ct_aval() for aval in pick(specs, nonzero)]
-    lanes = tuple(
-        level._replace(
-            in_axes=(*pick(level.in_axes, fixed), *pick(level.out_axes, given)),
-            out_axes=tuple(pick(level.in_axes, reached)),
-        )
-        for level in cond.lanes
-    )
-    backward = cond.replace(
-        branches=tuple(part.fitted(in_avals, nonzero, out_avals) for part in parts),
-        lifts=tuple(_pullback_lift(*pair, linear, given, nonzero, axes) for pair in zip(cond.branches, cond.lifts)),
-        lanes=lanes,
-        role=_role(cond, "backward"),
-    )
-    outs = bind(backward, index, [*pick(operands, fixed), *pick(cotangents, given)])
-    return [None, *place(outs, reached, [None] * len(reached))]
-
-
-def _pull(
-    fun: Callable[..., list[Any]], linear: Sequence[bool], given: Sequence[bool], specs: Sequence[Aval], *args: Any
-) -> list[Any]:
-    """The cotangents of the `linear` operands, from the other operands and the `given` cotangents."""
-    count = len(linear) - len(specs)
-    operands = place(args[:count], [not flag for flag in linear], [None] * len(linear))
-    transposed = jax.linear_transpose(
-        lambda *xs: pick(fun(*place(xs, linear, operands)), given), *map(arrays.zeros, specs)
-    )
-    return list(transposed(list(args[count:])))
-
-
-def _pullback_lift(
-    branch: Jaxpr,
-    lift: Lift | None,
-    linear: Sequence[bool],
-    given: Sequence[bool],
-    nonzero: Sequence[bool],
-    axes: frozenset[Any],
-) -> Lift | None:
-    if lift is None and analysis.contains(branch, "custom_lin"):
-        return None  # What a custom_vjp leaves in a tangent cannot be batched.
-    count = linear.count(False)
-
-    def build(in_mapped: Sequence[bool], out_mapped: Sequence[bool]) -> Callable[..., list[Any]]:
-        linear_mapped = place(out_mapped, nonzero, [False] * len(nonzero))
-        own, pulled = iter(in_mapped[:count]), iter(linear_mapped)
-        mapped = [next(pulled if flag else own) for flag in linear]
-        forward = lanewise.over_lanes(branch, lift, mapped, widen(in_mapped[count:], given, branch))
-
-        def pull(live: jax.Array, *args: Any) -> list[Any]:
-            avals = pick(branch.in_avals, linear)
-            mesh_axis = jax.typeof(live).sharding.spec[0]
-            specs = [arrays.with_lanes(a, len(live), 0 if m else None, mesh_axis) for a, m in zip(avals, linear_mapped)]
-            cts = [lanewise.masked(live, ct) if m else ct for ct, m in zip(args[count:], in_mapped[count:])]
-            return pick(_pull(functools.partial(forward, live), linear, given, specs, *args[:count], *cts), nonzero)
-
-        def fun(*args: Any) -> list[Any]:
-            return jaxprs.run(devices.keep_local(compat.trace(pull, list(map(jax.typeof, args))), axes), *args)
-
-        return fun if axes else pull
-
-    return Lift(build)
-
-
 ad.primitive_jvps[branch_p] = _jvp
-ad.primitive_transposes[branch_p] = _transpose

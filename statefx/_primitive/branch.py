@@ -7,6 +7,7 @@ import jax
 from jax.extend.core import Primitive
 
 from statefx._compat import jax as compat
+from statefx._compat import jax_rules
 from statefx._compat.jax import Aval, Eqn, Jaxpr
 from statefx._ir import arrays, lanewise
 from statefx._ir.conditional import PRIMITIVE_NAME, Conditional, Lift
@@ -80,4 +81,4 @@ def _dce(wanted: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
 
 
 branch_p.def_effectful_abstract_eval(_types)
-compat.register_dce(branch_p, _dce)
+jax_rules.register_dce(branch_p, _dce)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from statefx._compat import jax as compat
+from statefx._compat import jax_lowering
 from statefx._cost import cache, choice, pricing, work
 from statefx._ir import analysis, arrays, jaxprs
 from statefx._ir.conditional import Conditional
@@ -27,11 +27,11 @@ _inside_lanes = contextvars.ContextVar("inside_lanes", default=False)
 def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> Any:
     cond = Conditional(**params)
     steer = steering.value
-    device = None if compat.is_export(ctx) else compat.local_device(ctx)
+    device = None if jax_lowering.is_export(ctx) else jax_lowering.local_device(ctx)
     occurrence = Occurrence(call_key(ctx, cond), cond, device and cache.device_kind(device), _inside_lanes.get())
     target = choice.Target(
         constants=device and functools.partial(cache.constants_for, device),
-        hides_shardings=compat.hides_shardings(ctx),
+        hides_shardings=jax_lowering.hides_shardings(ctx),
         shards=shards.count(cond, ctx.avals_in[0]) if cond.lanes else 1,
         fuses=_fuses(cond, operands),
     )

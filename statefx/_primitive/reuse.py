@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from statefx._compat import jax as compat
+from statefx._compat import jax_lowering
 from statefx._compat.jax import Jaxpr
 from statefx._cost import pricing, work
 from statefx._ir import analysis, arrays, jaxprs
@@ -34,8 +35,8 @@ class _Forward(NamedTuple):
 
 def emit_reusing(ctx: Any, cond: Conditional, emit: Emit, index: Any, operands: Sequence[Any]) -> list[Any]:
     """Emits an unbatched conditional that skips work."""
-    forwards = compat.module_store(ctx).setdefault("forwards", {})
-    if cond.role == "forward" and not compat.is_export(ctx) and _is_candidate(cond):
+    forwards = jax_lowering.module_store(ctx).setdefault("forwards", {})
+    if cond.role == "forward" and not jax_lowering.is_export(ctx) and _is_candidate(cond):
         results = [hlo.reshape(x.type, x) for x in emit(cond, operands)]
         forwards[cond.site] = _Forward(cond, emit, index, operands, [x.owner.operation for x in results])
         return results

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from statefx._compat import jax as compat
+from statefx._compat import jax_lowering
 from statefx._cost.choice import Choice, Target
 from statefx._ir import jaxprs
 from statefx._ir.conditional import PRIMITIVE_NAME, Conditional, Site
@@ -54,7 +54,7 @@ steering: Any = jax.make_user_context(Steering())
 
 def call_key(ctx: Any, cond: Conditional) -> str:
     """A name, or a digest of the structure, then which occurrence of it in the program this is."""
-    store = compat.module_store(ctx)
+    store = jax_lowering.module_store(ctx)
     keys: dict[Site, str] = store.setdefault("keys", {})
     counts: collections.Counter[str] = store.setdefault("counts", collections.Counter())
     if cond.site not in keys:

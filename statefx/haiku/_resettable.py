@@ -181,7 +181,10 @@ class _Survey:
 @contextlib.contextmanager
 def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
     """Undoes what a call assigns to modules and draws from PRNGSequences, such as a child made on first use."""
-    inside = lambda found: vars(found) if isinstance(found, hk.Module) else None
+
+    def inside(found: Any) -> Any:
+        return vars(found) if isinstance(found, hk.Module) else None
+
     found = reach.Search({"call": call}, (hk.Module, hk.PRNGSequence), inside).found
     sequences = [(x, x.internal_state) for x in found if isinstance(x, hk.PRNGSequence)]
     modules = [(vars(x), dict(vars(x))) for x in found if isinstance(x, hk.Module)]

@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 from jax.typing import ArrayLike
 
-from statefx._compat import linen as scopes
+from statefx._compat import linen_modules as modules
 from statefx._control import arguments
 from statefx._control.routing import route
 from statefx.linen._store import LinenStore
@@ -71,11 +71,11 @@ def _check_module(mdl: Any, function: str) -> None:
 
 
 def _route(call: arguments.Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
-    scopes.set_up(mdl)
+    modules.set_up(mdl)
     store = LinenStore(mdl, call.funs, operands)
     if variables is True and rngs is True:
-        methods = [scopes.as_method(fun) for fun in call.funs]
+        methods = [modules.as_method(fun) for fun in call.funs]
     else:
-        methods = [scopes.filtered(fun, variables, rngs) for fun in call.funs]
+        methods = [modules.filtered(fun, variables, rngs) for fun in call.funs]
     call = dataclasses.replace(call, funs=[functools.partial(method, mdl) for method in methods])
     return route(call, operands, store)

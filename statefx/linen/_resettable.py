@@ -10,6 +10,7 @@ from flax.core import FrozenDict
 
 from statefx._compat import jax as compat
 from statefx._compat import linen as scopes
+from statefx._compat import linen_modules as modules
 from statefx._compat.linen import Path
 from statefx._control import resettable
 from statefx._control.store import MISSING
@@ -21,7 +22,7 @@ _CALLS, _RECORD = "calls", "initial:"
 _NOT_STATE = ("params", "params_axes", "intermediates", "perturbations")
 
 
-class Resettable(scopes.Wrapper):
+class Resettable(modules.Wrapper):
     """Calls `inner`, first returning its variables to what their initialisers give when a reset is due.
 
     >>> import flax.linen as nn, jax, jax.numpy as jnp, statefx.linen
@@ -75,7 +76,7 @@ class Resettable(scopes.Wrapper):
             if initialising and old and policy.needs_initialisers:
                 # A setup that has run already declares nothing now.
                 watch.declared = {path: found for path, found in rehearse().items() if path in old}
-            with scopes.uncached(owned.scopes if initialising else ()), watch.over(()):
+            with modules.uncached(owned.scopes if initialising else ()), watch.over(()):
                 output = self.inner(*args, **kwargs)
             if policy.needs_initialisers:
                 self._record(owned, watch, old)
@@ -192,8 +193,8 @@ class _Owned:
         def body() -> list[Any]:
             watch = _watch.Watch(self.roots, existing=True)
             try:
-                with scopes.uncached(self.scopes), watch.over(()):
-                    call(scopes.fresh_copy(self.inner))
+                with modules.uncached(self.scopes), watch.over(()):
+                    call(modules.fresh_copy(self.inner))
             finally:
                 watch.unwind()
                 declared.update(watch.declared)

@@ -11,6 +11,7 @@ from typing import Any
 import flax.linen as nn
 
 from statefx._compat import linen as scopes
+from statefx._compat import linen_modules as modules
 from statefx._control.store import MISSING, Changes, Key, Store, pad_log
 from statefx._heap import ledger
 from statefx.linen import _watch
@@ -26,7 +27,7 @@ class LinenStore(Store):
         self.roots = scopes.roots_of(self.scopes)
         self.start = [root.copy() for root in self.roots]
         self.draws = [scopes.Draws(root) for root in self.roots]
-        self.books = [scopes.Bookkeeping(each) for each in self.running]
+        self.books = [modules.Bookkeeping(each) for each in self.running]
         self.names: list[tuple[Any, Any]] = []
         self.before: list[ledger.Tree] | None = self.start  # None once a branch has added variables.
 
@@ -35,7 +36,7 @@ class LinenStore(Store):
         before = self.before or [root.copy() for root in self.roots]
         changes, watch = Changes(), _watch.Watch(self.roots)
         try:
-            with scopes.uncached(self.scopes if self.initialising else ()), watch.over(self.running):
+            with modules.uncached(self.scopes if self.initialising else ()), watch.over(self.running):
                 yield changes
         finally:
             # Freeing the names makes an explicit one in the next branch mean the same module.
@@ -56,7 +57,7 @@ class LinenStore(Store):
 
     def finish(self) -> None:
         for scope, taken in self.names:
-            scopes.take_names(scope, taken)
+            modules.take_names(scope, taken)
 
     def abort(self) -> None:
         for then in self.start:

@@ -13,6 +13,7 @@ from flax.core import Scope
 from flax.core.scope import Variable
 
 from statefx._compat import linen as scopes
+from statefx._compat import linen_modules as modules
 from statefx._compat.linen import Path
 from statefx._control import resettable
 from statefx._control.store import MISSING
@@ -43,7 +44,7 @@ class Watch:
         """With `existing`, declarations of variables that already have a value count too."""
         self.roots, self.existing = roots, existing
         self.declared: dict[Path, resettable.Constant | None] = {}
-        self.modules: dict[int, scopes.Bookkeeping] = {}
+        self.modules: dict[int, modules.Bookkeeping] = {}
         self._hooked: dict[int, Scope] = {}
         self._first: dict[Path, Any] = {}
         self._sown: set[Path] = set()
@@ -68,12 +69,12 @@ class Watch:
         if (scope := module.scope) is None:
             return
         if id(module) not in self.modules:
-            self.modules[id(module)] = scopes.Bookkeeping(module)
-            stack.enter_context(scopes.hooked(module, "sow", functools.partial(self._on_sow, module)))
+            self.modules[id(module)] = modules.Bookkeeping(module)
+            stack.enter_context(modules.hooked(module, "sow", functools.partial(self._on_sow, module)))
         if id(scope) not in self._hooked:
             self._hooked[id(scope)] = scope
-            stack.enter_context(scopes.hooked(scope, "variable", functools.partial(self._on_variable, scope)))
-            stack.enter_context(scopes.hooked(scope, "put_variable", functools.partial(self._on_put, scope)))
+            stack.enter_context(modules.hooked(scope, "variable", functools.partial(self._on_variable, scope)))
+            stack.enter_context(modules.hooked(scope, "put_variable", functools.partial(self._on_put, scope)))
 
     def _on_variable(
         self, scope: Scope, declare: Any, col: str, name: str, init_fn: Any = None, *args: Any, **kwargs: Any

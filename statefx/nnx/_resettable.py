@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statefx._compat import jax as compat
+from statefx._compat import jax_tracers
 from statefx._compat import nnx as objects
 from statefx._control import resettable, types
 from statefx._control.resettable import Path
@@ -24,6 +24,8 @@ class InitialValue(nnx.Variable):
 
 
 _NOT_STATE = (nnx.Param, nnx.RngState, nnx.Intermediate, nnx.Perturbation, InitialValue)
+
+_COMPUTABLE = 256 << 20  # Bytes. A model is built under a trace to avoid allocating larger arrays.
 
 # A dtype's name and a scalar's bytes: unlike a float NaN, equal to itself in a GraphDef.
 _Fill = tuple[str, bytes]
@@ -169,11 +171,10 @@ def _write(variable: Any, value: Any) -> None:
 
 def _fill_of(x: Any) -> _Fill | None:
     """The one value in an array, judged alike whether the model is built eagerly or under a trace."""
-    if isinstance(x, jax.core.Tracer):
-        first = compat.traced_fill(x)
-    else:
+    first = jax_tracers.traced_fill(x)
+    if first is None and (known := jax_tracers.traced_constant(x, _COMPUTABLE)) is not None:
         with jax.ensure_compile_time_eval():
-            x = jnp.asarray(x)
+            x = jnp.asarray(known)
             if arrays.is_key(x):
                 return None
             low = x.min() if x.size else jnp.zeros((), x.dtype)

@@ -65,7 +65,7 @@ class Snapshot:
         fields.restore(touched)
         for entry, saved in edited.items():
             ledger.refill(fields.values[entry], ledger.copy(saved))
-        changes = {}
+        changes: dict[tuple[int, str], ledger.Change] = {}
         for i, new in zip(touched, now):
             old = dict(objects.fields(self.nodes[i]))
             pairs = {name: ledger.Change(old.get(name, MISSING), new.get(name, MISSING)) for name in new | old}

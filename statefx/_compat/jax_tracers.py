@@ -1,0 +1,91 @@
+"""Looks inside the tracers of `jit` and `vmap`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.interpreters import batching
+from jax._src.interpreters import partial_eval as pe
+from jax.extend import core
+
+
+def traced_fill(x: Any) -> Any:
+    """The scalar that a value under `jit` was broadcast from, or None."""
+    dtypes = []
+    while isinstance(x, pe.DynamicJaxprTracer):
+        dtypes.append(x.dtype)
+        if isinstance(x.val, core.Literal):
+            value = np.asarray(x.val.val)
+            for dtype in reversed(dtypes):
+                value = value.astype(dtype)
+            return value
+        if x.parent is None or x.parent.primitive.name not in ("broadcast_in_dim", "convert_element_type"):
+            break
+        x = x.parent.in_tracers[0]
+    return None
+
+
+def traced_constant(x: Any, limit: int) -> Any:
+    """A value under `jit`, computed now, if that takes no input and no array over `limit` bytes. Else None."""
+    values: dict[Any, Any] = {}
+
+    def compute(x: Any) -> Any:
+        if not isinstance(x, jax.core.Tracer):
+            return x
+        if not isinstance(x, pe.DynamicJaxprTracer):
+            return None
+        if (known := x.get_const()) is not None:
+            return compute(known)
+        if x.val not in values and (eqn := x.parent) is not None and not eqn.effects:
+            values.update(dict.fromkeys(eqn.outvars))
+            is_small = all(_nbytes(var.aval) <= limit for var in eqn.outvars)
+            if is_small and all(arg is not None for arg in map(compute, eqn.in_tracers)):
+                values.update(zip(eqn.outvars, _apply(eqn, list(map(compute, eqn.in_tracers)))))
+        return values.get(x.val)
+
+    with jax.ensure_compile_time_eval():
+        return compute(x)
+
+
+def _nbytes(aval: Any) -> int:
+    return aval.size * aval.dtype.itemsize
+
+
+def _apply(eqn: Any, args: Sequence[Any]) -> list[Any]:
+    inputs = [core.Var(tracer.aval) for tracer in eqn.in_tracers]
+    alone = core.new_jaxpr_eqn(inputs, eqn.outvars, eqn.primitive, eqn.params, eqn.effects)
+    info = core.DebugInfo("statefx", "a constant", None, None)
+    return jax.core.eval_jaxpr(core.Jaxpr((), inputs, eqn.outvars, [alone], debug_info=info), (), *args)
+
+
+class _MustStayBatched(batching.BatchTracer):
+    """A batched value that gives its own error if `vmap` is told that it is not batched."""
+
+    __slots__ = ["message"]
+    message: str
+
+
+def _leave_vmap(leave: Callable[..., Any], size: int, x: Any, axis: Any) -> Any:
+    if axis is None:
+        raise ValueError(x.message)
+    return leave(size, _plain(x), axis)
+
+
+def _plain(x: Any) -> Any:
+    return batching.BatchTracer(x._trace, x.val, x.batch_dim, x.source_info)
+
+
+batching.from_elt_handlers[_MustStayBatched] = _leave_vmap
+
+
+def explain_if_shared(new: Any, old: Any, message: Callable[[], str]) -> Any:
+    """Marks `new`, if it is batched where `old` was not, so that `out_axes=None` raises `message`."""
+    if not isinstance(new, batching.BatchTracer) or new.batch_dim is None:
+        return new
+    was_batched = isinstance(old, batching.BatchTracer) and old._trace is new._trace
+    if was_batched and old.batch_dim is not None and not isinstance(old, _MustStayBatched):
+        return new
+    marked = _MustStayBatched(new._trace, new.val, new.batch_dim, new.source_info)
+    marked.message = message()
+    return marked

@@ -1,0 +1,112 @@
+"""Branches with `custom_jvp` and `custom_vjp` rules, which need not match their functions or be linear."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, forced, loop_map, normal, python_if, spec, temp_bytes
+from jax import lax
+
+import statefx
+
+
+def with_backward(rule):
+    """The identity, with `rule` for its pullback."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
+    return identity
+
+
+@jax.custom_vjp
+def product(x, w):
+    return x @ w
+
+
+product.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (2 * saved[1] @ g, 2 * jnp.outer(saved[0], g)))
+clipped = with_backward(lambda g: jnp.clip(g, -0.1, 0.1))
+normalised = with_backward(lambda g: g / jnp.linalg.norm(g))  # NaN for a zero cotangent.
+nudged = with_backward(lambda g: g + 1)
+
+BRANCHES = {
+    "shared and own": lambda cond, w, x: product(x, w),
+    "on a shared weight": lambda cond, w, x: x @ clipped(w),
+    "not finite at zero": lambda cond, w, x: normalised(x @ w),
+    "in jit and checkpoint": lambda cond, w, x: jax.jit(jax.checkpoint(lambda x: nudged(x @ clipped(w))))(x),
+    "in scan": lambda cond, w, x: lax.scan(lambda h, _: (nudged(h) @ w, None), x, length=2)[0],
+    "in a conditional": lambda cond, w, x: cond(x[0] > 0, lambda: nudged(x @ w), lambda: x @ clipped(w)),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_backward_rule_runs_for_each_lane_that_takes_it(name):
+    def loss(cond, vmap):
+        lane = lambda w, p, x: cond(p, lambda: BRANCHES[name](cond, w, x), lambda: x)
+        return lambda w, xs: jnp.sin(vmap(lane, (None, 0, 0))(w, np.array([True, False, True, True, False]), xs)).sum()
+
+    args = normal(0, 5, 5), normal(1, 5, 5)
+    want = jax.grad(loss(python_if, loop_map), (0, 1))(*args)
+    for lowering in "gather", "select":
+        with forced(lowering):
+            assert_close(jax.jit(jax.grad(loss(statefx.cond, jax.vmap), (0, 1)))(*args), want, 1e-4)
+
+
+def test_a_backward_rule_under_vmap_of_grad(lowering):
+    gradient = lambda cond: jax.grad(lambda w, p, x: jnp.sin(cond(p, lambda: product(x, w), lambda: x)).sum(), (0, 2))
+    args = normal(0, 5, 5), jnp.array([True, False, True]), normal(1, 3, 5)
+    got = jax.jit(jax.vmap(gradient(statefx.cond), (None, 0, 0)))(*args)
+    assert_close(got, loop_map(gradient(python_if), (None, 0, 0))(*args), 1e-4)
+
+
+def test_a_rule_on_a_lanes_own_values_leaves_weights_shared():
+    def loss(w, frozen, xs):
+        lane = lambda x: statefx.cond(x[0] > 0, lambda: product(clipped(x @ w), frozen), lambda: x, strategy="select")
+        return jax.vmap(lane)(xs).sum()
+
+    assert temp_bytes(jax.grad(loss), spec(128, 128), spec(128, 128), spec(256, 128)) < 256 * 128 * 128 * 4 / 8
+
+
+def doubling(kind, log=None):
+    """The identity, but twice that under differentiation."""
+
+    def doubled(x):
+        if log is not None:
+            jax.debug.callback(lambda: log.append(1))
+        return 2 * x
+
+    fun = kind(lambda x: x)
+    if kind is jax.custom_vjp:
+        fun.defvjp(lambda x: (doubled(x), None), lambda _, g: (g,))
+    else:
+        fun.defjvp(lambda xs, ts: (doubled(*xs), *ts))
+    return fun
+
+
+@pytest.mark.parametrize("kind", [jax.custom_vjp, jax.custom_jvp])
+def test_under_differentiation_the_output_is_the_rules(kind, strategy):
+    fun = doubling(kind)
+    loss = lambda cond: lambda x, p: cond(p, lambda: jnp.sin(fun(x)), lambda: x, strategy=strategy) ** 2
+    for transform in jax.value_and_grad, lambda f: jax.value_and_grad(jax.grad(f)), lambda f: f:
+        assert_close(jax.jit(transform(loss(statefx.cond)))(1.0, True), transform(loss(python_if))(1.0, True))
+
+
+@pytest.mark.parametrize("kind", [jax.custom_vjp, jax.custom_jvp])
+def test_a_callback_in_a_rule_fires_once_in_the_forward_pass(kind):
+    fun = doubling(kind, log := [])
+    step = jax.jit(lambda x, p: statefx.cond(p, lambda: jnp.sin(fun(x)), lambda: x))
+    _, pull = jax.vjp(lambda x: step(x, True), 1.0)
+    jax.effects_barrier()
+    assert log == [1]
+    assert_close((pull(1.0), pull(1.0)), ((jnp.cos(2.0),),) * 2)
+    jax.effects_barrier()
+    assert log == [1]
+
+
+def test_a_conditional_in_a_custom_jvp_rule(lowering):
+    @jax.custom_jvp
+    def f(x):
+        return jnp.abs(x)
+
+    f.defjvp(lambda xs, ts: (f(xs[0]), statefx.cond(xs[0] > 0, lambda t: 2 * t, lambda t: -3 * t, ts[0])))
+    x = jnp.array([1.0, -1.0])
+    assert jax.jit(jax.grad(lambda x: jax.vmap(f)(x).sum()))(x).tolist() == [2, -3]
+    assert jax.jit(jax.vmap(jax.grad(f)))(x).tolist() == [2, -3]

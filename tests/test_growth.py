@@ -1,0 +1,84 @@
+"""How the work of tracing grows, counted in calls of Python functions."""
+
+import sys
+
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import pytest
+
+import statefx
+
+X = jnp.ones(2)
+
+
+def calls(run):
+    count = 0
+
+    def profile(frame, event, _):
+        nonlocal count
+        count += event == "call"
+
+    sys.setprofile(profile)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def warm_calls(fun, *args):
+    trace = lambda: jax.make_jaxpr(lambda *args: fun(*args))(*args)
+    return trace() and calls(trace)
+
+
+def in_haiku(layers, record):
+    def forward(p):
+        write = lambda: hk.set_state("x", -hk.get_state("x"))
+        record(calls(lambda: statefx.haiku.cond(p, write, lambda: None)))
+
+    state = {f"layer{i}": {"x": X} for i in range(layers)} | {"~": {"x": X}}
+    return lambda p: hk.transform_with_state(forward).apply({}, state, None, p)
+
+
+def in_linen(layers, record):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, p):
+            for i in range(layers):
+                self.scope.push(f"layer{i}")
+            write = lambda m: m.put_variable("state", "x", -m.get_variable("state", "x"))
+            record(calls(lambda: statefx.linen.cond(p, write, lambda m: None, self)))
+
+    state = {f"layer{i}": {"x": X} for i in range(layers)} | {"x": X}
+    return lambda p: Model().apply({"state": state}, p, mutable="state")
+
+
+@pytest.mark.parametrize("model", [in_haiku, in_linen])
+def test_a_conditional_runs_no_code_for_layers_that_it_leaves_alone(model):
+    counts = []
+    for layers in 1, 1, 1000:
+        jax.make_jaxpr(model(layers, counts.append))(True)
+    assert counts[2] < counts[1] + 500
+
+
+def switch_over(weights):
+    return statefx.switch(weights[0].argmax(), [lambda w=w: jnp.tanh(w).sum() for w in weights])
+
+
+def reset_of(leaves):
+    return sum(statefx.reset_if(leaves[0][0] > 0, leaves)).sum()
+
+
+def chain_of(weights):
+    x = X
+    for w in weights:
+        x = statefx.cond(x[0] > 0, lambda x, w=w: x * w, lambda x: x, x)
+    return x.sum()
+
+
+@pytest.mark.parametrize("loss", [switch_over, reset_of, chain_of])
+def test_four_times_the_size_is_about_four_times_the_work(loss):
+    quarter, whole = (warm_calls(jax.grad(loss), [X] * count) for count in (16, 64))
+    assert whole < 5.5 * quarter
