@@ -23,6 +23,11 @@ with unittest.mock.patch.dict(os.environ, XLA_FLAGS=_FLAGS):
     jax.jit(lambda x: x + 1)(0)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_examples.py", "test_vmap.py"))
+
+
 def pytest_unconfigure():
     _cache.cleanup()
 
