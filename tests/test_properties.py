@@ -117,10 +117,16 @@ trees = st.recursive(
     max_leaves=3,
 )
 core_statements = st.tuples(
-    st.sampled_from(["layer", "root", "leaves", "scale", "reset", "periodic", "rows", "swap", "scan"]),
+    st.sampled_from(["layer", "root", "leaves", "scale", "reset", "periodic", "rows", "swap", "scan", "rule"]),
     small,
     strategies,
 )
+
+
+# Functions whose rules differ from their derivatives.
+with_jvp, with_vjp = jax.custom_jvp(lambda x: jnp.tanh(x)), jax.custom_vjp(lambda x: jnp.tanh(x))
+with_jvp.defjvp(lambda xs, ts: (with_jvp(*xs), ts[0] * jnp.cos(*xs)))
+with_vjp.defvjp(lambda x: (with_vjp(x), x), lambda x, g: (g * jnp.cos(x),))
 
 
 def is_key(x):
@@ -171,6 +177,7 @@ def run_core(api, block, w, controls, state, guard=1.0):
                 "layer": lambda x, y: jnp.tanh(x @ w),
                 "root": lambda x, y: x * w[0] * jnp.sqrt(guard),
                 "scale": jnp.multiply,
+                "rule": lambda x, y: api.rule(x @ api.rule(w)),
             }
             state = state | {"x": new[kind](x, y)}
     return state
@@ -229,6 +236,7 @@ def test_core_programs(data):
     args = normal(2, 5, 5) / 2, data.draw(all_controls), state
 
     def program(api):
+        api = types.SimpleNamespace(**vars(api), rule=with_jvp if "jvp" in dict(stack) else with_vjp)
         return functools.reduce(functools.partial(transformed, api), stack, functools.partial(run_core, api, block))
 
     want, lowering = program(ORACLE)(*args), data.draw(lowerings)
