@@ -44,27 +44,32 @@ def taking(share: float) -> jax.Array:
 def rows(flags: Any) -> Iterator[Row]:
     weights, x = inputs()
     forms = {"statefx": functools.partial(forward, statefx.cond), "jnp.where": functools.partial(forward, where)}
+    # A low rate compiles the branch for one size, not two.
+    rare = {"statefx with rate=0.1": functools.partial(forward, functools.partial(statefx.cond, rate=0.1))}
     slow = {
         "lax.map": functools.partial(forward, lax.cond, looped=True),
         "vmap(lax.cond)": functools.partial(forward, lax.cond),
     }
     curves: dict[str, dict[float, dict[str, float]]] = {}
     for column, (label, wrap) in enumerate({"Forward": lambda f: f, "Gradient": gradient}.items()):
-        jitted = {name: jax.jit(wrap(f)) for name, f in (forms | slow).items()}
+        jitted = {name: jax.jit(wrap(f)) for name, f in (forms | rare | slow).items()}
         # Every lane of vmap(lax.cond) does all the work, so once is enough; its gradient needs gigabytes.
         broadcast = functools.partial(jitted["vmap(lax.cond)"], weights, x, taking(0.1))
         fixed = {} if column else race({"vmap(lax.cond)": broadcast}, 0, 1)
         for share in sorted({*TARGETS, *([0.0, 0.25, 0.5, 0.75] if flags.plot else [])}):
             runs = {name: functools.partial(f, weights, x, taking(share)) for name, f in jitted.items()}
-            times = race({name: runs[name] for name in forms}, 2.5 if share in TARGETS else 0.5)
+            times = race(
+                {name: runs[name] for name in forms | (rare if share == 1 else {})}, 4 if share in TARGETS else 0.5
+            )
             times |= {} if column else race({"lax.map": runs["lax.map"]}, 0, 3) | fixed
             curves.setdefault(label, {})[share] = times
             if share in TARGETS:
                 yield ratio_row(f"{label}, {share:.0%} of the lanes", times, "jnp.where", TARGETS[share][column])
         compiles = {
-            name: functools.partial(compile_afresh, wrap(f), weights, x, taking(0.1)) for name, f in forms.items()
+            name: functools.partial(compile_afresh, wrap(f), weights, x, taking(0.1))
+            for name, f in (forms | rare).items()
         }
-        yield ratio_row(f"{label}, time to trace and compile", best_of(compiles), "jnp.where", 2.5)
+        yield ratio_row(f"{label}, time to trace and compile", best_of(compiles, 7), "jnp.where", 2.5)
     if flags.plot:
         plot(flags.plot, curves)
 

@@ -63,8 +63,8 @@ def with_linen(cond: Any, layers: int, conds: int) -> Tracer:
     return tracer(loss, variables["params"], variables["state"], X)
 
 
-def with_nnx(cond: Any, layers: int, conds: int) -> Tracer:
-    """The whole model is the operand, as `self` would be."""
+def with_nnx(cond: Any, layers: int, conds: int, whole: bool = True) -> Tracer:
+    """The operand is the `whole` model, as `self` would be, or else one layer."""
 
     class Layer(nnx.Module):
         def __init__(self) -> None:
@@ -81,7 +81,8 @@ def with_nnx(cond: Any, layers: int, conds: int) -> Tracer:
     def loss(params: Any, state: Any, x: jax.Array) -> Any:
         model, chosen = nnx.merge(graphdef, params, state, copy=True), guarded(layers, conds) if cond else ()
         for i in range(layers):
-            x = cond(x[0] > 0, lambda m, x, i=i: m[i](x), lambda m, x: x, model, x) if i in chosen else model[i](x)
+            held = model if whole else {i: model[i]}
+            x = cond(x[0] > 0, lambda m, x, i=i: m[i](x), lambda m, x: x, held, x) if i in chosen else model[i](x)
         return x.sum(), nnx.state(model, nnx.Not(nnx.Param))
 
     rngs = nnx.Rngs(0)

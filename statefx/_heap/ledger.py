@@ -166,12 +166,3 @@ def leaves(tree: Dict, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(value, (*path, key))
         else:
             yield (*path, key), value
-
-
-def copy(value: Any) -> Any:
-    """New dicts and lists around the same leaves."""
-    if isinstance(value, dict):
-        fresh = value.copy()
-        fresh.update({key: copy(x) for key, x in value.items()})
-        return fresh
-    return list(map(copy, value)) if type(value) is list else value

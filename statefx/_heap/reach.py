@@ -90,6 +90,9 @@ def _captured(fun: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(fun, types.MethodType):
         yield from (("self", fun.__self__), ("method", fun.__func__))
         return
+    # Globals come first, since a local of the same name hides one.
+    if str(fun.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        yield from ((name, fun.__globals__[name]) for name in _names(fun.__code__) if name in fun.__globals__)
     for name, cell in zip(fun.__code__.co_freevars, fun.__closure__ or ()):
         try:
             yield name, cell.cell_contents
@@ -98,8 +101,6 @@ def _captured(fun: Any) -> Iterator[tuple[str, Any]]:
     parameters = fun.__code__.co_varnames[: fun.__code__.co_argcount]
     yield from zip(reversed(parameters), reversed(fun.__defaults__ or ()))
     yield from (fun.__kwdefaults__ or {}).items()
-    if str(fun.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
-        yield from ((name, fun.__globals__[name]) for name in _names(fun.__code__) if name in fun.__globals__)
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

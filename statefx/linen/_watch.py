@@ -17,7 +17,7 @@ from statefx._compat import linen_modules as modules
 from statefx._compat.linen import Path
 from statefx._control import resettable
 from statefx._control.store import MISSING
-from statefx._heap import ledger, reach
+from statefx._heap import reach
 
 
 def find(roots: dict[str, Any], *, children: bool) -> list[Any]:
@@ -96,7 +96,8 @@ class Watch:
 
     def _on_put(self, scope: Scope, put: Any, col: str, name: str, value: Any) -> None:
         # The scope would adopt the caller's dicts, and rolling back would empty them.
-        path, value = (col, *scope.path, name), ledger.copy(value)
+        value = jax.tree.map(lambda x: x, value, is_leaf=lambda x: not isinstance(x, dict))
+        path = (col, *scope.path, name)
         if col != "params" and path not in self._sown:
             old = scopes.entries(scope.get_variable(col, name, {}))
             is_tracked = any(root.holds(scope) for root in self.roots)

@@ -30,7 +30,7 @@ class Snapshot:
         held = (
             entry for entry in fields.holding(lambda kind: kind in (list, dict)) if nnx.has_data(fields.values[entry])
         )
-        self.containers = {entry: ledger.copy(fields.values[entry]) for entry in held}
+        self.containers = {entry: _copy(fields.values[entry]) for entry in held}
         self.trees = ledger.of_type(self.values, lambda kind: not issubclass(kind, jax.Array | jax.core.Tracer))
 
     def detach(self) -> None:
@@ -61,16 +61,22 @@ class Snapshot:
         fields = self.fields
         edited = {entry: saved for entry, saved in self.containers.items() if not _same(fields.values[entry], saved)}
         touched = sorted({*fields.changed(), *map(fields.owner, edited)})
-        now = [{name: ledger.copy(value) for name, value in objects.fields(self.nodes[i])} for i in touched]
+        now = [{name: _copy(value) for name, value in objects.fields(self.nodes[i])} for i in touched]
         fields.restore(touched)
         for entry, saved in edited.items():
-            ledger.refill(fields.values[entry], ledger.copy(saved))
+            ledger.refill(fields.values[entry], _copy(saved))
         changes: dict[tuple[int, str], ledger.Change] = {}
         for i, new in zip(touched, now):
             old = dict(objects.fields(self.nodes[i]))
             pairs = {name: ledger.Change(old.get(name, MISSING), new.get(name, MISSING)) for name in new | old}
             changes |= {(i, name): pair for name, pair in pairs.items() if not _same(*pair)}
         return changes
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy(x) for key, x in value.items()}
+    return list(map(_copy, value)) if type(value) is list else value
 
 
 def _same(a: Any, b: Any) -> bool:
