@@ -57,7 +57,7 @@ def rows(_: Any) -> Iterator[Row]:
                 + memory.temp_size_in_bytes
             )
             runs[name] = stepper(jitted, state, grads, calls=K)
-        times = {name: seconds / K for name, seconds in race(runs, 3, least=3).items()}
+        times = {name: seconds / K for name, seconds in race(runs, 3, least=7).items()}
         yield ratio_row(f"{label}, time", times, "optax.MultiSteps", target)
         theirs = peaks["optax.MultiSteps"]
         beside = f"1 = optax.MultiSteps, {theirs / MIB:.0f} MiB, lax.cond {peaks['lax.cond'] / theirs:.3g}"

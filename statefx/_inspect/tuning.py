@@ -20,7 +20,7 @@ from statefx._ir import jaxprs
 from statefx._ir.conditional import PRIMITIVE_NAME, Site
 from statefx._primitive.steering import Occurrence
 
-_LEAST_GAIN = 0.01
+_LEAST_GAIN = 0.03  # A forced branch runs up to about this much faster than one that comes and goes.
 _HEATS = 6  # At most, while a gain is neither clear nor gone.
 _SCENARIOS = 4
 
