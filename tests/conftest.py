@@ -6,6 +6,7 @@ import unittest.mock
 
 import jax
 import pytest
+from helpers import CPU, QUICK_COMPILES, forced
 from jax._src import dispatch
 
 os.environ["STATEFX_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
@@ -14,12 +15,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Compiling is most of the suite's time. These flags only spare the making of machine code: XLA's own passes,
-# which place the copies that tests count, run as usual. Subprocesses do not inherit them.
-_FLAGS = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):
-    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
-with unittest.mock.patch.dict(os.environ, XLA_FLAGS=_FLAGS):
+with unittest.mock.patch.dict(os.environ, QUICK_COMPILES):
     jax.jit(lambda x: x + 1)(0)
 
 
@@ -35,8 +31,6 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _fixed_device(request, monkeypatch):
     """Choices must not depend on how busy the machine is."""
-    from helpers import CPU
-
     from statefx._cost import cache
 
     if "measured" not in request.keywords:
@@ -67,7 +61,5 @@ def strategy(request):
 
 @pytest.fixture(params=["gather", "loop", "select"])
 def lowering(request):
-    from helpers import forced
-
     with forced(request.param):
         yield request.param

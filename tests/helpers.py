@@ -15,6 +15,12 @@ from statefx._ir import jaxprs
 CPU = Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=5e10, flops_per_second=1.5e11)
 GPU = Constants(branch_seconds=2e-5, lane_seconds=2e-9, bytes_per_second=2e12, flops_per_second=5e13)
 
+# Compiling is most of the suite's time. These flags only spare the making of machine code: XLA's own passes,
+# which place the copies that tests count, run as usual.
+QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILES["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
 
 def plain(x):
     is_key = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

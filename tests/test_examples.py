@@ -32,6 +32,7 @@ def test_fifty_steps_with_the_defaults(tmp_path):
     assert "Large copies: none" in done.stdout and "sample:" in done.stdout and "tokens/s" in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("framework", "resumed_with"), [("haiku", "--devices 1"), ("linen", "--devices 4"), ("nnx", "--devices 2")]
 )
@@ -79,6 +80,7 @@ def test_a_bad_text_gets_one_line(content, message, tmp_path):
     assert done.returncode == 1 and "book.txt" in line and message in line
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["attention_heads.py", "environment_reset.py", "grid_gradient.py --steps 5"])
 def test_the_short_examples_check_themselves(command, tmp_path):
     name, *flags = command.split()

@@ -5,7 +5,7 @@ import pathlib
 import re
 
 import pytest
-from helpers import python
+from helpers import QUICK_COMPILES, python
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
@@ -68,4 +68,4 @@ def test_the_code_in_the_manual_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert any("assert" in block for block in blocks), "A page's code should check what the page claims."
     (script := tmp_path / "page.py").write_text("\n".join(blocks))
-    python(script, cwd=tmp_path, env={"JAX_PLATFORMS": "cpu"})
+    python(script, cwd=tmp_path, env={"JAX_PLATFORMS": "cpu"} | QUICK_COMPILES)
