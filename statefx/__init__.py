@@ -3,14 +3,14 @@
 import importlib
 from types import ModuleType
 
-from statefx._control.conditionals import cond, switch
-from statefx._control.resets import periodic_reset, reset_if
-from statefx._inspect.constants import constant, hoist_constants
-from statefx._inspect.explaining import explain
-from statefx._inspect.plan import Plan
-from statefx._inspect.report import Report
-from statefx._inspect.tuning import tune
-from statefx._inspect.vmap_report import VmapReport, explain_vmap
+from statefx._explain.constants import constant, hoist_constants
+from statefx._explain.explaining import explain
+from statefx._explain.report import Report
+from statefx._explain.vmap_report import VmapReport, explain_vmap
+from statefx._state.conditionals import cond, switch
+from statefx._state.resets import periodic_reset, reset_if
+from statefx._tune.plan import Plan
+from statefx._tune.tuning import tune
 
 __version__ = "0.1.0"
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from statefx._compat import require
-from statefx._control import arguments, conditionals, resets, resettable
+from statefx._state import arguments, conditionals, resets, resettable
+from statefx._state.extras import require
 
 require("optax", extra="optax", adapter="optax")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from statefx._inspect.explaining import explain
-from statefx._inspect.report import section
+from statefx._explain.explaining import explain
+from statefx._explain.report import section
 
 __all__ = ["assert_in_place", "assert_skips_work"]
 

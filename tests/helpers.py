@@ -10,7 +10,7 @@ import numpy as np
 
 import statefx
 from statefx._cost.calibration import Constants
-from statefx._ir import jaxprs
+from statefx._jaxpr import jaxprs
 
 CPU = Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=5e10, flops_per_second=1.5e11)
 GPU = Constants(branch_seconds=2e-5, lane_seconds=2e-9, bytes_per_second=2e12, flops_per_second=5e13)
@@ -88,7 +88,7 @@ def normal(seed, *shape):
 @contextlib.contextmanager
 def forced(lowering):
     """Makes every automatic conditional that can use this lowering do so."""
-    from statefx._primitive.steering import Steering, steering
+    from statefx._cost.steering import Steering, steering
 
     class Advisor:
         def advise(self, occurrence, candidates):

@@ -9,7 +9,7 @@ from helpers import QUICK_COMPILES, python
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
-LAYERS = ["_heap", "_compat", "_ir", "_cost", "_lowering", "_primitive", "_control", "_inspect"]
+LAYERS = ["_jaxpr", "_xla", "_cost", "_lanes", "_cond", "_loop", "_state", "_rewrite", "_explain", "_tune"]
 
 
 def test_importing_loads_no_framework_and_touches_nothing(tmp_path):
@@ -53,8 +53,8 @@ def test_imports_point_down_and_private_ones_stay_in_one_place():
             package, _, rest = name.partition(".")
             if package == "statefx":
                 assert rest.partition(".")[0] in (own, *below), (path, name)
-            elif own != "_compat":
-                assert "._" not in name, (path, name)
+            else:
+                assert "._" not in name or path.stem.startswith(("compat", "_compat", "_modules")), (path, name)
                 assert own not in LAYERS or package not in ("haiku", "flax", "optax"), (path, name)
 
 

@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import platformdirs
 
-from statefx._compat import jax_lowering
 from statefx._cost import calibration
 from statefx._cost.calibration import Constants
+from statefx._jaxpr import compat_lowering
 
 FORMAT = 1
 
@@ -41,7 +41,7 @@ def constants_for(device: Any) -> Constants:
                 _log.info("measured %s: %s", header["device"], constants)
                 write_atomically(path, json.dumps(header | dataclasses.asdict(constants), indent=2), quiet=True)
             key = f"statefx/constants/{device.platform}"
-            agreed = jax_lowering.first_published(key, json.dumps(dataclasses.asdict(constants)))
+            agreed = compat_lowering.first_published(key, json.dumps(dataclasses.asdict(constants)))
             _known[path] = Constants(**json.loads(agreed))
         return _known[path]
 

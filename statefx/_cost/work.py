@@ -4,11 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
-from statefx._compat.jax import Eqn, Jaxpr
-from statefx._ir import analysis, jaxprs
-from statefx._ir.arrays import local_nbytes as nbytes
-from statefx._ir.arrays import local_size as size
-from statefx._ir.conditional import PRIMITIVE_NAME, Conditional
+from statefx._jaxpr import analysis, jaxprs
+from statefx._jaxpr.arrays import local_nbytes as nbytes
+from statefx._jaxpr.arrays import local_size as size
+from statefx._jaxpr.compat import Eqn, Jaxpr
 
 # Below this, an array is not worth a finding or a change of plan.
 LARGE = 1 << 20
@@ -62,8 +61,8 @@ def of_jaxpr(jaxpr: Jaxpr) -> Work:
 
 def repeats(eqn: Eqn) -> float:
     """How often an equation runs its jaxprs."""
-    if eqn.primitive.name == PRIMITIVE_NAME:
-        count: Any = Conditional(**eqn.params).lane_count
+    if eqn.primitive.name == "statefx_branch":
+        count: Any = math.prod(level.size for level in eqn.params["lanes"])
     else:
         count = {"scan": eqn.params.get("length"), "while": _WHILE_TRIPS}.get(eqn.primitive.name, 1)
     return count if isinstance(count, int) else 1
@@ -72,7 +71,7 @@ def repeats(eqn: Eqn) -> float:
 def of_eqn(eqn: Eqn) -> Work:
     name = eqn.primitive.name
     if inner := [of_jaxpr(child) for child in jaxprs.children(eqn)]:
-        if name in ("cond", PRIMITIVE_NAME):
+        if name in ("cond", "statefx_branch"):
             inner = [max(inner, key=lambda work: work.effort + work.bytes)]
         return sum(inner, Work()) * repeats(eqn)
     ins, outs = [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars]

@@ -1,6 +1,6 @@
 """Conditionals and resets for Haiku modules."""
 
-from statefx._compat import require
+from statefx._state.extras import require
 
 require("haiku", extra="haiku", adapter="haiku")
 

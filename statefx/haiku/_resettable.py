@@ -7,11 +7,10 @@ from typing import Any
 import haiku as hk
 import jax
 
-from statefx._compat import haiku as frame
-from statefx._compat import jax as compat
-from statefx._control import resettable
-from statefx._control.resettable import Constant, Path
-from statefx._heap import ledger, reach
+from statefx._jaxpr import compat
+from statefx._state import ledger, reach, resettable
+from statefx._state.resettable import Constant, Path
+from statefx.haiku import _compat as frame
 
 _CALLS = "statefx_calls"
 _RECORD = "statefx_initial:"

@@ -10,11 +10,10 @@ from typing import Any
 import haiku as hk
 import jax
 
-from statefx._compat import haiku as frame
-from statefx._control.store import MISSING, Changes, Key, Outcome, Store
-from statefx._heap import ledger
-from statefx._ir import jaxprs
-from statefx._primitive import streams
+from statefx._jaxpr import jaxprs
+from statefx._state import ledger, streams
+from statefx._state.store import MISSING, Changes, Key, Outcome, Store
+from statefx.haiku import _compat as frame
 
 _RNG = "rng", None
 _FRESH = 2**32 - 1  # No split reaches this index, so folding it in starts a stream of its own.

@@ -8,9 +8,9 @@ from typing import Any
 import flax.linen as nn
 from jax.typing import ArrayLike
 
-from statefx._compat import linen_modules as modules
-from statefx._control import arguments
-from statefx._control.routing import route
+from statefx._state import arguments
+from statefx._state.routing import route
+from statefx.linen import _modules as modules
 from statefx.linen._store import LinenStore
 
 

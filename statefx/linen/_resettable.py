@@ -8,13 +8,13 @@ import flax.linen as nn
 import jax
 from flax.core import FrozenDict
 
-from statefx._compat import jax as compat
-from statefx._compat import linen as scopes
-from statefx._compat import linen_modules as modules
-from statefx._compat.linen import Path
-from statefx._control import resettable
-from statefx._control.store import MISSING
+from statefx._jaxpr import compat
+from statefx._state import resettable
+from statefx._state.store import MISSING
+from statefx.linen import _compat as scopes
+from statefx.linen import _modules as modules
 from statefx.linen import _watch
+from statefx.linen._compat import Path
 from statefx.linen._store import LinenStore
 
 COLLECTION = "statefx"

@@ -10,10 +10,10 @@ from typing import Any
 
 import flax.linen as nn
 
-from statefx._compat import linen as scopes
-from statefx._compat import linen_modules as modules
-from statefx._control.store import MISSING, Changes, Key, Store, pad_log
-from statefx._heap import ledger
+from statefx._state import ledger
+from statefx._state.store import MISSING, Changes, Key, Store, pad_log
+from statefx.linen import _compat as scopes
+from statefx.linen import _modules as modules
 from statefx.linen import _watch
 
 

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from flax.core import Scope
 from flax.core.scope import Variable
 
-from statefx._compat import linen as scopes
-from statefx._compat import linen_modules as modules
-from statefx._compat.linen import Path
-from statefx._control import resettable
-from statefx._control.store import MISSING
-from statefx._heap import reach
+from statefx._state import reach, resettable
+from statefx._state.store import MISSING
+from statefx.linen import _compat as scopes
+from statefx.linen import _modules as modules
+from statefx.linen._compat import Path
 
 
 def find(roots: dict[str, Any], *, children: bool) -> list[Any]:

@@ -1,6 +1,6 @@
 """Conditionals and resets for Flax NNX modules."""
 
-from statefx._compat import require
+from statefx._state.extras import require
 
 require("flax", extra="flax", adapter="nnx")
 

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statefx._compat import jax_tracers
-from statefx._compat import nnx as objects
-from statefx._control import resettable, types
-from statefx._control.resettable import Path
-from statefx._ir import arrays
+from statefx._jaxpr import arrays, compat_tracers
+from statefx._state import resettable, types
+from statefx._state.resettable import Path
+from statefx.nnx import _compat as objects
 
 
 class ResetCounter(nnx.Variable):
@@ -171,8 +170,8 @@ def _write(variable: Any, value: Any) -> None:
 
 def _fill_of(x: Any) -> _Fill | None:
     """The one value in an array, judged alike whether the model is built eagerly or under a trace."""
-    first = jax_tracers.traced_fill(x)
-    if first is None and (known := jax_tracers.traced_constant(x, _COMPUTABLE)) is not None:
+    first = compat_tracers.traced_fill(x)
+    if first is None and (known := compat_tracers.traced_constant(x, _COMPUTABLE)) is not None:
         with jax.ensure_compile_time_eval():
             x = jnp.asarray(known)
             if arrays.is_key(x):

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from statefx._compat import nnx as objects
-from statefx._control.store import MISSING
-from statefx._heap import ledger
+from statefx._state import ledger
+from statefx._state.store import MISSING
+from statefx.nnx import _compat as objects
 
 
 class Undone(NamedTuple):

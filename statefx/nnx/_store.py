@@ -15,11 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statefx._compat import nnx as objects
-from statefx._control.arguments import Call
-from statefx._control.store import MISSING, Changes, Key, Outcome, Store, pad_log
-from statefx._heap import reach
-from statefx._primitive import streams
+from statefx._state import reach, streams
+from statefx._state.arguments import Call
+from statefx._state.store import MISSING, Changes, Key, Outcome, Store, pad_log
+from statefx.nnx import _compat as objects
 from statefx.nnx._snapshot import Snapshot, Undone
 
 

@@ -1,0 +1,91 @@
+"""How plans, tuning and reports reach into lowering."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from statefx._cost.choice import Choice, Target
+from statefx._jaxpr import compat_lowering, jaxprs
+from statefx._jaxpr.compat import Eqn, Jaxpr
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CallSite:
+    """One call in the user's program. Its derivatives and batched forms share it."""
+
+    name: str | None
+    strategy: str
+    rates: tuple[float, ...]
+    source: str
+    digest: str
+    plan: Any = None  # In force while it was traced; an enclosing jit may lower it later.
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.name or self.digest
+
+
+class Occurrence(NamedTuple):
+    """A conditional or a loop as it is lowered."""
+
+    call: str  # The key of the user's call, which its derivatives share.
+    op: Any  # The parameters of the primitive: a `Batched` with a `site` and a `role`.
+    device: str | None
+    nested: bool  # In a branch that runs on lanes, whose number depends on the outer lowering.
+
+    @property
+    def key(self) -> str:
+        return self.call if self.op.role == "forward" else f"{self.call}:{self.op.role}"
+
+    @property
+    def signature(self) -> str:
+        lanes = "" if self.nested else "".join(f"x{level.size}" for level in self.op.lanes)
+        return self.op.site.digest + lanes
+
+
+class Advisor(Protocol):
+    def advise(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Steering:
+    advisor: Advisor | None = None
+    recorder: "Recorder | None" = None
+    forced: tuple[tuple[str, int], ...] = ()  # For timing: the keys of calls, each with the branch to take.
+
+
+class Recorder:
+    """Collects choices. Each is unlike any other, so what is lowered under it is lowered afresh."""
+
+    def __init__(self) -> None:
+        self.choices: list[tuple[Occurrence, Choice, Target]] = []
+
+
+# Part of the key of JAX's caches, so that a function that is already compiled is lowered again.
+steering: Any = jax.make_user_context(Steering())
+
+
+def call_key(ctx: Any, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
+    """A name, or a digest of the structure, then which occurrence of it in the program this is."""
+    store = compat_lowering.module_store(ctx)
+    keys: dict[CallSite, str] = store.setdefault("keys", {})
+    counts: collections.Counter[str] = store.setdefault("counts", collections.Counter())
+    if site not in keys:
+        # Inner calls are numbered now, since each lowering visits them in its own order.
+        inner = (site_of(eqn) for body in bodies for eqn in jaxprs.walk(body))
+        for each in [site, *filter(None, inner)]:
+            if each not in keys:
+                stem = repr(each)
+                counts[stem] += 1
+                keys[each] = stem if counts[stem] == 1 else f"{stem}#{counts[stem]}"
+    return keys[site]
+
+
+def site_of(eqn: Eqn) -> CallSite | None:
+    """The user's call behind an equation, if it is one of statefx's."""
+    site = eqn.params.get("site")
+    return site if isinstance(site, CallSite) else None

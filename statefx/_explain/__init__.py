@@ -1,0 +1,1 @@
+"""Describes a whole compiled step."""

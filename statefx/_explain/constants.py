@@ -1,0 +1,96 @@
+"""Keeps large closed-over arrays from slowing compilation down."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from statefx._cond import rebuilding
+from statefx._jaxpr import compat, jaxprs
+from statefx._jaxpr.compat import Eqn, Jaxpr
+
+
+def constant(x: Any) -> Any:
+    """`x`, an array or a pytree of them, shielded from constant folding.
+
+    >>> import jax, numpy as np, statefx
+    >>> table = np.arange(4.0)
+    >>> float(jax.jit(lambda i: (2 * statefx.constant(table))[i])(3))
+    6.0
+
+    XLA evaluates whatever depends only on constants while it compiles, and slowly. The array is still
+    part of the program; `hoist_constants` takes it out.
+    """
+    return jax.tree.map(_shielded, x)
+
+
+def _shielded(x: Any) -> jax.Array:
+    if isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.sharding.device_set) > 1):
+        return lax.optimization_barrier(x)
+    array = x if isinstance(x, jax.Array) else np.asarray(x)
+    if array.ndim < 2:
+        return lax.optimization_barrier(jnp.asarray(x))
+    with jax.ensure_compile_time_eval():
+        flat = array.reshape(-1)  # XLA walks a constant of one dimension a third faster.
+    return lax.optimization_barrier(jnp.asarray(flat)).reshape(array.shape)
+
+
+def hoist_constants(fun: Callable[..., Any], *example_args: Any) -> tuple[Callable[..., Any], list[jax.Array]]:
+    """Returns `open_fun` and `consts`, such that `open_fun(consts, *args) == fun(*args)`.
+
+    >>> import jax, numpy as np, statefx
+    >>> table = np.arange(4.0)
+    >>> open_fun, consts = statefx.hoist_constants(lambda x: x * table, 1.0)
+    >>> jax.jit(open_fun)(consts, 2.0).tolist(), len(consts)
+    ([0.0, 2.0, 4.0, 6.0], 1)
+
+    `consts` holds the NumPy and JAX arrays that `fun` closes over, in nested jits, loops and branches too.
+    `fun` is traced once, so `open_fun` takes arguments of the examples' structure, shapes and dtypes.
+    """
+    jaxpr, shapes = jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*example_args)
+    in_tree, out_tree = jax.tree.structure(example_args), jax.tree.structure(shapes)
+    found = _collect(jaxpr)
+
+    def open_fun(consts: Sequence[Any], *args: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(args)
+        given, wanted = (
+            _types(map(jax.typeof, [*consts, *leaves])),
+            _types([*map(jax.typeof, found.values()), *jaxpr.in_avals]),
+        )
+        if treedef != in_tree or given != wanted:
+            raise TypeError(
+                f"This function was hoisted for constants and arguments {wanted} in {in_tree}, but got {given} in "
+                f"{treedef}. Call hoist_constants again with these arguments."
+            )
+        return out_tree.unflatten(_run(dict(zip(found, consts)), jaxpr, *leaves))
+
+    return open_fun, [jnp.asarray(value) for value in found.values()]
+
+
+def _types(avals: Any) -> list[str]:
+    return [f"{aval.dtype}{list(aval.shape)}" for aval in avals]
+
+
+def _collect(jaxpr: Jaxpr) -> dict[int, Any]:
+    found = {id(x): x for x in jaxpr.consts if not isinstance(x, jax.Ref) and jnp.ndim(x)}
+    for eqn in jaxpr.eqns:
+        if rebuilding.can_open(eqn):
+            for child in jaxprs.children(eqn):
+                found |= _collect(child)
+    return found
+
+
+def _run(values: dict[int, Any], jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    """Evaluates a jaxpr with other values for its constants. What holds one is built again around it."""
+
+    def edit(eqn: Eqn) -> Eqn:
+        if not rebuilding.can_open(eqn) or not any(map(_collect, jaxprs.children(eqn))):
+            return eqn
+        return rebuilding.around(eqn, lambda body: functools.partial(_run, values, body))
+
+    body = compat.with_body(jaxpr, eqns=list(map(edit, jaxpr.eqns)))
+    return jax.core.eval_jaxpr(body.jaxpr, [values.get(id(x), x) for x in jaxpr.consts], *args)

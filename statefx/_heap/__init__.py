@@ -1,1 +1,0 @@
-"""Finds the Python objects in which frameworks keep state, and tells how they changed."""

@@ -1,1 +1,0 @@
-"""Looking at, and timing, a whole compiled step."""

@@ -1,1 +1,0 @@
-"""A traced conditional as data, and questions about jaxprs."""

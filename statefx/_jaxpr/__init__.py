@@ -1,0 +1,1 @@
+"""The table of primitives, the one interpreter, and JAX's private imports."""

@@ -1,0 +1,100 @@
+"""Small operations on arrays and their types that hold for keys, shardings and `shard_map` too."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
+
+from statefx._jaxpr import compat
+from statefx._jaxpr.compat import Aval
+
+T = TypeVar("T")
+
+
+def pick(items: Iterable[T], mask: Iterable[Any]) -> list[T]:
+    return [item for item, keep in zip(items, mask, strict=True) if keep]
+
+
+def place(chosen: Iterable[Any], mask: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """`others`, with the next of `chosen` wherever `mask` is true."""
+    rest = iter(chosen)
+    return [next(rest) if take else other for take, other in zip(mask, others, strict=True)]
+
+
+def size(aval: Aval) -> int:
+    """The number of elements; a symbolic dimension counts as one."""
+    return math.prod(d for d in getattr(aval, "shape", ()) if isinstance(d, int))
+
+
+def nbytes(aval: Aval) -> int:
+    return size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def local_size(aval: Aval) -> int:
+    """The elements on one device, as far as the type tells."""
+    sharding = getattr(aval, "sharding", None)
+    names = [] if sharding is None else [name for entry in sharding.spec for name in mesh_names(entry)]
+    return size(aval) // math.prod(aval.sharding.mesh.shape[name] for name in names)
+
+
+def local_nbytes(aval: Aval) -> int:
+    return local_size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def mesh_names(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a PartitionSpec."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def is_inexact(aval: Aval) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
+
+
+def zeros(aval: Aval) -> jax.Array:
+    if is_key(aval):
+        return conform(jnp.zeros(aval.shape, aval.dtype), aval)
+    return conform(ad.zeros_like_aval(aval), aval)
+
+
+def with_lanes(aval: Aval, count: int, axis: int | None = 0, mesh_axis: Any = None) -> Aval:
+    return aval if axis is None else core.unmapped_aval(count, axis, aval, mesh_axis)
+
+
+def vary(x: Any, axes: frozenset[Any]) -> Any:
+    missing = axes - compat.varying(jax.typeof(x))
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def conform(x: Any, aval: Aval) -> Any:
+    """`x`, of the right shape already, with the dtype, weakness and placement of `aval`."""
+    have = jax.typeof(x)
+    # Running a jaxpr gives its weak literals as Python numbers.
+    if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type) or isinstance(x, int | float | complex):
+        x = compat.with_weak_type(x, aval.dtype, aval.weak_type)
+    if have.sharding.spec != aval.sharding.spec:
+        x = jax.reshard(x, aval.sharding if not aval.sharding.mesh.empty else aval.sharding.spec)
+    return vary(x, compat.varying(aval))
+
+
+def spread(mask: jax.Array, like: Any, axis: int = 0) -> jax.Array:
+    """A scalar, or a vector along `axis`, broadcast to the shape and sharding of `like`."""
+    sharding = jax.typeof(like).sharding
+    placed = sharding if any(sharding.spec) else None
+    return lax.broadcast_in_dim(mask, like.shape, (axis,)[: mask.ndim], out_sharding=placed)
+
+
+def where(mask: jax.Array, a: Any, b: Any, axis: int = 0) -> jax.Array:
+    return lax.select(spread(mask, a, axis), a, b)
+
+
+def conform_all(values: Sequence[Any], avals: Sequence[Aval]) -> list[Any]:
+    return [conform(x, aval) for x, aval in zip(values, avals, strict=True)]

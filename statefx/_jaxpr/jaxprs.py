@@ -1,0 +1,95 @@
+"""Running, walking and editing jaxprs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal, Var
+
+from statefx._jaxpr import compat
+from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+
+# Primitives that only call their one jaxpr on their operands, and keep its derivative.
+CALLS = frozenset({"jit", "closed_call", "core_call", "remat2", "checkpoint"})
+
+
+def run(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args)
+
+
+def children(eqn: Eqn) -> list[Jaxpr]:
+    values = (v for param in eqn.params.values() for v in (param if type(param) is tuple else (param,)))
+    return [compat.closed(value) for value in values if compat.is_jaxpr(value)]
+
+
+def walk(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    """Every equation, nested ones too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for child in children(eqn):
+            yield from walk(child)
+
+
+def producers(jaxpr: Jaxpr) -> dict[Any, Eqn]:
+    return {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def narrowed(jaxpr: Jaxpr) -> tuple[Jaxpr, list[bool]]:
+    """The jaxpr without the inputs that it ignores, and which those that remain are.
+
+    Each branch of a switch takes the operands of all. Tracing them all for each would be quadratic.
+    """
+    read = set(variables([*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.jaxpr.outvars]))
+    used = [var in read for var in jaxpr.jaxpr.invars]
+    if all(used):
+        return jaxpr, used
+    return compat.with_inputs(jaxpr, [var for var in jaxpr.jaxpr.invars if var in read]), used
+
+
+def widened(jaxpr: Jaxpr, used: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
+    """The jaxpr with inputs of these types, of which its own are the `used` ones."""
+    if all(used):
+        return jaxpr
+    own = iter(jaxpr.jaxpr.invars)
+    return compat.with_inputs(jaxpr, [next(own) if flag else Var(aval) for flag, aval in zip(used, avals, strict=True)])
+
+
+def rewrite(jaxpr: Any, edit: Callable[[Eqn], list[Eqn]]) -> Any:
+    """Replaces each equation, nested ones too, by `edit(eqn)`. What is unchanged keeps its identity."""
+
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            items = tuple(map(visit, param))
+            return param if _same(items, param) else items
+        return rewrite(param, edit) if compat.is_jaxpr(param) else param
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        params = {name: visit(param) for name, param in eqn.params.items()}
+        unchanged = _same(list(params.values()), list(eqn.params.values()))
+        eqns += edit(eqn if unchanged else eqn.replace(params=params))
+    return jaxpr if _same(eqns, jaxpr.eqns) else compat.with_body(jaxpr, eqns=eqns)
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b))
+
+
+def only(jaxpr: Jaxpr, positions: Sequence[int]) -> Jaxpr:
+    """The part that computes some outputs, without the prints and checks that stand beside it."""
+    outvars = [jaxpr.jaxpr.outvars[position] for position in positions]
+    live = set(variables(outvars))
+    eqns = []
+    for eqn in reversed(jaxpr.eqns):
+        if not live.isdisjoint(eqn.outvars):
+            live.update(variables(eqn.invars))
+            eqns.append(eqn)
+    effects = {effect for eqn in eqns for effect in eqn.effects} & set(jaxpr.effects)
+    part = compat.with_body(jaxpr, eqns=eqns[::-1], outvars=outvars, effects=effects)
+    if not effects:
+        return part
+    return rewrite(part, lambda e: [e] if e.outvars or any(map(compat.is_ref_effect, e.effects)) else [])

@@ -1,0 +1,38 @@
+"""The user's line behind a call or an equation."""
+
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Iterator
+
+from statefx._jaxpr import compat
+
+_LIBRARIES = ("statefx", "jax", "haiku", "flax", "optax")
+
+
+def _folders() -> tuple[str, ...]:
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    return tuple(os.path.dirname(file) + os.sep for file in files if file)
+
+
+def _first_outside_libraries(frames: Iterable[tuple[str, int]]) -> str | None:
+    folders = _folders()
+    for file, line in frames:
+        if not file.startswith(folders) and os.path.basename(file) != "contextlib.py":
+            return f"{file}:{line}"
+    return None
+
+
+def caller() -> str:
+    def stack() -> Iterator[tuple[str, int]]:
+        frame = inspect.currentframe()
+        while frame is not None:
+            yield frame.f_code.co_filename, frame.f_lineno
+            frame = frame.f_back
+
+    return _first_outside_libraries(stack()) or "unknown"
+
+
+def of(eqn: compat.Eqn, default: str = "unknown") -> str:
+    """The frames of an equation end at the jaxpr that holds it, so one in a library's `jit` has no line."""
+    return _first_outside_libraries(compat.frames(eqn)) or default

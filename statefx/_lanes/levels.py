@@ -1,0 +1,102 @@
+"""Reduces nested vmaps to the one level that the lane lowerings handle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from statefx._cost.work import SPREADABLE
+from statefx._jaxpr import arrays
+from statefx._lanes.batch import LANES, Batched, Level, Lowering
+
+
+def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) -> Lowering:
+    """Extends `lowering` to any levels. If `vectorised`, it is plain array code that `vmap` handles well."""
+
+    def run(op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+        if not op.lanes:
+            return one_lane(op, index, operands)
+        if op.lane_count == 0:
+            return [arrays.zeros(aval) for aval in op.result_avals()]
+        if op.lanes[0].size == 1:
+            return _single(run, op, index, operands)
+        if len(op.lanes) == 1:
+            return lowering(op, index, operands)
+        if vectorised and not _sums_weights(op):
+            return _vmapped(run, op, index, operands)
+        if _can_merge(op):
+            return _merged(run, op, index, operands)
+        return (_vmapped if vectorised else _scanned)(run, op, index, operands)
+
+    return run
+
+
+def _sums_weights(op: Batched) -> bool:
+    return any(not mapped and arrays.size(aval) > 16 for mapped, aval in zip(op.lanes[0].out_mapped, op.out_avals))
+
+
+def _can_merge(op: Batched) -> bool:
+    outer, inner = op.lanes[:2]
+    partly = [a != b for a, b in zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)]
+    avals = arrays.pick([*op.in_avals, *op.out_avals], partly)
+    # Lanes that are split between devices can only lead a merged axis.
+    return not inner.mesh_axis and all(arrays.nbytes(aval) <= SPREADABLE for aval in avals)
+
+
+def _single(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    level = op.lanes[0]
+    args = [x if axis is None else lax.squeeze(x, [axis]) for x, axis in zip(operands, level.in_axes)]
+    outs = run(op.replace(lanes=op.lanes[1:]), index[0], args)
+    return [x if axis is None else lax.expand_dims(x, [axis]) for x, axis in zip(outs, level.out_axes)]
+
+
+def _vmapped(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
+    each = jax.vmap(lambda i, *xs: run(rest, i, xs), (0, *level.in_axes), axis_name=LANES)
+    return [_leave(x, axis) for x, axis in zip(each(index, *operands), level.out_axes)]
+
+
+def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
+    summed = [not mapped for mapped in level.out_mapped]
+
+    def step(sums: list[Any], lane: Any) -> tuple[list[Any], list[Any]]:
+        outs = run(rest, lane[0], arrays.place(lane[1], level.in_mapped, operands))
+        return [a + b for a, b in zip(sums, arrays.pick(outs, summed))], arrays.pick(outs, level.out_mapped)
+
+    rows = [jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, level.in_axes) if axis is not None]
+    zeros = [arrays.zeros(aval) for aval in arrays.pick(rest.result_avals(), summed)]
+    sums, stacks = map(iter, lax.scan(step, zeros, (index, rows)))
+    return [next(sums) if axis is None else _leave(next(stacks), axis) for axis in level.out_axes]
+
+
+def _merged(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    outer, inner = op.lanes[:2]
+    count = outer.size * inner.size
+
+    def flat(x: Any, a: int | None, b: int | None) -> Any:
+        if a is None and b is None:
+            return x
+        x = lax.broadcast(x, (outer.size,)) if a is None else jnp.moveaxis(x, a, 0)
+        x = jnp.moveaxis(lax.broadcast(x, (inner.size,)), 0, 1) if b is None else jnp.moveaxis(x, b + 1, 1)
+        return x.reshape(count, *x.shape[2:])
+
+    def unflat(x: Any, a: int | None, b: int | None) -> Any:
+        if a is None and b is None:
+            return x
+        x = x.reshape(outer.size, inner.size, *x.shape[1:])
+        return _leave(x.sum(1, dtype=x.dtype) if b is None else jnp.moveaxis(x, 1, b + 1), a)
+
+    def axes(first: Sequence[int | None], second: Sequence[int | None]) -> tuple[int | None, ...]:
+        return tuple(None if a is None and b is None else 0 for a, b in zip(first, second))
+
+    level = Level(count, axes(outer.in_axes, inner.in_axes), axes(outer.out_axes, inner.out_axes), outer.mesh_axis)
+    args = list(map(flat, operands, outer.in_axes, inner.in_axes))
+    outs = run(op.replace(lanes=(level, *op.lanes[2:])), flat(index, 0, 0), args)
+    return list(map(unflat, outs, outer.out_axes, inner.out_axes))
+
+
+def _leave(x: jax.Array, axis: int | None) -> jax.Array:
+    return x.sum(0, dtype=x.dtype) if axis is None else jnp.moveaxis(x, 0, axis)

@@ -1,1 +1,0 @@
-"""Ways to run a conditional, each a function in plain JAX. Differentiation is over by now."""

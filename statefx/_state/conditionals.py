@@ -1,0 +1,70 @@
+"""`cond` and `switch` for pure functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from statefx._state import arguments
+from statefx._state.purity import Pure
+from statefx._state.routing import route
+
+
+def cond(
+    pred: ArrayLike,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = arguments.NO_OPERAND,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """`true_fun(*operands) if pred else false_fun(*operands)`, under any JAX transform.
+
+    >>> import jax, jax.numpy as jnp, statefx
+    >>> def root(w, x):
+    ...     return statefx.cond(x > 0, lambda: jnp.sqrt(w * x), lambda: x)
+    >>> total = lambda w: jax.vmap(root, (None, 0))(w, jnp.array([4.0, -1.0])).sum()
+    >>> float(jax.grad(total)(1.0))
+    1.0
+
+    Under `vmap`, a lane pays only for its own branch. Under `grad`, the taken branch is recomputed
+    and the other adds nothing, not even a NaN.
+
+    The branches must be pure. If one writes Haiku or Flax state, or draws a key from them, use
+    `statefx.haiku.cond`, `statefx.linen.cond` or `statefx.nnx.cond`.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        true_fun: Traced once, whatever `pred` is.
+        false_fun: Likewise, and must return the same types.
+        operands: Pytrees passed to the branch.
+        operand: A single operand, as `lax.cond` takes it.
+        strategy: "cond" skips the branch not taken, "select" computes both, "auto" goes by cost.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+    """
+    call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
+    return route(call, arguments.operands(operands, operand), Pure())
+
+
+def switch(
+    index: ArrayLike,
+    branches: Sequence[Callable[..., Any]],
+    *operands: Any,
+    operand: Any = arguments.NO_OPERAND,
+    strategy: str = "auto",
+    rates: Sequence[float] | None = None,
+    name: str | None = None,
+) -> Any:
+    """`branches[index](*operands)`, with `index` clamped into range as by `lax.switch`.
+
+    >>> import jax.numpy as jnp, statefx
+    >>> float(statefx.switch(1, [jnp.sin, jnp.square, jnp.abs], -3.0))
+    9.0
+
+    All that `cond` says holds here. `rates` gives each branch's share of the calls, and adds up to 1.
+    """
+    call = arguments.for_switch(index, branches, strategy, rates, name)
+    return route(call, arguments.operands(operands, operand), Pure())

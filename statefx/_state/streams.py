@@ -1,0 +1,41 @@
+"""Keeps a random stream shared when a batched predicate moves it on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from statefx._lanes.batch import LANES
+
+
+def keep_shared(index: Any, before: Sequence[Any], own: Any, shared: Any, *, counts: bool = False) -> Any:
+    """`own`; but `shared` under a `vmap` that batches `index` and none of `before`.
+
+    If the stream `counts` its draws, the result is at least the count of every lane.
+    """
+    return _stream_p.bind(index, own, shared, *before, counts=counts)
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, counts: bool) -> tuple[Any, int | None]:
+    if all(dim is None for dim in dims):
+        return _stream_p.bind(*args, counts=counts), None
+    index, own, shared, *before = args
+    # Inside a branch each lane draws as a Python `if` would, whichever lowering runs it.
+    if axis.name == LANES or dims[0] is None or any(dim is not None for dim in dims[3:]):
+        if dims[1] is None:
+            return _stream_p.bind(index, own, shared if dims[2] is None else own, *before, counts=counts), None
+        pair = (batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis) for x, d in zip(args[1:3], dims[1:3]))
+        return _stream_p.bind(index, *pair, *before, counts=counts), 0
+    if counts:
+        highest = [x if d is None else x.max(d, initial=0) for x, d in zip((own, shared), dims[1:3])]
+        return jnp.maximum(*highest), None
+    return shared, dims[2]
+
+
+_stream_p = Primitive("statefx_stream")
+_stream_p.def_impl(lambda _, own, *__, counts: own)
+_stream_p.def_abstract_eval(lambda _, own, *__, counts: own)
+mlir.register_lowering(_stream_p, lambda ctx, _, own, *__, counts: [own])
+batching.fancy_primitive_batchers[_stream_p] = _batch

@@ -1,0 +1,1 @@
+"""Times a whole step, and keeps what was found as a plan."""

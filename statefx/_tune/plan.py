@@ -1,0 +1,154 @@
+"""A choice of lowering for each conditional of a step."""
+
+import dataclasses
+import functools
+import json
+import os
+import pathlib
+import threading
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from statefx._cost import cache, choice
+from statefx._cost.steering import Occurrence, steering
+from statefx._explain import text
+
+FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    lowering: str
+    automatic: str  # What "auto" picks without the plan.
+    signature: str  # Of the conditional's structure, to notice a changed model.
+    seconds: Mapping[str, float]  # The whole step under each lowering that was timed.
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[Any] = []
+
+
+_entered = _Entered()
+
+
+class Plan:
+    """What `tune` found. It replaces the estimate of "auto", and never changes a result.
+
+    `with plan:` holds for what this thread runs or lowers, functions that are already compiled too.
+    `plan.apply(jitted)` holds for that one function, in any thread.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], device: str) -> None:
+        self.entries: Mapping[str, Entry] = types.MappingProxyType(dict(entries))
+        self.device = device
+        # JAX hashes the plan on every call, and equal plans share compiled code.
+        self._identity = json.dumps([device, sorted((k, e.lowering, e.signature) for k, e in entries.items())])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (dict(self.entries), self.device)
+
+    def __enter__(self) -> "Plan":
+        context = steering(dataclasses.replace(steering.value, advisor=self))
+        context.__enter__()
+        _entered.contexts.append(context)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _entered.contexts.pop().__exit__(*exception)
+
+    def apply(self, jitted: Callable[..., Any]) -> Any:
+        """`jitted`, with this plan in force whenever it is called, traced or lowered."""
+
+        def planned(fun: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(fun, updated=())
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                with self:
+                    return fun(*args, **kwargs)
+
+            return wrapper
+
+        result = planned(jitted)
+        for method in "lower", "trace", "eval_shape":
+            if hasattr(jitted, method):
+                setattr(result, method, planned(getattr(jitted, method)))
+        return result
+
+    def advise(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
+        entry = self.entries.get(occurrence.key)
+        if occurrence.device != self.device:
+            problem = f"was tuned on another device, {self.device}, and this is {occurrence.device}"
+        elif entry is None:
+            problem = "has no entry for it, so the model has changed or is another"
+        elif entry.signature != occurrence.signature or entry.lowering not in candidates:
+            problem = "was tuned before this part of the model changed"
+        else:
+            return entry.lowering
+        warnings.warn(
+            f"The conditional {occurrence.key} at {occurrence.op.site.source} falls back to 'auto': the plan "
+            f"{problem}. Run statefx.tune again.",
+            stacklevel=2,
+        )
+        return None
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = {key: dataclasses.asdict(entry) for key, entry in self.entries.items()}
+        return {"format": FORMAT, "device": self.device, "entries": entries}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        cache.write_atomically(pathlib.Path(path), json.dumps(self.to_dict(), indent=2))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        data = pathlib.Path(path).read_bytes()
+        try:
+            stored = json.loads(data)  # From bytes, which allows for a BOM and for UTF-16.
+            version = stored["format"]
+            if version == FORMAT:
+                entries = {key: _entry(fields) for key, fields in stored["entries"].items()}
+                return cls(entries, _string(stored["device"]))
+            if version < FORMAT:
+                raise ValueError(f"there is no format {version}")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ValueError(
+                f"{os.fspath(path)} is damaged or is not a statefx plan ({type(error).__name__}: {error}). "
+                "Run statefx.tune again to make one."
+            ) from error
+        raise ValueError(
+            f"{os.fspath(path)} has plan format version {version}, from a newer statefx; this one reads {FORMAT}. "
+            "Upgrade statefx, or run statefx.tune again."
+        )
+
+    def _table(self) -> tuple[list[str], text.Rows]:
+        def times(entry: Entry) -> str:
+            return ", ".join(f"{name} {text.seconds(s)}" for name, s in entry.seconds.items()) or "not timed"
+
+        rows = [(key, entry.lowering, entry.automatic, times(entry)) for key, entry in self.entries.items()]
+        return ["conditional", "lowering", "auto", "step time"], rows
+
+    def __repr__(self) -> str:
+        return f"Plan for {self.device}\n{text.table(*self._table())}"
+
+    def _repr_html_(self) -> str:
+        return text.html_table(*self._table())
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not a string")
+    return value
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    if fields["lowering"] not in choice.LOWERINGS:
+        raise ValueError(f"there is no lowering {fields['lowering']!r}")
+    seconds = {name: float(value) for name, value in fields["seconds"].items()}
+    return Entry(fields["lowering"], _string(fields["automatic"]), _string(fields["signature"]), seconds)

@@ -1,0 +1,109 @@
+"""Times a step under different lowerings, on copies of its arguments."""
+
+import contextlib
+import copy
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from statefx._cost.steering import Occurrence, Steering, steering
+from statefx._explain import staging
+from statefx._jaxpr import jaxprs
+from statefx._jaxpr.compat import Jaxpr
+
+_SECONDS_EACH = 1.5  # For a heat.
+_ROUNDS = 7, 300  # In a heat: at least, at most.
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    lowerings: tuple[tuple[str, str], ...]
+
+    def advise(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
+        lowering = dict(self.lowerings).get(occurrence.key)
+        return lowering if lowering in candidates else None
+
+
+Scenario = tuple[float, tuple[tuple[str, int], ...]]  # A weight, and the branch to which each call is forced.
+
+
+def agreed(values: Any) -> np.ndarray:
+    """The first process's values, so that all take the same steps."""
+    array = np.asarray(values, np.float32)
+    return np.asarray(multihost_utils.broadcast_one_to_all(array)) if jax.process_count() > 1 else array
+
+
+@contextlib.contextmanager
+def refs_restored(jaxpr: Jaxpr) -> Iterator[None]:
+    """Puts back what the Refs that a step closes over held."""
+    bodies = [jaxpr, *(child for eqn in jaxprs.walk(jaxpr) for child in jaxprs.children(eqn))]
+    refs = {id(x): x for body in bodies for x in body.consts if isinstance(x, jax.Ref)}
+    saved = [(ref, ref[...]) for ref in refs.values()]
+    try:
+        yield
+    finally:
+        for ref, value in saved:
+            ref[...] = value
+
+
+class Step:
+    def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.jitted = jitted
+        # An object that copies itself, as an NNX module does, knows best what it shares.
+        self.originals, self.treedef = jax.tree.flatten((args, kwargs), lambda x: hasattr(type(x), "__deepcopy__"))
+        self.copies: list[Any] = [None] * len(self.originals)
+
+    def arguments(self) -> Any:
+        """Copies of the arguments. An array is copied again only if the last call consumed it."""
+        for i, x in enumerate(self.originals):
+            if isinstance(x, jax.Ref):
+                self.copies[i] = jax.new_ref(x[...])
+            elif isinstance(x, jax.Array):
+                if self.copies[i] is None or self.copies[i].is_deleted():
+                    self.copies[i] = copy.deepcopy(x)
+            else:
+                self.copies[i] = x if jax.tree_util.all_leaves([x]) else copy.deepcopy(x)
+        return jax.block_until_ready(self.treedef.unflatten(self.copies))
+
+    def seconds(self, steer: Steering) -> float:
+        args, kwargs = self.arguments()
+        with steering(steer):
+            start = time.perf_counter()
+            outputs = self.jitted(*args, **kwargs)
+        # NNX returns its results by changing its arguments.
+        results = jax.tree.leaves((outputs, [x for x in self.copies if not isinstance(x, jax.Array)]))
+        jax.block_until_ready([x for x in results if isinstance(x, jax.Array) and not x.is_deleted()])
+        return time.perf_counter() - start
+
+    def temp_bytes(self, trial: Trial) -> float:
+        args, kwargs = self.arguments()
+        memory = staging.stage(self.jitted, args, kwargs, advisor=trial).lowered.compile().memory_analysis()
+        return float(agreed([memory.temp_size_in_bytes if memory else 0])[0])
+
+    def within(self, limit: int, trials: Mapping[str, Trial]) -> dict[str, Trial]:
+        """The trials that fit, or else those that come closest."""
+        needs = {name: self.temp_bytes(trial) for name, trial in trials.items()}
+        return {name: trial for name, trial in trials.items() if needs[name] <= max(limit, min(needs.values()))}
+
+    def race(self, trials: Mapping[str, Trial], scenarios: Sequence[Scenario]) -> Iterator[dict[str, np.ndarray]]:
+        """After each heat, the weighted time of each trial in each round so far. Trials take turns."""
+        runs = [[Steering(trial, None, forced) for _, forced in scenarios] for trial in trials.values()]
+
+        def one_round(order: Sequence[int]) -> list[list[float]]:
+            times = {t: [self.seconds(steer) for steer in runs[t]] for t in order}
+            return [times[t] for t in range(len(runs))]
+
+        turns = list(range(len(runs)))
+        one_round(turns)  # Compiles.
+        start = time.perf_counter()
+        one_round(turns)
+        count = int(np.clip(agreed([_SECONDS_EACH / (time.perf_counter() - start)])[0], *_ROUNDS))
+        rounds: list[np.ndarray] = []
+        while True:
+            rounds += list(agreed([one_round(turns[::-1] if r % 2 else turns) for r in range(count)]))
+            yield dict(zip(trials, (np.array(rounds) @ np.array([weight for weight, _ in scenarios])).T))

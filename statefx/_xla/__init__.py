@@ -1,0 +1,1 @@
+"""All that reads or changes StableHLO or compiled text."""
