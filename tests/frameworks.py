@@ -22,6 +22,12 @@ def initial_state():
     return {"a": jnp.ones(WIDTH), "b": jnp.zeros((), jnp.bfloat16), "n": jnp.zeros((), jnp.int32)}
 
 
+def python_when(pred, fun, *operands):
+    if pred:
+        return fun(*operands)
+    return operands[0] if len(operands) == 1 else operands or None
+
+
 class Framework:
     """`init() -> params, state` and `apply(params, state, *args) -> output, state`, both pure."""
 
@@ -31,6 +37,7 @@ class Framework:
     def attach(self, handle, adapter):
         handle.cond = python_if if self.oracle else functools.partial(adapter.cond, **self.options)
         handle.switch = python_switch if self.oracle else functools.partial(adapter.switch, **self.options)
+        handle.when = python_when if self.oracle else functools.partial(adapter.when, **self.options)
         return handle
 
 
@@ -86,6 +93,7 @@ class Linen(Framework):
                 class Adapter:
                     cond = lambda p, t, f, *xs, **kw: statefx.linen.cond(p, lifted(t), lifted(f), self, *xs, **kw)
                     switch = lambda i, fs, *xs, **kw: statefx.linen.switch(i, list(map(lifted, fs)), self, *xs, **kw)
+                    when = lambda p, f, *xs, **kw: statefx.linen.when(p, lifted(f), self, *xs, **kw)
 
                 return framework.program(framework.attach(handle, Adapter), *args)
 

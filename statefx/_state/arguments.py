@@ -43,6 +43,19 @@ def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: floa
     return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
 
 
+def for_when(pred: Any, fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
+    _check_callable({"fun": fun})
+    call = for_cond(pred, fun, unchanged, strategy, rate, name)
+    return dataclasses.replace(call, labels=["the implicit else", "fun"])
+
+
+def unchanged(*operands: Any) -> Any:
+    """The `else` of `when`: one operand as itself, several as a tuple, none as None."""
+    if len(operands) == 1:
+        return operands[0]
+    return operands or None
+
+
 def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] | None, name: str | None) -> Call:
     check_options(strategy, name)
     if not hasattr(branches, "__iter__"):

@@ -68,3 +68,39 @@ def switch(
     """
     call = arguments.for_switch(index, branches, strategy, rates, name)
     return route(call, arguments.operands(operands, operand), Pure())
+
+
+def when(
+    pred: ArrayLike,
+    fun: Callable[..., Any],
+    *operands: Any,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """An `if` with no `else`: `fun(*operands)` if `pred`, and otherwise the operands.
+
+    >>> import jax.numpy as jnp, statefx
+    >>> target, online = jnp.zeros(2), jnp.ones(2)
+    >>> [statefx.when(step % 2 == 0, lambda _: online, target).tolist() for step in (1, 2)]
+    [[0.0, 0.0], [1.0, 1.0]]
+
+    Pass as operands what `fun` replaces, and close over what it only reads. Under `vmap` and `grad`
+    it is `cond`: only the lanes whose `pred` is true run `fun`, and the others pass their gradient through.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        fun: A pure function that returns new operands of the same types. It is traced once, whatever `pred` is.
+        *operands: Pytrees passed to `fun`.
+        strategy: As for `cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of `fun`, or else the operands: one as itself, several as a tuple, none as None.
+
+    Raises:
+        TypeError: If `pred` is not a scalar, or `fun` returns another structure or type than the operands'.
+        ValueError: If `fun` changes Haiku or linen state. Their adapters have a `when` for that.
+    """
+    return route(arguments.for_when(pred, fun, strategy, rate, name), operands, Pure())

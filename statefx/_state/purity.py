@@ -9,6 +9,8 @@ from statefx._state.store import Changes, Store
 
 
 class Pure(Store):
+    holds_state = False
+
     @contextlib.contextmanager
     def branch(self) -> Iterator[Changes]:
         # Only frameworks that the program has loaded can be in use.

@@ -10,7 +10,7 @@ import numpy as np
 
 from statefx._jaxpr import analysis, compat_tracers, jaxprs
 from statefx._state import joining, tracing, types
-from statefx._state.arguments import Call
+from statefx._state.arguments import Call, unchanged
 from statefx._state.store import MISSING, Key, Outcome, Store
 from statefx._state.tracing import Flat, Traced
 
@@ -38,7 +38,9 @@ class _Router:
         self.branches: list[Traced] = []
 
     def run(self) -> Any:
-        traced = {b: self._trace(b) for b in self.call.written}
+        traced: dict[int, Traced] = {}
+        for b in self.call.written:
+            traced[b] = self._trace_else(traced[1]) if self.call.funs[b] is unchanged else self._trace(b)
         self.branches = [traced[b] for b in range(len(traced))]
         keys = dict.fromkeys(key for branch in traced.values() for kind, key in branch.trees if kind == _WRITTEN)
         before = {key: self._flatten(self.store.read(key)) for key in keys}
@@ -71,6 +73,19 @@ class _Router:
             for key, value in traced.hoist(created).items():
                 self.store.create(key[1], value)
         return traced
+
+    def _trace_else(self, taken: Traced) -> Traced:
+        """The `else` of `when`, which touches no state."""
+        output = unchanged(*self.operands.treedef.unflatten(self.operands.leaves))
+        returned = taken.trees[_OUTPUT].treedef
+        if returned == jax.tree.structure(None) and self.store.holds_state:
+            output = None
+        if returned != (wanted := self._flatten(output).treedef):
+            raise TypeError(
+                f"when returns its operands if pred is false, so fun must return their structure, {wanted}, but it "
+                f"returns {returned}. Return the new operands (several as a tuple), or use cond."
+            )
+        return tracing.trace(lambda: {_OUTPUT: output}, self.store.is_object, self.call.labels[0])
 
     def _flatten(self, value: Any) -> Flat:
         return Flat(*jax.tree.flatten(value, self.store.is_object))

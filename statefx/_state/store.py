@@ -40,6 +40,8 @@ class Outcome(NamedTuple):
 class Store:
     """State that branches may write. A store serves one conditional. This base class holds none."""
 
+    holds_state = True  # False for the pure functions of the core, whose results are all that they do.
+
     @contextlib.contextmanager
     def branch(self) -> Iterator[Changes]:
         """Surrounds a branch, inside its trace. Afterwards it reports the changes and undoes them."""

@@ -4,7 +4,7 @@ from statefx._state.extras import require
 
 require("haiku", extra="haiku", adapter="haiku")
 
-from statefx.haiku._conditionals import cond, switch  # noqa: E402
+from statefx.haiku._conditionals import cond, switch, when  # noqa: E402
 from statefx.haiku._resettable import Resettable  # noqa: E402
 
-__all__ = ["Resettable", "cond", "switch"]
+__all__ = ["Resettable", "cond", "switch", "when"]

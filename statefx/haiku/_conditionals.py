@@ -51,3 +51,16 @@ def switch(
     """`hk.switch`, with all that `cond` adds to `hk.cond`."""
     store = HaikuStore("switch")
     return route(arguments.for_switch(index, branches, strategy, rates, name), operands, store)
+
+
+def when(
+    pred: ArrayLike,
+    fun: Callable[..., Any],
+    *operands: Any,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """`statefx.when` with state."""
+    store = HaikuStore("when")
+    return route(arguments.for_when(pred, fun, strategy, rate, name), operands, store)

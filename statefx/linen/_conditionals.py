@@ -61,6 +61,22 @@ def switch(
     return _route(arguments.for_switch(index, branches, strategy, rates, name), mdl, operands, variables, rngs)
 
 
+def when(
+    pred: ArrayLike,
+    fun: Callable[..., Any],
+    mdl: nn.Module,
+    *operands: Any,
+    variables: Any = True,
+    rngs: Any = True,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """`statefx.when` with state."""
+    _check_module(mdl, "when")
+    return _route(arguments.for_when(pred, fun, strategy, rate, name), mdl, operands, variables, rngs)
+
+
 def _check_module(mdl: Any, function: str) -> None:
     if not isinstance(mdl, nn.Module) or mdl.scope is None:
         given = "an unbound module" if isinstance(mdl, nn.Module) else f"a value of type {type(mdl).__name__}"
@@ -73,9 +89,13 @@ def _check_module(mdl: Any, function: str) -> None:
 def _route(call: arguments.Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
     modules.set_up(mdl)
     store = LinenStore(mdl, call.funs, operands)
-    if variables is True and rngs is True:
-        methods = [modules.as_method(fun) for fun in call.funs]
-    else:
-        methods = [modules.filtered(fun, variables, rngs) for fun in call.funs]
-    call = dataclasses.replace(call, funs=[functools.partial(method, mdl) for method in methods])
+
+    def bound(fun: Callable[..., Any]) -> Callable[..., Any]:
+        if fun is arguments.unchanged:
+            return fun
+        if variables is True and rngs is True:
+            return functools.partial(modules.as_method(fun), mdl)
+        return functools.partial(modules.filtered(fun, variables, rngs), mdl)
+
+    call = dataclasses.replace(call, funs=list(map(bound, call.funs)))
     return route(call, operands, store)

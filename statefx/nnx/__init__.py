@@ -4,7 +4,7 @@ from statefx._state.extras import require
 
 require("flax", extra="flax", adapter="nnx")
 
-from statefx.nnx._conditionals import cond, switch  # noqa: E402
+from statefx.nnx._conditionals import cond, switch, when  # noqa: E402
 from statefx.nnx._resettable import InitialValue, ResetCounter, Resettable  # noqa: E402
 
-__all__ = ["InitialValue", "ResetCounter", "Resettable", "cond", "switch"]
+__all__ = ["InitialValue", "ResetCounter", "Resettable", "cond", "switch", "when"]

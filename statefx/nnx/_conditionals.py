@@ -60,3 +60,16 @@ def switch(
     """`nnx.switch`, with all that `cond` adds to `nnx.cond`."""
     call = arguments.for_switch(index, branches, strategy, rates, name)
     return route(call, operands, NnxStore(call, operands))
+
+
+def when(
+    pred: ArrayLike,
+    fun: Callable[..., Any],
+    *operands: Any,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """`statefx.when` with state."""
+    call = arguments.for_when(pred, fun, strategy, rate, name)
+    return route(call, operands, NnxStore(call, operands))

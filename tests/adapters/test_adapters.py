@@ -49,7 +49,14 @@ def nested(m, p, x):
     return m.switch(p + m.get("n"), [m.layers[0], inner, inner], x)
 
 
+def with_no_else(m, p, x):
+    m.when(p, lambda x: m.add("n", 1), x)
+    y = m.when(p, lambda x: m.add("a", x) or m.layers[0](x), x)
+    return sum(m.when(1 - p, lambda x, y: (y, m.layers[1](x)), x, y))
+
+
 PROGRAMS = [
+    with_no_else,
     one_branch_writes,
     each_branch_writes_its_own,
     a_write_is_read_back,
