@@ -90,11 +90,11 @@ def forced(lowering):
     """Makes every automatic conditional that can use this lowering do so."""
     from statefx._cost.steering import Steering, steering
 
-    class Advisor:
-        def advise(self, occurrence, candidates):
+    class AnyPlan:
+        def lowering_for(self, occurrence, candidates):
             return lowering if lowering in candidates else None
 
-    with steering(Steering(Advisor())):
+    with steering(Steering(AnyPlan())):
         yield
 
 

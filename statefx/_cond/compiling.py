@@ -37,8 +37,8 @@ def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> Any:
         shards=shards.count(cond, ctx.avals_in[0]) if cond.lanes else 1,
         fuses=_fuses(cond, operands),
     )
-    advisor = (steer.advisor or cond.site.plan) if device else None
-    chosen = choosing.choose(cond, target, lambda options: advisor and advisor.advise(occurrence, options))
+    plan = (steer.plan or cond.site.plan) if device else None
+    chosen = choosing.choose(cond, target, lambda options: plan and plan.lowering_for(occurrence, options))
     _log.info("%s at %s: %s, because %s", occurrence.key, cond.site.source, chosen.lowering, chosen.reason)
     if steer.recorder:
         steer.recorder.choices.append((occurrence, chosen, target))

@@ -47,13 +47,15 @@ class Occurrence(NamedTuple):
         return self.op.site.digest + lanes
 
 
-class Advisor(Protocol):
-    def advise(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None: ...
+class AnyPlan(Protocol):
+    """A saved plan, or one that `tune` is trying. None leaves the choice to the estimate."""
+
+    def lowering_for(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Steering:
-    advisor: Advisor | None = None
+    plan: AnyPlan | None = None
     recorder: "Recorder | None" = None
     forced: tuple[tuple[str, int], ...] = ()  # For timing: the keys of calls, each with the branch to take.
 

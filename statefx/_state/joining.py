@@ -75,7 +75,7 @@ def join(
         joined.append(jaxprs.widened(devices.keep_local(jaxpr, axes), used, in_avals))
 
     if isinstance(call.index, jax.core.Tracer):
-        site = CallSite(call.name, call.strategy, call.rates, source.caller(), _digest(joined), steering.value.advisor)
+        site = CallSite(call.name, call.strategy, call.rates, source.caller(), _digest(joined), steering.value.plan)
         cond = Conditional(tuple(joined), (None,) * len(branches), site)
         if steering.value.recorder:
             labels = [entry.labels() for entry in entries]

@@ -57,7 +57,7 @@ class Plan:
         return Plan, (dict(self.entries), self.device)
 
     def __enter__(self) -> "Plan":
-        context = steering(dataclasses.replace(steering.value, advisor=self))
+        context = steering(dataclasses.replace(steering.value, plan=self))
         context.__enter__()
         _entered.contexts.append(context)
         return self
@@ -82,7 +82,7 @@ class Plan:
                 setattr(result, method, planned(getattr(jitted, method)))
         return result
 
-    def advise(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
+    def lowering_for(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
         entry = self.entries.get(occurrence.key)
         if occurrence.device != self.device:
             problem = f"was tuned on another device, {self.device}, and this is {occurrence.device}"

@@ -24,7 +24,7 @@ _ROUNDS = 7, 300  # In a heat: at least, at most.
 class Trial:
     lowerings: tuple[tuple[str, str], ...]
 
-    def advise(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
+    def lowering_for(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
         lowering = dict(self.lowerings).get(occurrence.key)
         return lowering if lowering in candidates else None
 
@@ -82,7 +82,7 @@ class Step:
 
     def temp_bytes(self, trial: Trial) -> float:
         args, kwargs = self.arguments()
-        memory = staging.stage(self.jitted, args, kwargs, advisor=trial).lowered.compile().memory_analysis()
+        memory = staging.stage(self.jitted, args, kwargs, plan=trial).lowered.compile().memory_analysis()
         return float(agreed([memory.temp_size_in_bytes if memory else 0])[0])
 
     def within(self, limit: int, trials: Mapping[str, Trial]) -> dict[str, Trial]:

@@ -62,7 +62,7 @@ def tune(
     deadline = time.monotonic() + time_budget
     step = Step(staging.as_jitted(jitted), args, kwargs)
     own_args, own_kwargs = step.arguments()
-    jaxpr, _, choices = staging.stage(step.jitted, own_args, own_kwargs, advisor=None)
+    jaxpr, _, choices = staging.stage(step.jitted, own_args, own_kwargs, plan=None)
     entries = {o.key: Entry(c.lowering, c.lowering, o.signature, {}) for o, c, _ in choices if c.candidates}
     looping = _feeding_loops(jaxpr)
     unforced = {o.call for o, _, _ in choices if o.op.lanes or o.nested or o.op.site in looping}

@@ -14,6 +14,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from statefx._xla import edits_allowed
+
 _SLICES = ("stablehlo.slice", "stablehlo.dynamic_slice")
 _WRITES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
 # XLA keeps the result of these in memory, so one element stands for all.
@@ -27,6 +29,8 @@ _DEPTH = 8
 
 def after_reads(buffers: Sequence[Any], *, partitioned: bool) -> Any:
     """A scalar that is always false and comes after the reads of `buffers` so far; None without reads."""
+    if not edits_allowed():
+        return None
     block = ir.InsertionPoint.current.block
     flag = None
     for buffer in buffers:

@@ -205,7 +205,7 @@ total = float(make()(100, memory).sum())
 
 real = stopwatch.Step.seconds
 def biased(self, steer):  # Each process finds the other lowering faster.
-    return real(self, steer) + (dict(steer.advisor.lowerings)["m"] == ["cond", "select"][rank])
+    return real(self, steer) + (dict(steer.plan.lowerings)["m"] == ["cond", "select"][rank])
 stopwatch.Step.seconds, stopwatch._SECONDS_EACH = biased, 0.05 * rank
 print("RESULT", json.dumps([program, total, statefx.tune(make(), 1, memory, progress=False).to_dict()]))
 """

@@ -25,8 +25,8 @@ def clock(monkeypatch):
         timed = []
 
         def fake(self, steer):
-            timed.append((steer.advisor, steer.forced))
-            return seconds(dict(steer.advisor.lowerings), steer.forced)
+            timed.append((steer.plan, steer.forced))
+            return seconds(dict(steer.plan.lowerings), steer.forced)
 
         monkeypatch.setattr(stopwatch.Step, "seconds", fake)
         return timed
