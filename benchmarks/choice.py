@@ -1,4 +1,8 @@
-"""How close `auto` comes to the better forced strategy, and what calibration takes."""
+"""How close `auto` comes to the better forced strategy for a periodic reset, and what calibration takes.
+
+Each row is the worst of periods 2, 100 and 10,000, with steps that fire and steps that do not weighted by the period.
+A gap below 5 us counts as met.
+"""
 
 import functools
 import time
@@ -7,12 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from common import Row, duration, stepper
+from common import Row, duration, ratio_row, stepper
 from compare import race
 
 import statefx
 from statefx._cost import calibration
 
+TITLE = "The choice for one predicate"
 STRATEGIES = "auto", "cond", "select"
 
 
@@ -33,7 +38,7 @@ def mean_times(size: int, every: int) -> dict[str, float]:
         # select races alone where it would flush the cache for the others.
         groups = [STRATEGIES] if calls > 1 else [STRATEGIES[:2], STRATEGIES[2:]]
         for group in groups:
-            for name, seconds in race({name: runs[name] for name in group}, 0.4, least=15).items():
+            for name, seconds in race({name: runs[name] for name in group}, 0.2, least=11).items():
                 means[name] += weight * seconds / calls
     return means
 
@@ -41,9 +46,14 @@ def mean_times(size: int, every: int) -> dict[str, float]:
 def rows(_: Any) -> Iterator[Row]:
     start = time.perf_counter()
     constants = calibration.measure(jax.devices()[0])
-    measured = f"branch {duration(constants.branch_seconds)}, lane {duration(constants.lane_seconds)}, "
-    measured += f"{constants.bytes_per_second / 1e9:.3g} GB/s, {constants.flops_per_second / 1e9:.3g} GFLOP/s"
-    yield Row("Calibration, seconds", time.perf_counter() - start, 2, measured)
+    seconds = time.perf_counter() - start
+    measured = {
+        "A branch": duration(constants.branch_seconds),
+        "A lane": duration(constants.lane_seconds),
+        "GB/s": constants.bytes_per_second / 1e9,
+        "GFLOP/s": constants.flops_per_second / 1e9,
+    }
+    yield Row("Calibration, seconds", seconds, 2, others=measured)
     for label, size in (
         ("1 KiB", 1 << 10),
         ("64 KiB", 1 << 16),
@@ -55,11 +65,6 @@ def rows(_: Any) -> Iterator[Row]:
         gaps = {every: (t["auto"], min(t["cond"], t["select"])) for every, t in results.items()}
         every = max(gaps, key=lambda every: gaps[every][0] / gaps[every][1])
         within = all(auto <= max(1.1 * best, best + 5e-6) for auto, best in gaps.values())
-        beside = f"period {every}: " + ", ".join(f"{name} {duration(s)}" for name, s in results[every].items())
-        yield Row(
-            f"auto over the better strategy, {label}, worst period",
-            gaps[every][0] / gaps[every][1],
-            1.1,
-            beside,
-            within,
-        )
+        auto, best = gaps[every]
+        times = {"statefx": auto, "the better": best} | {name: results[every][name] for name in STRATEGIES[1:]}
+        yield ratio_row(f"{label}, period {every:,}", times, "the better", 1.1)._replace(slack=within)

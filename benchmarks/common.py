@@ -1,8 +1,12 @@
-"""Timing, and the rows of the table."""
+"""Timing, and what a group of benchmarks yields.
+
+A group is a module with a `TITLE`, a docstring that becomes its text in docs/benchmarks.md, and a function
+`rows(flags)` that yields `Row`s and `Plot`s. Rows with the same `base` share a table, with a column for each form.
+"""
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,33 +18,48 @@ MIB = 1 << 20
 
 class Row(NamedTuple):
     case: str
-    figure: float
-    target: float | None  # The most that the figure may be.
-    beside: str
+    figure: float  # statefx's.
+    target: float | None = None  # The most that the figure may be.
+    beside: str = ""  # A remark in words. Figures go in `others`.
     slack: bool = False  # Met by the target's absolute allowance.
+    base: str = ""  # The form that counts as 1, if the figures are ratios.
+    unit: str = ""  # What that form measured, such as "211 us".
+    others: Mapping[str, float | str] = {}  # Further columns, one figure each.
 
-    def __str__(self) -> str:
-        met = self.target is None or self.figure <= self.target or self.slack
-        target = "" if self.target is None else f"{self.target:.3g}{'' if met else ' MISSED'}"
-        return f"| {self.case} | {self.figure:.3g} | {target} | {self.beside} |"
+    @property
+    def is_met(self) -> bool:
+        return self.target is None or self.figure <= self.target or self.slack
+
+
+class Plot(NamedTuple):
+    """A sweep, drawn to docs/plots/<name>.png."""
+
+    name: str
+    caption: str
+    x_label: str
+    y_label: str
+    panels: Mapping[str, Mapping[str, Sequence[tuple[float, float]]]]  # For each title, each form's points.
+    x_scale: str = "linear"
+    y_scale: str = "linear"
+    joined: bool = True  # Whether lines join the points.
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds * 1e6:.3g} us"
-        if seconds < 1e-3
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds < 1
-        else f"{seconds:.3g} s"
-    )
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
 
 
-def ratio_row(case: str, times: Mapping[str, float], base: str, target: float | None) -> Row:
-    """statefx's time over that of `base`, with the others' beside it."""
-    others = (f"{name} {value / times[base]:.3g}" for name, value in times.items() if name not in ("statefx", base))
-    return Row(
-        case, times["statefx"] / times[base], target, ", ".join([f"1 = {base}, {duration(times[base])}", *others])
-    )
+def mebibytes(count: float) -> str:
+    return f"{count / MIB:,.0f} MiB" if count >= 100 * MIB else f"{count / MIB:.3g} MiB"
+
+
+def ratio_row(
+    case: str, values: Mapping[str, float], base: str, target: float | None, unit: Callable[[float], str] = duration
+) -> Row:
+    """The value of "statefx" and of each other form over that of `base`. For bytes, pass `unit=mebibytes`."""
+    others = {name: value / values[base] for name, value in values.items() if name not in ("statefx", base)}
+    return Row(case, values["statefx"] / values[base], target, base=base, unit=unit(values[base]), others=others)
 
 
 def stepper(step: Callable[..., Any], state: Any, *args: Any, calls: int = 1) -> Callable[[], Any]:

@@ -1,4 +1,8 @@
-"""Craftax-Classic with 256 environments, two of them done. Needs `pip install craftax`."""
+"""Craftax-Classic with 256 environments, two of them done. Needs `pip install craftax`.
+
+The script checks that environments that are not done equal Craftax's bit for bit, and that each new world equals that
+of resetting its environment alone.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -13,6 +17,7 @@ from craftax.craftax_env import make_craftax_env_from_name
 
 import statefx
 
+TITLE = "Craftax"
 ENVIRONMENTS = 256
 
 
@@ -43,14 +48,10 @@ def rows(_: Any) -> Iterator[Row]:
         np.testing.assert_array_equal(np.delete(ours_, done, 0), np.delete(theirs_, done, 0))
     # A new world comes from thresholds on noise, so its oracle is the reset of one environment alone.
     alone = jax.jit(lambda key: env.reset_env(jax.random.split(key)[1], params))
-    agree = 0
     for i in done:
-        want = arrays(alone(keys[i]))
-        for ours_, fresh in zip(got, want):
+        for ours_, fresh in zip(got, arrays(alone(keys[i]))):
             np.testing.assert_array_equal(ours_[i], fresh)
-        agree += all(np.allclose(theirs_[i], fresh, atol=1e-6) for theirs_, fresh in zip(theirs, want))
-    row = ratio_row("A step", race(runs, 4), "its own reset", 1 / 12)
-    yield row._replace(beside=f"{row.beside}; its own reset gives {agree} of the 2 worlds of an unbatched one")
+    yield ratio_row("A step", race(runs, 4), "its own reset", 1 / 12)
 
 
 def arrays(tree: Any) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ from resets import CALLS, ROWS, WIDTH, read, write
 
 import statefx
 
+TITLE = "Resets in each framework"
 SHAPE = (64 * MIB // 4 // WIDTH, WIDTH)
 Model = tuple[Callable[..., Any], Any]  # A step, and its state.
 
@@ -57,12 +58,12 @@ def with_nnx(cond: Any) -> Model:
 
 
 def rows(_: Any) -> Iterator[Row]:
-    for label, model, ours, name, theirs in [
-        ("Haiku", with_haiku, statefx.haiku.cond, "hk.cond", hk.cond),
-        ("linen", with_linen, statefx.linen.cond, "nn.cond", nn.cond),
-        ("NNX", with_nnx, statefx.nnx.cond, "nnx.cond", nnx.cond),
+    for label, model, ours, theirs in [
+        ("Haiku", with_haiku, statefx.haiku.cond, hk.cond),
+        ("linen", with_linen, statefx.linen.cond, nn.cond),
+        ("NNX", with_nnx, statefx.nnx.cond, nnx.cond),
     ]:
-        conds = {"no reset": None, "statefx": ours, name: theirs}
+        conds = {"no reset": None, "statefx": ours, "the framework's cond": theirs}
         steps = {key: stepper(*model(cond), jnp.int32(7), jnp.eye(WIDTH), calls=CALLS) for key, cond in conds.items()}
         yield ratio_row(f"Write, then reset 64 MiB, in {label}", race_steps(steps, CALLS, "no reset"), "no reset", 1.1)
 
@@ -71,7 +72,7 @@ def rows(_: Any) -> Iterator[Row]:
         build = importlib.import_module(example).build
         options = {"no reset": (None, "auto"), "statefx": (10**6, "auto"), "select": (10**6, "select")}
         steps = {key: training(build, *option, tokens) for key, option in options.items()}
-        times = race_steps(steps, 1, "no reset", seconds=8)
+        times = race_steps(steps, 1, "no reset", seconds=5)
         yield ratio_row(f"The whole step of {example}.py", times, "no reset", 1.03)
 
 

@@ -1,4 +1,8 @@
-"""How the processor time and the memory of tracing grow. Four times the size should cost four times as much."""
+"""The processor time to trace a gradient, over that for a quarter of the size. Four is linear.
+
+"Memory" is the peak for a quarter of the size over that for a sixteenth. "Plain" is `lax.cond` or `lax.switch` for
+leaves and branches, and the model without conditionals for layers.
+"""
 
 import functools
 import gc
@@ -13,6 +17,8 @@ from common import Row, duration
 from tracing import Tracer, X, tracer, with_haiku, with_linen, with_nnx
 
 import statefx
+
+TITLE = "Growth of tracing"
 
 
 def with_branches(switch: Any, count: int) -> Tracer:
@@ -52,15 +58,15 @@ def seconds(run: Tracer) -> float:
 def rows(_: Any) -> Iterator[Row]:
     layers = lambda model, **options: functools.partial(with_layers, functools.partial(model, **options))
     deep = "2,000 layers and 200 conditionals"
-    cases: list[tuple[str, Callable[[Any, int], Tracer], int, Any, str, Any]] = [
-        ("2,000 leaves", with_leaves, 2000, statefx.reset_if, "lax.cond", plain_reset),
-        ("64 branches", with_branches, 64, statefx.switch, "lax.switch", jax.lax.switch),
-        (f"Haiku, {deep}", layers(with_haiku), 2000, statefx.haiku.cond, "no conditionals", None),
-        (f"linen, {deep}", layers(with_linen), 2000, statefx.linen.cond, "no conditionals", None),
-        (f"NNX, {deep}", layers(with_nnx, whole=False), 2000, statefx.nnx.cond, "no conditionals", None),
-        ("The same with the whole model as operand", layers(with_nnx), 2000, statefx.nnx.cond, "no conditionals", None),
+    cases: list[tuple[str, Callable[[Any, int], Tracer], int, Any, Any]] = [
+        ("2,000 leaves", with_leaves, 2000, statefx.reset_if, plain_reset),
+        ("64 branches", with_branches, 64, statefx.switch, jax.lax.switch),
+        (f"Haiku, {deep}", layers(with_haiku), 2000, statefx.haiku.cond, None),
+        (f"linen, {deep}", layers(with_linen), 2000, statefx.linen.cond, None),
+        (f"NNX, {deep}", layers(with_nnx, whole=False), 2000, statefx.nnx.cond, None),
+        ("The same with the whole model as operand", layers(with_nnx), 2000, statefx.nnx.cond, None),
     ]
-    for label, make, size, ours, name, other in cases:
+    for label, make, size, ours, other in cases:
         tiny = make(ours, size // 16)
         tiny()
         times = {}
@@ -69,5 +75,10 @@ def rows(_: Any) -> Iterator[Row]:
         growth = [whole / quarter for quarter, whole in zip(*times.values())]
         # Tracking allocations is slow, so memory is compared one size down.
         memory = peak_bytes(make(ours, size // 4)) / peak_bytes(tiny)
-        beside = f"{duration(times[size][0])}; memory {memory:.3g}; {name} {growth[1]:.3g}, {duration(times[size][1])}"
-        yield Row(label, growth[0], None, beside)
+        columns = {
+            "Time": duration(times[size][0]),
+            "Memory": memory,
+            "Plain": growth[1],
+            "Plain, time": duration(times[size][1]),
+        }
+        yield Row(label, growth[0], others=columns)

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import Row, best_of, ratio_row, where
+from common import Plot, Row, best_of, ratio_row, where
 from compare import race
 from jax import lax
 
 import statefx
 
+TITLE = "A batched predicate"
 LANES, WIDTH = 1024, 512
 TARGETS = {0.02: (0.12, 0.17), 0.1: (0.2, 0.3), 1.0: (1.15, 1.45)}
 
@@ -41,7 +42,7 @@ def taking(share: float) -> jax.Array:
     return jnp.asarray(np.random.default_rng(0).permutation(LANES) < round(share * LANES))
 
 
-def rows(flags: Any) -> Iterator[Row]:
+def rows(_: Any) -> Iterator[Row | Plot]:
     weights, x = inputs()
     forms = {"statefx": functools.partial(forward, statefx.cond), "jnp.where": functools.partial(forward, where)}
     # A low rate compiles the branch for one size, not two.
@@ -50,28 +51,28 @@ def rows(flags: Any) -> Iterator[Row]:
         "lax.map": functools.partial(forward, lax.cond, looped=True),
         "vmap(lax.cond)": functools.partial(forward, lax.cond),
     }
-    curves: dict[str, dict[float, dict[str, float]]] = {}
+    curves: dict[str, dict[str, list[tuple[float, float]]]] = {}
     for column, (label, wrap) in enumerate({"Forward": lambda f: f, "Gradient": gradient}.items()):
         jitted = {name: jax.jit(wrap(f)) for name, f in (forms | rare | slow).items()}
         # Every lane of vmap(lax.cond) does all the work, so once is enough; its gradient needs gigabytes.
         broadcast = functools.partial(jitted["vmap(lax.cond)"], weights, x, taking(0.1))
         fixed = {} if column else race({"vmap(lax.cond)": broadcast}, 0, 1)
-        for share in sorted({*TARGETS, *([0.0, 0.25, 0.5, 0.75] if flags.plot else [])}):
+        for share in sorted({*TARGETS, 0.0, 0.25, 0.5, 0.75}):
             runs = {name: functools.partial(f, weights, x, taking(share)) for name, f in jitted.items()}
             times = race(
-                {name: runs[name] for name in forms | (rare if share == 1 else {})}, 4 if share in TARGETS else 0.5
+                {name: runs[name] for name in forms | (rare if share == 1 else {})}, 2 if share in TARGETS else 0.5
             )
             times |= {} if column else race({"lax.map": runs["lax.map"]}, 0, 3) | fixed
-            curves.setdefault(label, {})[share] = times
+            for name in "statefx", "jnp.where":
+                curves.setdefault(label, {}).setdefault(name, []).append((100 * share, 1e3 * times[name]))
             if share in TARGETS:
                 yield ratio_row(f"{label}, {share:.0%} of the lanes", times, "jnp.where", TARGETS[share][column])
         compiles = {
             name: functools.partial(compile_afresh, wrap(f), weights, x, taking(0.1))
             for name, f in (forms | rare).items()
         }
-        yield ratio_row(f"{label}, time to trace and compile", best_of(compiles, 7), "jnp.where", 2.5)
-    if flags.plot:
-        plot(flags.plot, curves)
+        yield ratio_row(f"{label}, time to trace and compile", best_of(compiles, 5), "jnp.where", 2.5)
+    yield Plot("lanes", "Time against the share of lanes that take the branch", "lanes (%)", "ms", curves)
 
     conds: dict[str, Any] = {"statefx": statefx.cond, "jnp.where": where, "vmap(lax.cond)": lax.cond}
     values = jax.random.normal(jax.random.key(2), (1 << 20,))
@@ -90,17 +91,3 @@ def rows(flags: Any) -> Iterator[Row]:
 
 def compile_afresh(fun: Callable[..., Any], *args: Any) -> Any:
     return jax.jit(lambda *args: fun(*args)).lower(*args).compile()
-
-
-def plot(path: str, curves: dict[str, dict[float, dict[str, float]]]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    for axes, (label, curve) in zip(figure.subplots(1, 2), curves.items()):
-        for name in ("statefx", "jnp.where", "lax.map"):
-            if points := [(100 * share, 1e3 * times[name]) for share, times in curve.items() if name in times]:
-                axes.plot(*zip(*points), marker="o", label=name)
-        top = 2 * max(1e3 * times["jnp.where"] for times in curve.values())
-        axes.set(title=label, xlabel="lanes that take the branch (%)", ylabel="ms", ylim=(0, top))
-        axes.legend(loc="lower right")
-    figure.savefig(path, dpi=110)

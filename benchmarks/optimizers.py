@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from common import MIB, Row, ratio_row, stepper
+from common import Row, mebibytes, ratio_row, stepper
 from compare import race
 
 import statefx
 
+TITLE = "Gradient accumulation"
 K = 8
 
 
@@ -59,6 +60,4 @@ def rows(_: Any) -> Iterator[Row]:
             runs[name] = stepper(jitted, state, grads, calls=K)
         times = {name: seconds / K for name, seconds in race(runs, 3, least=7).items()}
         yield ratio_row(f"{label}, time", times, "optax.MultiSteps", target)
-        theirs = peaks["optax.MultiSteps"]
-        beside = f"1 = optax.MultiSteps, {theirs / MIB:.0f} MiB, lax.cond {peaks['lax.cond'] / theirs:.3g}"
-        yield Row(f"{label}, peak memory", peaks["statefx"] / theirs, 1, beside)
+        yield ratio_row(f"{label}, peak memory", peaks, "optax.MultiSteps", 1, mebibytes)

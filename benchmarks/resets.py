@@ -1,4 +1,9 @@
-"""A reset of large state, on a step where it does not fire."""
+"""A step writes to or reads large state, and a reset of that state does not fire.
+
+`jnp.where` is nearly free where XLA can fuse it with an update in place, as for the one row, and rewrites all the state
+elsewhere. "Rewriting the state" multiplies it by a mask. The copy that `lax.cond` makes when the no-op is its true
+branch is gone in JAX 0.12.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,6 +16,7 @@ from jax import lax
 
 import statefx
 
+TITLE = "A reset that does not fire"
 WIDTH, ROWS, CALLS = 256, 64, 10
 Reset = Callable[[Any, jax.Array], jax.Array]
 
@@ -71,7 +77,7 @@ def rows(_: Any) -> Iterator[Row]:
     for case, step, mib, noop_first, target in cases:
         args = jnp.ones((mib * MIB // 4 // WIDTH, WIDTH)), jnp.int32(7), jnp.eye(WIDTH)
         steps = {name: stepper(functools.partial(step, f), *args, calls=CALLS) for name, f in forms(noop_first).items()}
-        yield ratio_row(case, race_steps(steps, CALLS, "no reset"), "no reset", target)
+        yield ratio_row(case, race_steps(steps, CALLS, "no reset", 1.0), "no reset", target)
 
     memory, done = jnp.ones((64, MIB // 4)), jnp.arange(64) == 5
     by_row = {

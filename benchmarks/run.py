@@ -1,30 +1,66 @@
-"""Prints each target beside its measured figure, as a Markdown table."""
+"""Measures groups of benchmarks, and prints each figure beside its target."""
 
 import argparse
 import importlib
+import inspect
 import os
 import pathlib
 import platform
 import sys
+import time
 
 import jax
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "examples"))
 
-GROUPS = ["resets", "frameworks", "choice", "gradients", "lanes", "whole_step", "optimizers", "tracing", "growth"]
-OPTIONAL = ["craftax_reset"]
+import page
+from common import Plot, Row
+
+GROUPS = [
+    "resets",
+    "frameworks",
+    "choice",
+    "gradients",
+    "lanes",
+    "whole_step",
+    "optimizers",
+    "tracing",
+]
+OPTIONAL = ["growth", "craftax_reset"]  # They take minutes, or need another package.
+
+
+def measure(group: str, flags: argparse.Namespace) -> None:
+    module = importlib.import_module(group)
+    results: list[Row | Plot] = []
+    start = time.perf_counter()
+    for result in module.rows(flags):
+        results.append(result)
+        if isinstance(result, Row):
+            print(", ".join(f"{k}: {v}" for k, v in page.cells(result).items() if v), file=sys.stderr, flush=True)
+    print(f"{group} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
+
+    device = jax.devices()[0].device_kind
+    setting = f"JAX {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
+    parts = [
+        f"## {getattr(module, 'TITLE', group.replace('_', ' ').capitalize())}",
+        inspect.getdoc(module),
+        *page.tables([result for result in results if isinstance(result, Row)]),
+        *(page.draw(result, page.PAGE) for result in results if isinstance(result, Plot) and flags.write),
+        f"`benchmarks/run.py {group}`: {setting}.",
+    ]
+    section = "\n\n".join(filter(None, parts))
+    print(f"\n{section}\n", flush=True)
+    if flags.write:
+        page.replace_section(page.PAGE, group, section)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {GROUPS} (the default), or {OPTIONAL}")
-    parser.add_argument("--plot", metavar="FILE", help="draw time against the share of lanes")
+    parser.add_argument("--write", action="store_true", help="put the tables and plots into docs/benchmarks.md")
     flags = parser.parse_args()
     if unknown := set(flags.groups) - {*GROUPS, *OPTIONAL}:
         parser.error(f"unknown groups: {sorted(unknown)}")
-    device = jax.devices()[0].device_kind
-    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores")
     for group in flags.groups or GROUPS:
-        print(f"\n### {group}\n\n| Case | statefx | At most | Beside it |\n|---|---|---|---|")
-        for row in importlib.import_module(group).rows(flags):
-            print(row, flush=True)
+        measure(group, flags)
         jax.clear_caches()

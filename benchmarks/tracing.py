@@ -12,6 +12,7 @@ from flax import nnx
 
 import statefx
 
+TITLE = "Tracing"
 X, KEY = jnp.ones(8), jax.random.key(0)
 Tracer = Callable[[], Any]
 
@@ -91,13 +92,13 @@ def with_nnx(cond: Any, layers: int, conds: int, whole: bool = True) -> Tracer:
 
 
 def rows(_: Any) -> Iterator[Row]:
-    frameworks: list[tuple[str, Any, Any, str, Any, float]] = [
-        ("Haiku", with_haiku, statefx.haiku.cond, "hk.cond", hk.cond, 0.4),
-        ("linen", with_linen, statefx.linen.cond, "nn.cond", nn.cond, 1),
-        ("NNX", with_nnx, statefx.nnx.cond, "nnx.cond", nnx.cond, 1),
+    frameworks: list[tuple[str, Any, Any, Any, float]] = [
+        ("Haiku", with_haiku, statefx.haiku.cond, hk.cond, 0.4),
+        ("linen", with_linen, statefx.linen.cond, nn.cond, 1),
+        ("NNX", with_nnx, statefx.nnx.cond, nnx.cond, 1),
     ]
-    for label, model, ours, name, theirs, target in frameworks:
-        runs = {
-            key: model(cond, 200, 12) for key, cond in {"statefx": ours, name: theirs, "no conditionals": None}.items()
-        }
-        yield ratio_row(f"{label}: gradient of 200 layers with 12 conditionals", best_of(runs), name, target)
+    base = "the framework's cond"
+    for label, model, ours, theirs, target in frameworks:
+        conds = {"statefx": ours, base: theirs, "no conditionals": None}
+        runs = {name: model(cond, 200, 12) for name, cond in conds.items()}
+        yield ratio_row(f"{label}: gradient of 200 layers with 12 conditionals", best_of(runs, 2), base, target)

@@ -1,4 +1,7 @@
-"""Tuning against trying every combination, and compiling with a large constant."""
+"""Tuning against trying every combination of lowerings, and compiling with a large constant.
+
+The order of close plans changes from run to run.
+"""
 
 import dataclasses
 import functools
@@ -9,13 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import Row, best_of, duration, ratio_row, stepper
+from common import Row, best_of, ratio_row, stepper
 from compare import race
 from jax import lax
 from lanes import compile_afresh
 
 import statefx
 
+TITLE = "Tuning and constants"
 EVERY = 4
 
 
@@ -61,12 +65,11 @@ def tuned(name: str, step: Callable[..., Any], state: Any) -> Row:
 
     everything = itertools.product(*(entry.seconds for entry in plan.entries.values()))
     runs = {"+".join(lowerings): over_a_period(lowerings) for lowerings in everything}
-    times = race(runs, 3, least=15)
+    times = race(runs, 2, least=15)
     chosen, auto = ("+".join(getattr(e, field) for e in plan.entries.values()) for field in ("lowering", "automatic"))
-    best = min(times, key=times.__getitem__)
-    beside = f"1 = {best}, {duration(times[best] / EVERY)}; tuned to {chosen}; "
-    beside += f"auto is {auto}, {times[auto] / times[best]:.3g}"
-    return Row(f"Tuned over the best of {len(runs)} plans: {name}", times[chosen] / times[best], 1.05, beside)
+    forms = {"statefx": times[chosen], "auto": times[auto], "the best plan": min(times.values())}
+    per_step = {form: seconds / EVERY for form, seconds in forms.items()}
+    return ratio_row(f"Tuned, of {len(runs)} plans: {name}", per_step, "the best plan", 1.05)
 
 
 class _Counting:
