@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._cond import rebuilding
-from statefx._jaxpr import compat, jaxprs
+from statefx._jaxpr import interpreter, jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -75,22 +74,25 @@ def _types(avals: Any) -> list[str]:
     return [f"{aval.dtype}{list(aval.shape)}" for aval in avals]
 
 
+def _can_hoist_from(eqn: Eqn) -> bool:
+    # A custom derivative rule would go on using the old constants, so its function keeps them too.
+    return interpreter.can_open(eqn) and "symbolic_zeros" not in eqn.params
+
+
 def _collect(jaxpr: Jaxpr) -> dict[int, Any]:
     found = {id(x): x for x in jaxpr.consts if not isinstance(x, jax.Ref) and jnp.ndim(x)}
-    for eqn in jaxpr.eqns:
-        if rebuilding.can_open(eqn):
-            for child in jaxprs.children(eqn):
-                found |= _collect(child)
+    for eqn in filter(_can_hoist_from, jaxpr.eqns):
+        for child in jaxprs.children(eqn):
+            found |= _collect(child)
     return found
 
 
-def _run(values: dict[int, Any], jaxpr: Jaxpr, *args: Any) -> list[Any]:
+def _run(hoisted: dict[int, Any], jaxpr: Jaxpr, *args: Any) -> list[Any]:
     """Evaluates a jaxpr with other values for its constants. What holds one is built again around it."""
 
-    def edit(eqn: Eqn) -> Eqn:
-        if not rebuilding.can_open(eqn) or not any(map(_collect, jaxprs.children(eqn))):
-            return eqn
-        return rebuilding.around(eqn, lambda body: functools.partial(_run, values, body))
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if not _can_hoist_from(eqn) or not any(map(_collect, jaxprs.children(eqn))):
+            return None
+        return interpreter.reopen(eqn, values, lambda body: functools.partial(_run, hoisted, body))
 
-    body = compat.with_body(jaxpr, eqns=list(map(edit, jaxpr.eqns)))
-    return jax.core.eval_jaxpr(body.jaxpr, [values.get(id(x), x) for x in jaxpr.consts], *args)
+    return interpreter.run(jaxpr, args, rule, [hoisted.get(id(x), x) for x in jaxpr.consts])

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from statefx._jaxpr import analysis, compat, jaxprs
+from statefx._jaxpr import analysis, compat, interpreter
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
 
 
@@ -35,7 +35,7 @@ def keep_local(jaxpr: Jaxpr, axes: frozenset[Any]) -> Jaxpr:
         first = eqn.replace(primitive=_retype_p, params=params, outvars=middle, effects=set())
         return [first, eqn.replace(invars=middle, params=eqn.params | {"axes": rest})] if rest else [first]
 
-    return jaxprs.rewrite(jaxpr, edit) if axes else jaxpr
+    return interpreter.edit(jaxpr, edit) if axes else jaxpr
 
 
 def refuse_collectives(jaxpr: Jaxpr, axes: frozenset[Any], label: str) -> None:

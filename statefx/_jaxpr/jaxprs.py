@@ -1,12 +1,12 @@
 """Running, walking and editing jaxprs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import compat
+from statefx._jaxpr import compat, interpreter
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
 
 # Primitives that only call their one jaxpr on their operands, and keep its derivative.
@@ -58,27 +58,6 @@ def widened(jaxpr: Jaxpr, used: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
     return compat.with_inputs(jaxpr, [next(own) if flag else Var(aval) for flag, aval in zip(used, avals, strict=True)])
 
 
-def rewrite(jaxpr: Any, edit: Callable[[Eqn], list[Eqn]]) -> Any:
-    """Replaces each equation, nested ones too, by `edit(eqn)`. What is unchanged keeps its identity."""
-
-    def visit(param: Any) -> Any:
-        if type(param) is tuple:
-            items = tuple(map(visit, param))
-            return param if _same(items, param) else items
-        return rewrite(param, edit) if compat.is_jaxpr(param) else param
-
-    eqns = []
-    for eqn in jaxpr.eqns:
-        params = {name: visit(param) for name, param in eqn.params.items()}
-        unchanged = _same(list(params.values()), list(eqn.params.values()))
-        eqns += edit(eqn if unchanged else eqn.replace(params=params))
-    return jaxpr if _same(eqns, jaxpr.eqns) else compat.with_body(jaxpr, eqns=eqns)
-
-
-def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(x is y for x, y in zip(a, b))
-
-
 def only(jaxpr: Jaxpr, positions: Sequence[int]) -> Jaxpr:
     """The part that computes some outputs, without the prints and checks that stand beside it."""
     outvars = [jaxpr.jaxpr.outvars[position] for position in positions]
@@ -92,4 +71,4 @@ def only(jaxpr: Jaxpr, positions: Sequence[int]) -> Jaxpr:
     part = compat.with_body(jaxpr, eqns=eqns[::-1], outvars=outvars, effects=effects)
     if not effects:
         return part
-    return rewrite(part, lambda e: [e] if e.outvars or any(map(compat.is_ref_effect, e.effects)) else [])
+    return interpreter.edit(part, lambda e: [e] if e.outvars or any(map(compat.is_ref_effect, e.effects)) else [])
