@@ -1,0 +1,69 @@
+"""Plans, the device cache and checkpoints that statefx 0.1.0 wrote still open, whole."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import released
+from flax import serialization
+from helpers import assert_close, python_if, python_switch
+
+import statefx
+from statefx._cost import cache, calibration
+
+
+def name(fun):
+    return fun.__name__
+
+
+def load_plan(step):
+    return statefx.Plan.load(released.FILES / f"plan_{step.__name__}.json")
+
+
+@pytest.mark.filterwarnings("error")  # A plan that does not fit warns.
+@pytest.mark.parametrize("step", released.PLANNED, ids=name)
+def test_a_plan_finds_each_of_its_conditionals(step):
+    plan = load_plan(step)
+    planned = plan.apply(jax.jit(step))
+    sites = statefx.explain(planned, *released.PLANNED_ARGUMENTS).sites
+    assert {site.key: site.lowering for site in sites} == {key: entry.lowering for key, entry in plan.entries.items()}
+
+
+def test_a_planned_gradient_equals_python_s(monkeypatch):
+    w, xs = released.PLANNED_ARGUMENTS
+    got = load_plan(released.batched_gradient).apply(jax.jit(released.batched_gradient))(w, xs)
+    monkeypatch.setattr(statefx, "cond", python_if)
+    monkeypatch.setattr(statefx, "switch", python_switch)
+    assert_close(got, jax.value_and_grad(lambda w: sum(released.one_lane(w, x).sum() for x in xs))(w), 1e-4)
+
+
+@pytest.mark.measured
+def test_the_device_is_not_measured_again(tmp_path, monkeypatch):
+    (path,) = (released.FILES / "cache").iterdir()
+    stored = json.loads(path.read_text())
+
+    def restamped(text):
+        """Constants belong to one JAX version. Nothing else in the file or its name depends on it."""
+        return text.replace(stored["jax"], jax.__version__)
+
+    (tmp_path / restamped(path.name)).write_text(restamped(path.read_text()))
+    monkeypatch.setenv("STATEFX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calibration, "measure", lambda *_, **__: pytest.fail("measured again"))
+    constants = cache.constants_for(jax.devices()[0])
+    for field in stored.keys() - {"format", "device", "jax"}:
+        assert getattr(constants, field) == stored[field]
+
+
+def layout(saved):
+    return {jax.tree_util.keystr(path): (x.shape, x.dtype) for path, x in jax.tree.leaves_with_path(saved)}
+
+
+@pytest.mark.parametrize("make", released.CHECKPOINTED, ids=name)
+def test_a_run_goes_on_from_its_checkpoint(make):
+    run, stem = make(), released.FILES / make.__name__
+    saved = stem.with_suffix(".msgpack").read_bytes()
+    # Restoring alone would pass over a name that today's state lacks.
+    assert layout(serialization.to_state_dict(run.state)) == layout(serialization.msgpack_restore(saved))
+    _, got = run.outputs(serialization.from_bytes(run.state, saved), range(released.SAVED_AFTER, released.STEPS))
+    np.testing.assert_allclose(got, json.loads(stem.with_suffix(".json").read_text()), rtol=1e-5, atol=1e-6)

@@ -1,0 +1,41 @@
+"""Writes `v0_1_0/`. Run it with statefx 0.1.0 on the path and JAX 0.10.2:
+
+git worktree add ../released e6e63e5
+PYTHONPATH=../released python tests/compat/write_released_files.py
+"""
+
+import dataclasses
+import json
+import os
+
+import jax
+import released
+from flax import serialization
+
+import statefx
+
+
+def write_plan(step):
+    """Each entry gets a lowering that "auto" did not pick, so that a test can tell whether it is in force."""
+    tuned = statefx.tune(jax.jit(step), *released.PLANNED_ARGUMENTS, progress=False)
+    entries = {}
+    for key, entry in tuned.entries.items():
+        others = sorted(entry.seconds.keys() - {entry.automatic})
+        entries[key] = dataclasses.replace(entry, lowering=others[0] if others else entry.automatic)
+    statefx.Plan(entries, tuned.device).save(released.FILES / f"plan_{step.__name__}.json")
+
+
+def write_checkpoint(make):
+    run, stem = make(), released.FILES / make.__name__
+    state, _ = run.outputs(run.state, range(released.SAVED_AFTER))
+    stem.with_suffix(".msgpack").write_bytes(serialization.to_bytes(state))
+    _, later = run.outputs(state, range(released.SAVED_AFTER, released.STEPS))
+    stem.with_suffix(".json").write_text(json.dumps(later) + "\n")
+
+
+if __name__ == "__main__":
+    os.environ["STATEFX_CACHE_DIR"] = str(released.FILES / "cache")
+    for step in released.PLANNED:
+        write_plan(step)
+    for make in released.CHECKPOINTED:
+        write_checkpoint(make)
