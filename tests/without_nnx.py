@@ -1,0 +1,32 @@
+"""A pytest plugin for a JAX with which `flax.nnx` does not import. Load it with `-p without_nnx`.
+
+Many test files cover all three frameworks, so NNX cannot be left out by file. Here a placeholder takes the place
+of `flax.nnx` and `statefx.nnx`. A file can import it and subclass what it holds; a test that calls any of it
+is skipped.
+"""
+
+import sys
+import types
+
+import flax
+import pytest
+
+import statefx
+
+
+class SkipsWhenCalled(type):
+    def __call__(cls, *args, **kwargs):
+        pytest.skip("needs flax.nnx")
+
+
+class Placeholder(types.ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return SkipsWhenCalled(name, (), {})
+
+
+def pytest_configure():
+    for package in flax, statefx:
+        package.nnx = Placeholder(f"{package.__name__}.nnx")
+        sys.modules[package.nnx.__name__] = package.nnx
