@@ -1,0 +1,70 @@
+"""A loop under `vmap`. If lanes can end apart, that adds a level of lanes; any other batch goes into the body."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from statefx._jaxpr import analysis, compat
+from statefx._lanes.batch import Level
+from statefx._loop.loop import Loop, either
+from statefx._loop.primitive import apply, loop_p
+
+Axes = Sequence[int | None]
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
+    loop = Loop(**params)
+    if all(dim is None for dim in dims) and not analysis.uses_of_axes(loop.body, [axis.name]):
+        return apply(loop, args[0], args[1:]), [None] * len(loop.out_avals)
+    consts, carry = loop.split([dim is not None for dim in dims[1:]])
+    ends_apart = dims[0] is not None
+    # A carry that is batched after one trip is batched in all, and may then batch others, or the flag.
+    while not ends_apart:
+        _, (ends_apart, *after) = compat.batch(loop.body, axis, _leading([*consts, *carry]))
+        if not ends_apart and either(carry, after) == carry:
+            return _into_body(loop, axis, args, dims, [*consts, *carry])
+        carry = either(carry, after)
+    return _add_level(loop, axis, args, dims)
+
+
+def _add_level(loop: Loop, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
+    _refuse_collectives(loop, axis.name)
+    consts, carry = loop.split([dim is not None for dim in dims[1:]])
+    mapped = [*consts, *[True] * len(carry)]
+    level = Level(axis.size, _leading(mapped), (0,) * len(carry), axis.explicit_mesh_axis)
+    going, *operands = (_with_axis(x, dim, axis) if flag else x for x, dim, flag in zip(args, dims, [True, *mapped]))
+    return apply(loop.replace(lanes=(level, *loop.lanes)), going, operands), level.out_axes
+
+
+def _into_body(loop: Loop, axis: Any, args: Sequence[Any], dims: Axes, mapped: list[bool]) -> tuple[list[Any], Axes]:
+    _, carry = loop.split(mapped)
+    body, _ = compat.batch(loop.body, axis, _leading(mapped), _leading([False, *carry]))
+    going, *operands = args
+    for i, dim in enumerate(dims[1:]):
+        if mapped[i]:
+            # The new axis belongs to one lane, so it follows the lane axes.
+            lane_axes = sum(level.in_mapped[i] for level in loop.lanes)
+            operands[i] = jnp.moveaxis(_with_axis(operands[i], dim, axis), 0, lane_axes)
+    return apply(loop.replace(body=body), going, operands), [len(loop.lanes) if flag else None for flag in carry]
+
+
+def _leading(mapped: Sequence[bool]) -> tuple[int | None, ...]:
+    return tuple(0 if flag else None for flag in mapped)
+
+
+def _with_axis(x: Any, dim: int | None, axis: Any) -> Any:
+    return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def _refuse_collectives(loop: Loop, name: Any) -> None:
+    for eqn in analysis.uses_of_axes(loop.body, [name]):
+        raise ValueError(
+            f"The loop at {loop.site.source} calls {eqn.primitive.name} over the axis {name!r} of a vmap whose lanes "
+            "can end after different numbers of trips. Call it before or after the loop, or keep the lanes together "
+            "with a cond_fun that is the same for all, such as `jax.lax.pmax(going, axis_name)`."
+        )
+
+
+batching.fancy_primitive_batchers[loop_p] = _batch

@@ -1,0 +1,159 @@
+"""Makes a traced body into a loop that carries only what the body changes."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from statefx._cost.steering import CallSite, steering
+from statefx._jaxpr import analysis, arrays, compat, compat_loops, devices, jaxprs, source
+from statefx._jaxpr.compat import Jaxpr
+from statefx._loop.loop import Loop, positions
+from statefx._loop.primitive import apply
+
+# With no bound on the trips. Up to about 500 trips, each is then recomputed once.
+_CHECKPOINTS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords of `statefx.while_loop`, already checked."""
+
+    max_steps: int | None = None
+    checkpoints: int | None = None
+    strategy: str = "auto"
+    name: str | None = None
+
+    @property
+    def slots(self) -> int:
+        """How many carries reverse mode keeps."""
+        if self.max_steps is None:
+            return self.checkpoints or _CHECKPOINTS
+        # n checkpoints reverse about n * n / 2 trips with each recomputed once.
+        enough = math.isqrt(2 * self.max_steps) + 1
+        return max(1, min(self.checkpoints or enough, self.max_steps))
+
+
+class _Call(NamedTuple):
+    """`body(*consts, *carry)` gives the next flag and the next carry."""
+
+    body: Jaxpr
+    going: Any
+    consts: list[Any]
+    init: list[Any]
+
+
+def bind(
+    body: Jaxpr, going: Any, consts: Sequence[Any], init: Sequence[Any], options: Options, labels: Sequence[str] = ()
+) -> list[Any]:
+    """Computes `while going: going, *carry = body(*consts, *carry)` from `init`, and returns the carry.
+
+    `body` closes over no tracer, and may read and write Refs among `consts`. `labels` names the carry in reports.
+    """
+    call = _Call(body, going, list(consts), list(init))
+    if options.max_steps is not None:
+        call = _counting(call, options.max_steps)
+    refs = [x for x in call.consts if isinstance(x, jax.Ref)]
+    first_ref = len(call.init)
+    if refs:
+        call = _carrying_refs(call)
+
+    results = list(call.init)
+    call, changed = _without_unchanged(call)
+    call = _on_devices(call)
+    site = CallSite(
+        options.name, options.strategy, (0.5, 0.5), source.caller(), _digest(call.body), steering.value.plan
+    )
+    site = dataclasses.replace(site, writes=tuple(label for label, flag in zip(labels, changed) if flag))
+    loop = Loop(call.body, site, options.slots, options.max_steps)
+    results = arrays.place(apply(loop, call.going, [*call.consts, *call.init]), changed, results)
+
+    for ref, value, was_written in zip(refs, results[first_ref:], changed[first_ref:]):
+        if was_written:
+            ref[...] = value
+    return results[: len(init)]
+
+
+def iterate(like: Loop, role: str, going: Any, trip: Callable[..., Sequence[Any]], init: Sequence[Any]) -> list[Any]:
+    """A loop that is a part of `like`'s derivative. `trip(*carry)` gives the next flag and the next carry."""
+    avals = list(map(jax.typeof, init))
+
+    def typed(*carry: Any) -> list[Any]:
+        flag, *results = trip(*carry)
+        return [flag, *arrays.conform_all(results, avals)]
+
+    body, consts = compat.trace_open(typed, avals, "a loop's body")
+    call, changed = _without_unchanged(_Call(body, going, consts, list(init)))
+    loop = like.replace(body=call.body, lanes=(), role=like.role_after(role))
+    return arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init)
+
+
+def _retraced(fun: Callable[..., Sequence[Any]], going: Any, consts: list[Any], init: list[Any]) -> _Call:
+    return _Call(compat.trace(fun, list(map(jax.typeof, [*consts, *init]))), going, consts, init)
+
+
+def _counting(call: _Call, max_steps: int) -> _Call:
+    """Adds a last carry that counts the trips, and ends the loop at `max_steps`."""
+
+    def counted(*args: Any) -> list[Any]:
+        going, *carry = jaxprs.run(call.body, *args[:-1])
+        trips = args[-1] + 1
+        return [going & (trips < max_steps), *carry, trips]
+
+    return _retraced(counted, call.going & (max_steps > 0), call.consts, [*call.init, jnp.int32(0)])
+
+
+def _carrying_refs(call: _Call) -> _Call:
+    """Carries the contents of the Refs as values, after the rest. Then no other rule ever meets a Ref."""
+    is_ref = [isinstance(x, jax.Ref) for x in call.consts]
+    is_array = [not flag for flag in is_ref]
+    consts = arrays.pick(call.consts, is_array)
+    pure = compat_loops.discharged(call.body)
+    first_ref = len(consts) + len(call.init)
+
+    def body(*args: Any) -> list[Any]:
+        own_consts, carry, contents = args[: len(consts)], args[len(consts) : first_ref], args[first_ref:]
+        inputs = arrays.place(contents, is_ref, arrays.place(own_consts, is_array, call.consts))
+        return jaxprs.run(pure, *inputs, *carry)
+
+    return _retraced(body, call.going, consts, [*call.init, *(ref[...] for ref in arrays.pick(call.consts, is_ref))])
+
+
+def _without_unchanged(call: _Call) -> tuple[_Call, list[bool]]:
+    """Makes constants of the carries that the body only hands on, so that lanes can share them."""
+    first = len(call.consts)
+    changed = [i != first + j for j, i in enumerate(analysis.sources(call.body)[1:])]
+    if all(changed):
+        return call, changed
+    unchanged = [not flag for flag in changed]
+    body, _ = compat.dce(call.body, [True, *changed], keep=True)
+    order = [*range(first), *(first + j for j in positions(unchanged) + positions(changed))]
+    body = compat.with_inputs(body, [body.jaxpr.invars[i] for i in order])
+    consts = [*call.consts, *arrays.pick(call.init, unchanged)]
+    return _Call(body, call.going, consts, arrays.pick(call.init, changed)), changed
+
+
+def _on_devices(call: _Call) -> _Call:
+    """In a `shard_map` whose devices run different numbers of trips, keeps communication out of the body."""
+    axes = compat.varying(jax.typeof(call.going)) | compat.varying(call.body.out_avals[0])
+    if not axes:
+        return call
+    devices.refuse_collectives(call.body, axes, "The loop's body")
+
+    def varying(*args: Any) -> list[Any]:
+        results = jaxprs.run(call.body, *map(devices.retype, args, call.body.in_avals))
+        return [arrays.vary(x, axes) for x in results]
+
+    consts, init = ([arrays.vary(x, axes) for x in group] for group in (call.consts, call.init))
+    call = _retraced(varying, arrays.vary(call.going, axes), consts, init)
+    return call._replace(body=devices.keep_local(call.body, axes))
+
+
+def _digest(body: Jaxpr) -> str:
+    """Stands for a loop's structure, wherever in the source it is."""
+    parts = [(eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]) for eqn in jaxprs.walk(body)]
+    return "loop-" + hashlib.sha256(repr(parts).encode()).hexdigest()[:6]

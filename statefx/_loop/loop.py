@@ -1,0 +1,81 @@
+"""One loop between tracing and lowering.
+
+The primitive takes a flag, constants and a carry. On each lane it computes
+
+    while going:
+        going, *carry = body(*consts, *carry)
+    return carry
+
+So the body ends with the user's `cond_fun`, and the first flag is `cond_fun(init)`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
+
+from statefx._cost.steering import CallSite
+from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._jaxpr.compat import Aval, Jaxpr
+from statefx._lanes.batch import Batched
+
+PRIMITIVE_NAME = "statefx_loop"
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(Batched):
+    """The parameters of the loop primitive. The body computes one trip of one lane.
+
+    Lane axes lead, outermost first, and every carry has all of them.
+    """
+
+    body: Jaxpr
+    site: CallSite
+    checkpoints: int  # How many carries reverse mode may keep.
+    max_steps: int | None = None  # For prices and reports. The body itself counts its trips.
+    role: str = "forward"  # Or the part that it plays in a derivative: "tangent", "record", "backward"...
+
+    def role_after(self, step: str) -> str:
+        return step if self.role == "forward" else f"{self.role}.{step}"
+
+    @property
+    def in_avals(self) -> list[Aval]:
+        return self.body.in_avals
+
+    @property
+    def out_avals(self) -> list[Aval]:
+        return self.body.in_avals[self.const_count :]
+
+    @property
+    def const_count(self) -> int:
+        return len(self.body.in_avals) - (len(self.body.out_avals) - 1)
+
+    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T]]:
+        """The constants and the carry."""
+        return list(operands[: self.const_count]), list(operands[self.const_count :])
+
+    def trip(self, *operands: Any) -> list[Any]:
+        """The next flag and carry of one lane."""
+        going, *carry = jaxprs.run(self.body, *operands)
+        return [arrays.conform(going, self.body.out_avals[0]), *arrays.conform_all(carry, self.out_avals)]
+
+    def hazard(self) -> str | None:
+        return analysis.hazard(self.body)
+
+    def with_operands(self, body: Jaxpr, origins: Sequence[int | None]) -> Self:
+        """The loop with another body. Each of its operands lies in the lanes as `origins` does, or is shared."""
+        results = (0,) * (len(body.out_avals) - 1)
+        lanes = tuple(
+            level._replace(in_axes=tuple(None if i is None else level.in_axes[i] for i in origins), out_axes=results)
+            for level in self.lanes
+        )
+        return self.replace(body=body, lanes=lanes)
+
+
+def positions(flags: Sequence[bool]) -> list[int]:
+    return [i for i, flag in enumerate(flags) if flag]
+
+
+def either(first: Sequence[bool], second: Sequence[bool]) -> list[bool]:
+    return [a or b for a, b in zip(first, second, strict=True)]

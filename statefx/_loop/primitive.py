@@ -1,0 +1,59 @@
+"""The primitive, its types, and the removal of what a loop does not need."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from statefx._jaxpr import arrays, compat, compat_rules, interpreter
+from statefx._jaxpr.compat import Aval, Eqn
+from statefx._loop.loop import PRIMITIVE_NAME, Loop, either, positions
+
+loop_p = Primitive(PRIMITIVE_NAME)
+loop_p.multiple_results = True
+
+
+def apply(loop: Loop, going: Any, operands: Sequence[Any]) -> list[Any]:
+    return list(loop_p.bind(going, *operands, **vars(loop)))
+
+
+def prune(loop: Loop, wanted: Sequence[bool]) -> tuple[Loop, list[bool]]:
+    """The loop with only the carries that the flag and the wanted ones depend on, and which operands it takes."""
+    kept = list(wanted)
+    while True:
+        body, used = compat.dce(loop.body, [True, *kept], keep=[False] * loop.const_count + kept)
+        if loop.split(used)[1] == kept:
+            return loop if all(used) else loop.with_operands(body, positions(used)), used
+        kept = either(kept, loop.split(used)[1])
+
+
+def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:
+    loop = Loop(**params)
+    return loop.result_avals(), compat.caller_effects([loop.body])
+
+
+def _dce(wanted: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
+    if not any(wanted) and not any(map(compat.is_observable, eqn.effects)):
+        return [False] * len(eqn.invars), None
+    whole = Loop(**eqn.params)
+    loop, used = prune(whole, wanted)
+    return [True, *used], eqn.replace(
+        invars=arrays.pick(eqn.invars, [True, *used]),
+        outvars=arrays.pick(eqn.outvars, whole.split(used)[1]),
+        params=dict(vars(loop)),
+        effects=compat.caller_effects([loop.body]),
+    )
+
+
+def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any]:
+    """What the new body closes over becomes constants that the lanes share."""
+    going, *operands = values
+    loop = Loop(**eqn.params)
+    body, extra = compat.trace_open(opened(loop.body), loop.in_avals, "a loop's body")
+    origins = [*[None] * len(extra), *range(len(operands))]
+    return apply(loop.with_operands(body, origins), going, [*extra, *operands])
+
+
+loop_p.def_effectful_abstract_eval(_types)
+compat_rules.register_dce(loop_p, _dce)
+interpreter.register(loop_p, _reopen)

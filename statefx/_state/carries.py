@@ -1,0 +1,99 @@
+"""Traces the body of a loop, and finds the types that its carry keeps from trip to trip."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from statefx._jaxpr import arrays, compat
+from statefx._jaxpr.compat import Aval, Jaxpr
+from statefx._state import types
+from statefx._state.tracing import Flat
+
+
+class Body(NamedTuple):
+    """`jaxpr(*consts, *carry)` gives one more output than the carry, before it."""
+
+    jaxpr: Jaxpr
+    consts: list[Any]
+    init: list[Any]  # In the types that the body was traced for.
+
+
+class Carry:
+    """The first value of a loop's carry, with a name for each leaf."""
+
+    def __init__(self, init: Any, names: Sequence[str] | None, function: str) -> None:
+        leaves, self.treedef = jax.tree.flatten(init)
+        self.labels = list(names or Flat(leaves, self.treedef).labels("carry"))
+        self.function = function  # What the user calls the body.
+        self.leaves = [self._array(x, label, "init") for x, label in zip(leaves, self.labels)]
+
+    def flatten(self, result: Any) -> list[Any]:
+        """The leaves of what the body returned, which must have the structure of the first value."""
+        leaves, treedef = jax.tree.flatten(result)
+        if treedef != self.treedef:
+            raise TypeError(
+                f"{self.function} changes the pytree structure of the carry from {self.treedef} to {treedef}. "
+                "Return the structure of init, and give init a first value for all that the loop will hold."
+            )
+        return [self._array(x, label, f"what {self.function} returns") for x, label in zip(leaves, self.labels)]
+
+    def trace(self, step: Callable[[Any], Any], then: Callable[[Any], Sequence[Any]]) -> Body:
+        """Traces `new = step(carry)`, and `then(new)`, which gives the first outputs.
+
+        As in `lax.while_loop`, a Python number in the first value takes the dtype that the body gives it.
+        That can change what the body makes of other leaves, so it is traced until the types hold.
+        """
+        init = self.leaves
+        while True:
+            avals = list(map(jax.typeof, init))
+            wider: list[Aval] = []
+
+            def trip(*leaves: Any, avals: list[Aval] = avals, wider: list[Aval] = wider) -> list[Any]:
+                results = self.flatten(step(self.treedef.unflatten(leaves)))
+                wider.extend(map(self._joined, avals, results, self.labels))
+                results = arrays.conform_all(results, wider)
+                return [*then(self.treedef.unflatten(results)), *results]
+
+            jaxpr, consts = compat.trace_open(trip, avals, self.function)
+            init = arrays.conform_all(init, wider)
+            if list(map(jax.typeof, init)) == avals:
+                return Body(jaxpr, consts, init)
+
+    def _array(self, x: Any, label: str, where: str) -> Any:
+        if isinstance(x, jax.Ref):
+            raise TypeError(f"{label} in {where} is a Ref, which a loop cannot carry. Close over it instead.")
+        if not types.is_array(x):
+            raise TypeError(
+                f"{label} in {where} is {x!r}, but a loop can carry only arrays and numbers. Close over it instead."
+            )
+        return x if isinstance(x, jax.Array) or jax.typeof(x).dtype == jax.dtypes.float0 else jnp.asarray(x)
+
+    def _joined(self, before: Aval, result: Any, label: str) -> Aval:
+        """The narrowest type that holds a leaf both before and after a trip."""
+        after = jax.typeof(result)
+        if before.shape != after.shape:
+            raise TypeError(
+                f"{self.function} changes the shape of {label} from {before.shape} to {after.shape}. A carry keeps "
+                "its shape: give init the full shape, and write a part of it with .at[].set()."
+            )
+        if _gives_way(after, before):
+            joined = before
+        elif _gives_way(before, after) or before.dtype == after.dtype:
+            joined = after
+        else:
+            raise TypeError(
+                f"{self.function} changes the dtype of {label} from {before.dtype} to {after.dtype}. A carry keeps "
+                f"its dtype: cast the result with .astype({before.dtype.name!r}), or give init the other dtype."
+            )
+        placed = before if any(before.sharding.spec) else after
+        joined = joined.update(sharding=placed.sharding)
+        return compat.with_varying(joined, compat.varying(before) | compat.varying(after))
+
+
+def _gives_way(weak: Aval, other: Aval) -> bool:
+    """Whether a value is weakly typed, and promotion with the other gives it the other's dtype."""
+    if not weak.weak_type or not jnp.issubdtype(other.dtype, jnp.number):
+        return False
+    return types.rank(weak.dtype) <= types.rank(other.dtype)
