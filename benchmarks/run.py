@@ -21,6 +21,7 @@ GROUPS = [
     "frameworks",
     "choice",
     "gradients",
+    "skipped_layers",
     "lanes",
     "whole_step",
     "optimizers",

@@ -18,7 +18,7 @@ from statefx._cost import cache, choice, work
 from statefx._cost.steering import Occurrence, call_key, steering
 from statefx._jaxpr import analysis, arrays, compat_lowering, jaxprs
 from statefx._lanes import levels, shards
-from statefx._xla import ordering
+from statefx._xla import ordering, sinking
 
 _log = logging.getLogger("statefx")
 _inside_lanes = contextvars.ContextVar("inside_lanes", default=False)
@@ -43,6 +43,7 @@ def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> Any:
     if steer.recorder:
         steer.recorder.choices.append((occurrence, chosen, target))
     lowering = _lowering(chosen.lowering, target, compact=occurrence.nested)
+    sinking.slice_in_branches(ctx.module_context.module, operands)
     forced = dict(steer.forced).get(occurrence.call)
     flags = [] if chosen.lowering == "select" else _after_reads(ctx, cond, operands, target)
 
