@@ -11,7 +11,7 @@ from jax.extend.core import Literal, Var
 
 from statefx._cond import lanewise, rebuilding
 from statefx._cond.conditional import Lift
-from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs
+from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 _VJP = "custom_vjp_call"
@@ -28,7 +28,7 @@ def lane_by_lane(branch: Jaxpr, moving: Sequence[bool]) -> Lift | None:
     A backward rule need not be linear. It may clip the sum over lanes, or make something of the zero
     cotangent that padding gets.
     """
-    if not analysis.contains(branch, _VJP):
+    if not analysis.contains(branch, [table.Kind.CUSTOM_VJP]):
         return None
 
     def build(in_mapped: Sequence[bool], out_mapped: Sequence[bool]) -> Callable[..., list[Any]]:
@@ -52,7 +52,11 @@ def _gated(jaxpr: Jaxpr, moving: Sequence[bool], live: jax.Array, *args: Any) ->
                     eqns.append(rebuilding.calling(gate, functools.partial(_gate, live)))
                     inputs[i] = gate.outvars[0]
             eqn = eqn.replace(invars=inputs)
-        elif any(flags) and rebuilding.can_open(eqn) and any(analysis.contains(c, _VJP) for c in jaxprs.children(eqn)):
+        elif (
+            any(flags)
+            and rebuilding.can_open(eqn)
+            and any(analysis.contains(c, [table.Kind.CUSTOM_VJP]) for c in jaxprs.children(eqn))
+        ):
             eqn = rebuilding.around(eqn, functools.partial(_opened, _with_carry(eqn, flags), live))
         eqns.append(eqn)
     return jaxprs.run(compat.with_body(jaxpr, eqns=eqns), *args)

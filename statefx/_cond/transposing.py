@@ -94,7 +94,7 @@ def _pullback_lift(
     nonzero: Sequence[bool],
     axes: frozenset[Any],
 ) -> Lift | None:
-    if lift is None and analysis.contains(branch, "custom_lin"):
+    if lift is None and any(e.primitive.name == "custom_lin" for e in jaxprs.walk(branch)):
         return None  # What a custom_vjp leaves in a tangent cannot be batched.
     count = linear.count(False)
 

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from statefx._cost.choice import Choice, Target
-from statefx._jaxpr import compat_lowering, jaxprs
+from statefx._jaxpr import compat, compat_lowering, jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -85,6 +86,21 @@ def call_key(ctx: Any, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
                 counts[stem] += 1
                 keys[each] = stem if counts[stem] == 1 else f"{stem}#{counts[stem]}"
     return keys[site]
+
+
+def digest(stem: str, bodies: Sequence[Jaxpr]) -> str:
+    """Stands for a call's structure, wherever in the source it is. Saved plans hold it, so it must never change."""
+
+    def outline(jaxpr: Jaxpr) -> Iterator[tuple[str, list[str]]]:
+        for eqn in jaxpr.eqns:
+            yield eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]
+            # Not `jaxprs.walk`, which is free to learn of more places that hold a jaxpr.
+            for param in eqn.params.values():
+                for child in filter(compat.is_jaxpr, param if type(param) is tuple else (param,)):
+                    yield from outline(child)
+
+    text = repr(([list(outline(body)) for body in bodies], [aval.str_short() for aval in bodies[0].out_avals]))
+    return f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 
 def site_of(eqn: Eqn) -> CallSite | None:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
 
-from statefx._jaxpr import analysis, jaxprs
+from statefx._jaxpr import compat_lowering, jaxprs, table
 from statefx._jaxpr.arrays import local_nbytes as nbytes
 from statefx._jaxpr.arrays import local_size as size
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr.compat import Aval, Eqn, Jaxpr, aval_of
+from statefx._jaxpr.table import Kind
 
 # Below this, an array is not worth a finding or a change of plan.
 LARGE = 1 << 20
@@ -18,14 +18,7 @@ SPREADABLE = 1 << 11
 
 _WHILE_TRIPS = 16  # A guess: the count is known only at run time.
 _ELEMENTWISE = 8  # An elementwise operation takes as long as this many FLOPs of a matrix product.
-_READS = frozenset({"slice", "dynamic_slice", "gather"})
-_FREE = analysis.REARRANGES | {"stop_gradient", "iota", "random_wrap", "random_unwrap", "pad", "concatenate"}
-_SLOW = dict.fromkeys(
-    ["exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "erf_inv", "rsqrt", "sqrt"], 8
-) | dict.fromkeys(
-    ["sin", "cos", "tan", "atan2", "pow", "lgamma", "digamma", "igamma", "random_bits", "random_split", "sort"], 64
-)
-_FACTORISATIONS = frozenset({"cholesky", "lu", "qr", "eigh", "eig", "svd", "triangular_solve"})
+_FACTORING = 16  # A factorisation of an n x n matrix takes as long as this many n**3 FLOPs of a product.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,42 +54,51 @@ def of_jaxpr(jaxpr: Jaxpr) -> Work:
 
 def repeats(eqn: Eqn) -> float:
     """How often an equation runs its jaxprs."""
-    if eqn.primitive.name == "statefx_branch":
-        count: Any = math.prod(level.size for level in eqn.params["lanes"])
-    else:
-        count = {"scan": eqn.params.get("length"), "while": _WHILE_TRIPS}.get(eqn.primitive.name, 1)
-    return count if isinstance(count, int) else 1
+    kind = table.kind(eqn)
+    counts = [level.size for level in eqn.params["lanes"]] if kind in (Kind.BRANCH, Kind.LOOP) else []
+    if kind is Kind.SCAN:
+        counts.append(eqn.params["length"])
+    if kind in table.LOOPS:
+        counts.append(_WHILE_TRIPS)
+    counts += getattr(eqn.params.get("grid_mapping"), "grid", ())  # A Pallas kernel runs once for each block.
+    return math.prod(count for count in counts if isinstance(count, int))
 
 
 def of_eqn(eqn: Eqn) -> Work:
-    name = eqn.primitive.name
+    row = table.of(eqn)
     if inner := [of_jaxpr(child) for child in jaxprs.children(eqn)]:
-        if name in ("cond", "statefx_branch"):
+        if row.kind in table.CONDITIONALS:
             inner = [max(inner, key=lambda work: work.effort + work.bytes)]
         return sum(inner, Work()) * repeats(eqn)
-    ins, outs = [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars]
-    if name in _FREE or not outs:
+    ins, outs = list(map(aval_of, eqn.invars)), list(map(aval_of, eqn.outvars))
+    if row.effort == 0 or not outs:
         return Work()
-    if name in _READS:
+    if row.kind in table.READS:
         return Work(bytes=2 * nbytes(outs[0]))
-    if name in analysis.UPDATES:
+    if row.kind in table.WRITES:
         return Work(bytes=2 * sum(map(nbytes, ins[1:])))
-    if flops := _matrix_flops(eqn, ins, outs[0]):
+    is_static = all(isinstance(d, int) for aval in ins for d in getattr(aval, "shape", ()))
+    if is_static and (row.kind in table.PRODUCTS or row.effort is None):
+        flops = _product_flops(eqn, ins, outs[0]) if row.kind in table.PRODUCTS else _unlisted_flops(eqn, ins)
         return Work(flops, flops, sum(map(nbytes, ins + outs)))
     elements = max(map(size, ins + outs))
-    return Work(elements, elements * _ELEMENTWISE * _SLOW.get(name, 1))
+    return Work(elements, elements * _ELEMENTWISE * (row.effort or 1))
 
 
-def _matrix_flops(eqn: Eqn, ins: list[Any], out: Any) -> float:
-    name = eqn.primitive.name
-    if not all(isinstance(d, int) for aval in ins for d in getattr(aval, "shape", ())):
-        return 0
-    if name == "dot_general":
+def _product_flops(eqn: Eqn, ins: list[Aval], out: Aval) -> float:
+    if table.kind(eqn) is Kind.DOT:
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return 2 * size(out) * math.prod(ins[0].shape[d] for d in contracted)
-    if name == "conv_general_dilated":
-        features = ins[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
-        return 2 * size(out) * size(ins[1]) / max(features, 1)
-    if name in _FACTORISATIONS:
-        return 4 * size(ins[-1]) * ins[0].shape[-1]
-    return 5 * size(out) * math.log2(size(out) + 1) if name == "fft" else 0
+    features = ins[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+    return 2 * size(out) * size(ins[1]) / max(features, 1)
+
+
+def _unlisted_flops(eqn: Eqn, ins: list[Aval]) -> float:
+    """XLA's own count. It has none for a call into LAPACK or another library, which is priced as a factorisation."""
+    largest = max(ins, key=size, default=None)
+    if largest is None or not hasattr(largest, "shape"):
+        return 0
+    if counted := compat_lowering.counted_flops(eqn):
+        return counted
+    side = min(largest.shape[-2:]) if table.kind(eqn) is not Kind.UNKNOWN and largest.ndim > 1 else 1
+    return _FACTORING * size(largest) * side

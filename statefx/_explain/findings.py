@@ -10,10 +10,24 @@ from statefx._cond import lanewise
 from statefx._cond.conditional import PRIMITIVE_NAME
 from statefx._cost import work
 from statefx._explain import report
-from statefx._jaxpr import analysis, arrays, compat, jaxprs, source
+from statefx._jaxpr import arrays, compat, jaxprs, source
 from statefx._jaxpr.compat import Aval, Jaxpr
 
-_KEEPS = analysis.UPDATES | {"select_n", "copy", "reshape", "sharding_constraint", "reshard", "optimization_barrier"}
+_KEEPS = {
+    "dynamic_update_slice",
+    "scatter",
+    "scatter-add",
+    "scatter-sub",
+    "scatter-mul",
+    "scatter-min",
+    "scatter-max",
+    "select_n",
+    "copy",
+    "reshape",
+    "sharding_constraint",
+    "reshard",
+    "optimization_barrier",
+}
 
 
 def shape_of(aval: Aval) -> str:
@@ -42,7 +56,7 @@ def selects(jaxpr: Jaxpr, batched: Collection[Any]) -> list[report.Select]:
     for body, repeats in _all_jaxprs(jaxpr, batched):
         producers = jaxprs.producers(body)
         for end, eqn in enumerate(body.eqns):
-            if eqn.primitive.name != "select_n" or eqn.invars[0].aval.dtype != jnp.int32:
+            if eqn.primitive.name != "select_n" or compat.aval_of(eqn.invars[0]).dtype != jnp.int32:
                 continue
             if not jaxprs.variables(eqn.invars[:1]) or not compat.made_in_lax_cond(eqn):
                 continue
@@ -108,7 +122,7 @@ def constants(jaxpr: Jaxpr) -> list[report.Array]:
         for var, value in zip(body.jaxpr.constvars, body.consts):
             if arrays.nbytes(var.aval) >= work.LARGE and isinstance(var.aval, jax.core.ShapedArray):
                 line = next((source.of(eqn) for eqn in body.eqns if any(v is var for v in eqn.invars)), "unknown")
-                found[id(value)] = report.Array(line, shape_of(var.aval), arrays.nbytes(var.aval), remedy)
+                found[id(value)] = report.Array(line, shape_of(compat.aval_of(var)), arrays.nbytes(var.aval), remedy)
     return sorted(found.values(), key=lambda array: -array.bytes)
 
 
@@ -126,5 +140,7 @@ def residuals(jaxpr: Jaxpr) -> list[report.Array]:
             for var, inner in list(zip(eqn.outvars, step.jaxpr.outvars))[carries:]:
                 if var in consumed and arrays.nbytes(var.aval) >= work.IN_PLACE:
                     maker = producers.get(inner, eqn) if jaxprs.variables([inner]) else eqn
-                    found.append(report.Array(source.of(maker), shape_of(var.aval), arrays.nbytes(var.aval), remedy))
+                    found.append(
+                        report.Array(source.of(maker), shape_of(compat.aval_of(var)), arrays.nbytes(var.aval), remedy)
+                    )
     return sorted(found, key=lambda array: -array.bytes)

@@ -7,18 +7,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from statefx._jaxpr import compat, jaxprs
+from statefx._jaxpr import arrays, compat, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
-
-UPDATES = frozenset(
-    {"dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
-)
-# These move or retype elements, so an array of one value stays so.
-REARRANGES = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", "copy"}
-    | {"pvary", "reshard", "sharding_constraint", "statefx_retype"}
-)
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "exp", "log", "sqrt", "pow", "integer_pow"})
+from statefx._jaxpr.table import Kind
 
 
 def sources(jaxpr: Jaxpr, *, updated: bool = False) -> list[int | None]:
@@ -29,17 +20,31 @@ def sources(jaxpr: Jaxpr, *, updated: bool = False) -> list[int | None]:
         return None if isinstance(atom, Literal) else origin.get(atom)
 
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        if name == "statefx_retype" or (updated and name in UPDATES):
-            inner: list[int | None] = [0]
-        elif name in jaxprs.CALLS and any(find(atom) is not None for atom in eqn.invars):
-            inner = sources(jaxprs.children(eqn)[0], updated=updated)
-        else:
+        if all(find(atom) is None for atom in eqn.invars):
             continue
-        for var, i in zip(eqn.outvars, inner):
+        for var, i in zip(eqn.outvars, handed_on(eqn, updated=updated)):
             if i is not None and (found := find(eqn.invars[i])) is not None:
                 origin[var] = found
     return [find(atom) for atom in jaxpr.jaxpr.outvars]
+
+
+def handed_on(eqn: Eqn, *, updated: bool) -> list[int | None]:
+    """`sources`, for one equation."""
+    kind = table.kind(eqn)
+    nothing: list[int | None] = [None] * len(eqn.outvars)
+    if kind is Kind.RETYPE or (updated and kind in table.WRITES):
+        return [0]
+    if kind in table.CALLS:
+        return sources(jaxprs.children(eqn)[0], updated=updated)
+    if updated and kind is Kind.SCAN:
+        fixed, carried = compat.scan_counts(eqn)
+        inner = sources(jaxprs.children(eqn)[0], updated=True)
+        return [i if j < carried and i == fixed + j else None for j, i in enumerate(inner)]
+    if updated and kind in table.CONDITIONALS and not eqn.params.get("lanes"):
+        per_branch = [sources(branch, updated=True) for branch in jaxprs.children(eqn)]
+        firsts = [next((i for i in options if i is not None), None) for options in zip(*per_branch)]
+        return [None if i is None else 1 + i for i in firsts]  # The index comes first.
+    return nothing
 
 
 def zero_outputs(jaxpr: Jaxpr) -> list[bool]:
@@ -50,7 +55,7 @@ def zero_outputs(jaxpr: Jaxpr) -> list[bool]:
         return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
 
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in REARRANGES and is_zero(eqn.invars[0]):
+        if table.kind(eqn) in table.REARRANGES and is_zero(eqn.invars[0]):
             zeros.add(eqn.outvars[0])
     return [is_zero(atom) for atom in jaxpr.jaxpr.outvars]
 
@@ -63,7 +68,7 @@ def only_routes(jaxpr: Jaxpr) -> bool:
 def is_uniform(jaxpr: Jaxpr) -> bool:
     """Whether the equations keep arrays of one value so."""
     return all(
-        eqn.primitive.name in REARRANGES | _ARITHMETIC | jaxprs.CALLS
+        table.kind(eqn) in table.REARRANGES | table.ARITHMETIC | table.CALLS
         and not any(child.consts for child in jaxprs.children(eqn))
         for eqn in jaxprs.walk(jaxpr)
     )
@@ -77,11 +82,11 @@ def uniform_values(jaxpr: Jaxpr, *scalars: Any) -> list[Any]:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        name, args = eqn.primitive.name, list(map(read, eqn.invars))
-        if name in jaxprs.CALLS:
+        kind, args = table.kind(eqn), list(map(read, eqn.invars))
+        if kind in table.CALLS:
             outs = uniform_values(jaxprs.children(eqn)[0], *args)
-        elif name in REARRANGES:
-            outs = [lax.convert_element_type(args[0], eqn.outvars[0].aval.dtype)]
+        elif kind in table.REARRANGES:
+            outs = [lax.convert_element_type(args[0], compat.aval_of(eqn.outvars[0]).dtype)]
         else:
             outs = [eqn.primitive.bind(*args, **eqn.params)]
         values.update(zip(eqn.outvars, outs))
@@ -94,18 +99,53 @@ def has_effects(jaxpr: Jaxpr) -> bool:
 
 def calls_out(jaxpr: Jaxpr) -> bool:
     """Whether the world can tell how often the jaxpr ran."""
-    return has_effects(jaxpr) or contains(jaxpr, "pure_callback")
+    return has_effects(jaxpr) or any(table.of(eqn).calls_out for eqn in jaxprs.distinct_eqns(jaxpr))
 
 
-def contains(jaxpr: Jaxpr, primitive: str) -> bool:
-    return any(eqn.primitive.name == primitive for eqn in jaxprs.walk(jaxpr))
+def contains(jaxpr: Jaxpr, kinds: Collection[Kind]) -> bool:
+    return any(table.kind(eqn) in kinds for eqn in jaxprs.distinct_eqns(jaxpr))
 
 
 def hazard(jaxpr: Jaxpr) -> str | None:
-    """Why the jaxpr must not run on inputs that it was not meant for, if there is a reason."""
+    """Why the jaxpr must not run on inputs that it was not meant for. None only if the table proves it safe."""
     if calls_out(jaxpr):
         return "effects (a callback, print, check or Ref)"
-    return "a while loop" if contains(jaxpr, "while") else None
+    for eqn in jaxprs.distinct_eqns(jaxpr):
+        row = table.of(eqn)
+        if row.hazard is not None:
+            return row.hazard if row.kind in table.LOOPS else f"{row.hazard} ({eqn.primitive.name})"
+    return None
+
+
+def plain_hazard(jaxpr: Jaxpr) -> str | None:
+    """The `hazard`, if it is an effect or a loop that stands in the user's own code and not inside a solver."""
+    if calls_out(jaxpr):
+        return hazard(jaxpr)
+    for eqn in jaxpr.eqns:
+        kind = table.kind(eqn)
+        if kind in table.LOOPS:
+            return table.of(eqn).hazard
+        if kind not in (Kind.OTHER, Kind.UNKNOWN) and (
+            found := next(filter(None, map(plain_hazard, jaxprs.children(eqn))), None)
+        ):
+            return found
+    return None
+
+
+def is_repeatable(eqn: Eqn) -> bool:
+    """Whether an equation may be run again, in another batch, in place of saving its results."""
+    if any(map(compat.is_observable, eqn.effects)):
+        return False
+    inside = (inner for child in jaxprs.children(eqn) for inner in jaxprs.distinct_eqns(child))
+    return all(table.of(each).repeatable and not _draws_by_batch(each) for each in (eqn, *inside))
+
+
+def _draws_by_batch(eqn: Eqn) -> bool:
+    """Under vmap, JAX's rbg keys draw for all lanes from the first lane's key. Only threefry is known not to."""
+    if table.kind(eqn) is not Kind.RANDOM:
+        return False
+    keys = filter(arrays.is_key, map(compat.aval_of, [*eqn.invars, *eqn.outvars]))
+    return any(str(key.dtype) != "key<fry>" for key in keys)
 
 
 def uses_of_axes(jaxpr: Jaxpr, axes: Collection[Any]) -> list[Eqn]:

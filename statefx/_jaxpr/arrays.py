@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import AbstractValue
 from jax.extend import core
 from jax.interpreters import ad
 
@@ -26,23 +27,23 @@ def place(chosen: Iterable[Any], mask: Iterable[Any], others: Iterable[Any]) -> 
     return [next(rest) if take else other for take, other in zip(mask, others, strict=True)]
 
 
-def size(aval: Aval) -> int:
+def size(aval: AbstractValue) -> int:
     """The number of elements; a symbolic dimension counts as one."""
     return math.prod(d for d in getattr(aval, "shape", ()) if isinstance(d, int))
 
 
-def nbytes(aval: Aval) -> int:
+def nbytes(aval: AbstractValue) -> int:
     return size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
-def local_size(aval: Aval) -> int:
+def local_size(aval: AbstractValue) -> int:
     """The elements on one device, as far as the type tells."""
     sharding = getattr(aval, "sharding", None)
     names = [] if sharding is None else [name for entry in sharding.spec for name in mesh_names(entry)]
-    return size(aval) // math.prod(aval.sharding.mesh.shape[name] for name in names)
+    return size(aval) // math.prod(sharding.mesh.shape[name] for name in names if sharding)
 
 
-def local_nbytes(aval: Aval) -> int:
+def local_nbytes(aval: AbstractValue) -> int:
     return local_size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
@@ -55,8 +56,8 @@ def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_inexact(aval: Aval) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
+def is_inexact(aval: AbstractValue) -> bool:
+    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
 
 
 def zeros(aval: Aval) -> jax.Array:
@@ -66,7 +67,7 @@ def zeros(aval: Aval) -> jax.Array:
 
 
 def with_lanes(aval: Aval, count: int, axis: int | None = 0, mesh_axis: Any = None) -> Aval:
-    return aval if axis is None else core.unmapped_aval(count, axis, aval, mesh_axis)
+    return aval if axis is None else cast(Aval, core.unmapped_aval(count, axis, aval, mesh_axis))
 
 
 def vary(x: Any, axes: frozenset[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -15,13 +15,19 @@ from jax._src.state import discharge
 from jax._src.state.types import RefEffect
 from jax.extend import core, linear_util
 
-Jaxpr = Any  # A ClosedJaxpr, which 0.12 merges with Jaxpr.
-Eqn = Any
-Aval = Any
+Jaxpr: TypeAlias = core.ClosedJaxpr  # A jaxpr with its constants. JAX 0.12 makes the two classes one.
+Eqn: TypeAlias = core.JaxprEqn
+Atom: TypeAlias = core.Var | core.Literal
+Aval: TypeAlias = jax.core.ShapedArray  # A Ref's type, the one other that statefx meets, has the same attributes.
 
 # Older XLA copies a buffer that a conditional updates in place, unless the conditional has
 # two branches and the first leaves the buffer alone.
 CONDITIONALS_COPY = jax.__version_info__ < (0, 12)
+
+
+def aval_of(atom: Atom) -> Aval:
+    """`atom.aval`, which JAX annotates with a base class that has no shape."""
+    return cast(Aval, atom.aval)
 
 
 def trace_open(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], what: str) -> tuple[Jaxpr, list[Any]]:
@@ -52,7 +58,10 @@ def is_literal_array(value: Any) -> bool:
 
 
 def closed(jaxpr: Any) -> Jaxpr:
-    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+    if isinstance(jaxpr, core.ClosedJaxpr):
+        return jaxpr
+    # Equinox keeps jaxprs in parameters and their constants elsewhere. Such a one can be read, but not run.
+    return core.ClosedJaxpr(jaxpr, [None] * len(jaxpr.constvars))
 
 
 def with_body(jaxpr: Any, **fields: Any) -> Any:
@@ -157,7 +166,8 @@ def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
 def frames(eqn: Eqn) -> Iterator[tuple[str, int]]:
     """File and line of each call that led to an equation, innermost first."""
     traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback is not None else ():
+    calls: Sequence[Any] = traceback.frames if traceback is not None else ()
+    for frame in calls:
         yield frame.file_name, frame.line_num
 
 

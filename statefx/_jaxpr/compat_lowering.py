@@ -6,7 +6,8 @@ import jax
 from jax._src import distributed, sharding_impls
 from jax._src.interpreters import mlir
 
-from statefx._jaxpr.compat import Jaxpr
+from statefx._jaxpr import compat_binding
+from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
 
 
 def lower_jaxpr(ctx: Any, *args: Any, body: Jaxpr) -> Any:
@@ -62,6 +63,18 @@ def hides_shardings(ctx: Any) -> bool:
     if isinstance(context, sharding_impls.ShardingContext):
         return context.num_devices > 1
     return any(size > 1 and axis not in context.manual_axes for axis, size in context.mesh.shape.items())
+
+
+def counted_flops(eqn: Eqn) -> float:
+    """The FLOPs of one equation by XLA's cost analysis, or 0 if it cannot tell."""
+    if eqn.effects:
+        return 0
+    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(aval_of, eqn.invars)]
+    try:
+        costs = jax.jit(lambda *args: compat_binding.bind(eqn, args)).lower(*specs).cost_analysis()
+    except Exception:  # Any primitive can come here, and many cannot be lowered alone or for this device.
+        return 0
+    return max((costs or {}).get("flops", 0), 0)
 
 
 def first_published(key: str, value: str) -> str:

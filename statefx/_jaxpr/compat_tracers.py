@@ -9,6 +9,9 @@ from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
 
+from statefx._jaxpr import table
+from statefx._jaxpr.table import Kind
+
 
 def traced_fill(x: Any) -> Any:
     """The scalar that a value under `jit` was broadcast from, or None."""
@@ -20,7 +23,7 @@ def traced_fill(x: Any) -> Any:
             for dtype in reversed(dtypes):
                 value = value.astype(dtype)
             return value
-        if x.parent is None or x.parent.primitive.name not in ("broadcast_in_dim", "convert_element_type"):
+        if x.parent is None or table.named(x.parent.primitive.name).kind not in (Kind.BROADCAST, Kind.CONVERT):
             break
         x = x.parent.in_tracers[0]
     return None

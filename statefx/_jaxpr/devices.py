@@ -11,8 +11,9 @@ import jax
 from jax.extend.core import Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from statefx._jaxpr import analysis, compat, interpreter
+from statefx._jaxpr import analysis, compat, interpreter, table
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
 
 
 def retype(x: Any, like: Aval) -> Any:
@@ -25,22 +26,22 @@ def keep_local(jaxpr: Jaxpr, axes: frozenset[Any]) -> Jaxpr:
     """Replaces the casts over `axes`, and the sums that are their transposes."""
 
     def edit(eqn: Eqn) -> list[Eqn]:
-        name = eqn.primitive.name
-        if name not in ("pvary", "psum_invariant") or not (local := axes.intersection(eqn.params["axes"])):
+        kind = table.kind(eqn)
+        if kind not in (Kind.VARY, Kind.SUM_DEVICES) or not (local := axes.intersection(eqn.params["axes"])):
             return [eqn]
         none: frozenset[Any] = frozenset()
-        params = {"add": local, "drop": none} if name == "pvary" else {"add": none, "drop": local}
+        params = {"add": local, "drop": none} if kind is Kind.VARY else {"add": none, "drop": local}
         rest = tuple(axis for axis in eqn.params["axes"] if axis not in local)
-        middle = [Var(_retyped(eqn.invars[0].aval, **params))] if rest else eqn.outvars
+        middle = [Var(_retyped(compat.aval_of(eqn.invars[0]), **params))] if rest else eqn.outvars
         first = eqn.replace(primitive=_retype_p, params=params, outvars=middle, effects=set())
-        return [first, eqn.replace(invars=middle, params=eqn.params | {"axes": rest})] if rest else [first]
+        return [first, eqn.replace(invars=[*middle], params=eqn.params | {"axes": rest})] if rest else [first]
 
     return interpreter.edit(jaxpr, edit) if axes else jaxpr
 
 
 def refuse_collectives(jaxpr: Jaxpr, axes: frozenset[Any], label: str) -> None:
     for eqn in analysis.uses_of_axes(jaxpr, axes):
-        if eqn.primitive.name != "axis_index":
+        if table.kind(eqn) is not Kind.AXIS_INDEX:
             raise ValueError(
                 f"{label} calls the collective {eqn.primitive.name}, but the predicate differs between the devices "
                 f"of mesh axes {sorted(axes)}, so it would wait for devices that take another branch. "

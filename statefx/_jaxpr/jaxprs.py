@@ -9,17 +9,33 @@ from jax.extend.core import Literal, Var
 from statefx._jaxpr import compat, interpreter
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
 
-# Primitives that only call their one jaxpr on their operands, and keep its derivative.
-CALLS = frozenset({"jit", "closed_call", "core_call", "remat2", "checkpoint"})
-
 
 def run(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args)
 
 
 def children(eqn: Eqn) -> list[Jaxpr]:
-    values = (v for param in eqn.params.values() for v in (param if type(param) is tuple else (param,)))
-    return [compat.closed(value) for value in values if compat.is_jaxpr(value)]
+    """The jaxprs in an equation's parameters, however they are packed."""
+    return [compat.closed(found) for param in eqn.params.values() for found in _jaxprs_in(param)]
+
+
+def _jaxprs_in(value: object) -> Iterator[Any]:
+    if compat.is_jaxpr(value):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _jaxprs_in(item)
+
+
+def distinct_eqns(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    """Like `walk`, but in no order, and a jaxpr that many calls share is visited once."""
+    seen, waiting = set(), [jaxpr.jaxpr]
+    while waiting:
+        for eqn in waiting.pop().eqns:
+            yield eqn
+            fresh = [child.jaxpr for child in children(eqn) if child.jaxpr not in seen]
+            seen.update(fresh)
+            waiting += fresh
 
 
 def walk(jaxpr: Jaxpr) -> Iterator[Eqn]:

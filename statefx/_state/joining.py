@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from statefx import _cond
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import prune
-from statefx._cost.steering import CallSite, steering
+from statefx._cost.steering import CallSite, digest, steering
 from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs, source
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._state import types
@@ -75,7 +74,9 @@ def join(
         joined.append(jaxprs.widened(devices.keep_local(jaxpr, axes), used, in_avals))
 
     if isinstance(call.index, jax.core.Tracer):
-        site = CallSite(call.name, call.strategy, call.rates, source.caller(), _digest(joined), steering.value.plan)
+        site = CallSite(
+            call.name, call.strategy, call.rates, source.caller(), digest("cond", joined), steering.value.plan
+        )
         cond = Conditional(tuple(joined), (None,) * len(branches), site)
         if steering.value.recorder:
             labels = [entry.labels() for entry in entries]
@@ -114,21 +115,12 @@ def _slots(call: Call, e: int, entry: Entry) -> Iterator[_Slot]:
 
 def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:
     devices.refuse_collectives(jaxpr, axes, label)
-    if call.strategy == "select" and (hazard := analysis.hazard(jaxpr)):
+    # Other hazards are not the user's to see, so lowering skips such a branch and says why.
+    if call.strategy == "select" and (hazard := analysis.plain_hazard(jaxpr)):
         raise ValueError(
             f"strategy='select' runs every branch, but {label} has {hazard}, which must run only when that "
             "branch is taken. Use strategy='cond' or 'auto'."
         )
-
-
-def _digest(branches: Sequence[Jaxpr]) -> str:
-    """Stands for a conditional's structure, wherever in the source it is."""
-    parts = [
-        [(eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]) for eqn in jaxprs.walk(branch)]
-        for branch in branches
-    ]
-    text = repr((parts, [aval.str_short() for aval in branches[0].out_avals]))
-    return "cond-" + hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 def _described(cond: Conditional, inputs: Sequence[Any], names: dict[int, str], writes: Sequence[str]) -> Conditional:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statefx._jaxpr import analysis, compat_tracers, jaxprs
+from statefx._jaxpr import analysis, compat_tracers, jaxprs, table
 from statefx._state import joining, tracing, types
 from statefx._state.arguments import Call, unchanged
 from statefx._state.store import MISSING, Key, Outcome, Store
@@ -145,7 +145,7 @@ class _Router:
             if slot in branch.trees
         ]
         eqns = (eqn for outcome in outcomes for eqn in jaxprs.walk(outcome.jaxpr))
-        plain = all(eqn.primitive.name in jaxprs.CALLS or not jaxprs.children(eqn) for eqn in eqns)
+        plain = all(table.kind(eqn) in table.CALLS or not jaxprs.children(eqn) for eqn in eqns)
         return outcomes if plain and not any(analysis.calls_out(outcome.jaxpr) for outcome in outcomes) else None
 
     def _names(self) -> Iterator[tuple[str, Any]]:
