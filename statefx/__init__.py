@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from statefx._cost.cache import calibrate
 from statefx._explain.constants import constant, hoist_constants
 from statefx._explain.explaining import explain
 from statefx._explain.report import Report
@@ -19,6 +20,7 @@ __all__ = [
     "Plan",
     "Report",
     "VmapReport",
+    "calibrate",
     "cond",
     "constant",
     "explain",

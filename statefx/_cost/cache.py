@@ -9,7 +9,7 @@ import pathlib
 import re
 import tempfile
 import threading
-from typing import Any
+import warnings
 
 import jax
 import platformdirs
@@ -25,47 +25,115 @@ _lock = threading.Lock()
 _known: dict[pathlib.Path, Constants] = {}
 
 
-def device_kind(device: Any) -> str:
+def device_kind(device: jax.Device) -> str:
     return f"{device.platform}/{device.device_kind}"
 
 
-def constants_for(device: Any) -> Constants:
-    header = {"format": FORMAT, "device": device_kind(device), "jax": jax.__version__}
-    folder = os.environ.get("STATEFX_CACHE_DIR") or platformdirs.user_cache_dir("statefx")
-    path = pathlib.Path(folder, re.sub(r"[^\w.]+", "-", "{device}-jax{jax}.json".format(**header)))
+def calibrate(*, device: jax.Device | None = None) -> Constants:
+    """Measures the device again, stores its constants and returns them.
+
+    >>> import statefx
+    >>> statefx.calibrate().flops_per_second > 1e6
+    True
+
+    `strategy="auto"` prices a conditional with these constants. statefx measures them by itself the first time that
+    it needs them, so call this only after the machine has changed, or to have them ready. It takes about a second.
+
+    Functions that are already compiled keep their lowerings. So does a distributed run whose processes have agreed
+    on constants; the next run uses the new ones. The call is ordinary Python, and does the same under `vmap` or `grad`.
+
+    Args:
+        device: The device to measure. The default is this process's first.
+
+    Returns:
+        A record of `branch_seconds`, to take one branch; `lane_seconds`, to sort, fetch and put back one lane;
+        `bytes_per_second`; and `flops_per_second`.
+
+    Raises:
+        TypeError: If `device` is not a `jax.Device`.
+        OSError: If the file cannot be written. `STATEFX_CACHE_DIR` names another folder.
+
+    Warns:
+        UserWarning: If the machine was busy. Then this process uses the constants, but they are not stored.
+    """
+    device = jax.local_devices()[0] if device is None else device
+    if not isinstance(device, jax.Device):
+        raise TypeError(f"device must be one of jax.local_devices(), but is {device!r}.")
+    with _lock:
+        constants, was_busy = _measure(device)
+        _known[_path(device)] = _agreed(device, constants)
+        if not was_busy:
+            _write(device, constants)
+    if was_busy:
+        warnings.warn(
+            "The machine was busy, so the constants hold for this process only and were not stored. "
+            "Call statefx.calibrate() again when it is idle.",
+            stacklevel=2,
+        )
+    return constants
+
+
+def constants_for(device: jax.Device) -> Constants:
+    path = _path(device)
     with _lock:
         if path not in _known:
-            constants = _read(path, header)
-            if constants is None:
-                constants = calibration.measure(device)
-                _log.info("measured %s: %s", header["device"], constants)
-                write_atomically(path, json.dumps(header | dataclasses.asdict(constants), indent=2), quiet=True)
-            key = f"statefx/constants/{device.platform}"
-            agreed = compat_lowering.first_published(key, json.dumps(dataclasses.asdict(constants)))
-            _known[path] = Constants(**json.loads(agreed))
+            _known[path] = _agreed(device, _read(device) or _measure_and_store(device))
         return _known[path]
 
 
-def _read(path: pathlib.Path, header: dict[str, Any]) -> Constants | None:
+def _measure_and_store(device: jax.Device) -> Constants:
+    constants, was_busy = _measure(device)
+    if not was_busy:
+        try:
+            _write(device, constants)
+        except OSError as error:
+            _log.info("could not write %s: %s", _path(device), error)
+    return constants
+
+
+def _measure(device: jax.Device) -> tuple[Constants, bool]:
+    """The constants, and whether the machine was busy. Then they are probably right, but must not last for good."""
+    was_busy = calibration.is_machine_busy()
+    constants = calibration.measure(device)
+    was_busy = was_busy or calibration.is_machine_busy()
+    _log.info("measured %s%s: %s", device_kind(device), " on a busy machine" if was_busy else "", constants)
+    return constants, was_busy
+
+
+def _agreed(device: jax.Device, constants: Constants) -> Constants:
+    """Processes that chose different lowerings would run different programs, and wait for each other for ever."""
+    own = json.dumps(dataclasses.asdict(constants))
+    return Constants(**json.loads(compat_lowering.first_published(f"statefx/constants/{device.platform}", own)))
+
+
+def _header(device: jax.Device) -> dict[str, int | str]:
+    return {"format": FORMAT, "device": device_kind(device), "jax": jax.__version__}
+
+
+def _path(device: jax.Device) -> pathlib.Path:
+    folder = os.environ.get("STATEFX_CACHE_DIR") or platformdirs.user_cache_dir("statefx")
+    return pathlib.Path(folder, re.sub(r"[^\w.]+", "-", f"{device_kind(device)}-jax{jax.__version__}.json"))
+
+
+def _write(device: jax.Device, constants: Constants) -> None:
+    write_atomically(_path(device), json.dumps(_header(device) | dataclasses.asdict(constants), indent=2))
+
+
+def _read(device: jax.Device) -> Constants | None:
+    """None if the file is missing, damaged, or for another device or version."""
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(_path(device).read_bytes())
         values = [float(stored[field.name]) for field in dataclasses.fields(Constants)]
-        if all(stored[key] == header[key] for key in header) and all(0 < v < math.inf for v in values):
-            return Constants(*values)
+        is_current = all(stored[key] == value for key, value in _header(device).items())
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        pass
-    return None
+        return None
+    return Constants(*values) if is_current and all(0 < value < math.inf for value in values) else None
 
 
-def write_atomically(path: pathlib.Path, text: str, *, quiet: bool = False) -> None:
+def write_atomically(path: pathlib.Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".statefx-") as folder:
-            draft = pathlib.Path(folder, path.name)
-            draft.write_text(text + "\n", encoding="utf-8")
-            os.replace(draft, path)
-    except OSError as error:
-        if not quiet:
-            raise
-        _log.info("could not write %s: %s", path, error)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".statefx-") as folder:
+        draft = pathlib.Path(folder, path.name)
+        draft.write_text(text + "\n", encoding="utf-8")
+        os.replace(draft, path)

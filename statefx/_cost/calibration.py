@@ -1,10 +1,15 @@
-"""Measures the constants of a device."""
+"""Measures the constants of a device.
+
+Other work on the machine can only make a probe slower. So the probes are short, take many turns, and each
+counts with its best time: even on a busy machine, some turn has the device to itself.
+"""
 
 import concurrent.futures
 import dataclasses
+import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +18,17 @@ from jax import lax
 
 from statefx._cost.work import Work
 
-_PROBE_SECONDS = 0.05
-_BUFFER_BYTES = 8 << 20
+_TURNS = 20
+_CALLS = 4  # In a turn. The first finds the caches cold.
 _TRIPS = 256
-_LANES = 4096
-_SIDE = 512
+_LEAST_LAUNCHES = 10  # A probe that takes less than this many empty calls would mostly time the launch.
+_SPIN_SECONDS = 0.04  # Several of the scheduler's time slices.
 
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
+    """What `auto` knows about a device."""
+
     branch_seconds: float  # To take one branch, or one trip of a loop, on a value from the device.
     lane_seconds: float  # To sort one lane by its branch, fetch it and put it back.
     bytes_per_second: float
@@ -31,34 +38,90 @@ class Constants:
         return work.effort / self.flops_per_second + work.bytes / self.bytes_per_second
 
 
-def measure(device: Any) -> Constants:
+class Probe(NamedTuple):
+    """A function that is timed on its own result, again and again."""
+
+    fun: Callable[[jax.Array], jax.Array]
+    argument: Callable[[int], np.ndarray]
+    sizes: Sequence[int]  # A CPU uses the first. The last needs 512 MiB at most.
+
+
+def _branches(x: jax.Array) -> jax.Array:
+    return lax.fori_loop(0, _TRIPS, lambda _, y: lax.cond(y[0] > 0, jnp.negative, jnp.cos, y), x)
+
+
+def _lanes(x: jax.Array) -> jax.Array:
+    order = jnp.argsort((x > 0).astype(jnp.int32))
+    return x.at[order].set(-x[order])
+
+
+def _ones(size: int) -> np.ndarray:
+    return np.ones(size, np.float32)
+
+
+_LAUNCH = Probe(jnp.negative, _ones, [1])
+# Large enough that the CPU backend does not fold the whole loop into one kernel.
+_BRANCH = Probe(_branches, _ones, [512])
+_LANE = Probe(_lanes, lambda size: np.sin(np.arange(size, dtype=np.float32)), [1 << 12, 1 << 17, 1 << 22])
+_STREAM = Probe(jnp.negative, _ones, [1 << 21, 1 << 24, 1 << 27])
+_PRODUCT = Probe(lambda x: x @ x, lambda side: np.eye(side, dtype=np.float32), [512, 2048, 4096, 8192])
+
+
+class Timer:
+    """One probe at one size, with its best time so far."""
+
+    def __init__(self, probe: Probe, size: int, device: jax.Device) -> None:
+        self.size = size
+        self.seconds = math.inf
+        self._value = jax.device_put(probe.argument(size), device)
+        self._compiled = jax.jit(probe.fun, donate_argnums=0).lower(self._value).compile()
+        self.take_turn()
+
+    def take_turn(self) -> None:
+        for _ in range(_CALLS):
+            start = time.perf_counter()
+            self._value = self._compiled(self._value).block_until_ready()
+            self.seconds = min(self.seconds, time.perf_counter() - start)
+
+
+def measure(device: jax.Device) -> Constants:
     # A fresh thread has none of the caller's traces, meshes or plans.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(_measure, device).result()
 
 
-def _measure(device: Any) -> Constants:
-    def best(fun: Callable[[Any], Any], value: np.ndarray) -> float:
-        x = jax.device_put(value, device)
-        compiled = jax.jit(fun, donate_argnums=0).lower(x).compile()
-        times: list[float] = []
-        while len(times) < 2 or (sum(times) < _PROBE_SECONDS and len(times) < 30):
-            start = time.perf_counter()
-            x = compiled(x).block_until_ready()
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    def branches(x: jax.Array) -> jax.Array:
-        return lax.fori_loop(0, _TRIPS, lambda _, y: lax.cond(y[0] > 0, jnp.negative, jnp.cos, y), x)
-
-    def lanes(x: jax.Array) -> jax.Array:
-        order = jnp.argsort((x > 0).astype(jnp.int32))
-        return x.at[order].set(-x[order])
-
+def _measure(device: jax.Device) -> Constants:
     with jax.disable_jit(False), jax.transfer_guard("allow"):
-        # Large enough that the CPU backend does not fold the whole loop into one kernel.
-        branch = best(branches, np.ones(512, np.float32)) / _TRIPS
-        lane = best(lanes, np.sin(np.arange(_LANES, dtype=np.float32))) / _LANES
-        stream = best(jnp.negative, np.ones(_BUFFER_BYTES // 4, np.float32))
-        product = best(lambda x: x @ x, np.eye(_SIDE, dtype=np.float32))
-    return Constants(branch, lane, 2 * _BUFFER_BYTES / stream, 2 * _SIDE**3 / product)
+        # A CPU has no launch to hide, and larger probes would seldom get a turn without interruption.
+        least_seconds = 0.0 if device.platform == "cpu" else _LEAST_LAUNCHES * Timer(_LAUNCH, 1, device).seconds
+        timers = [_large_enough(probe, least_seconds, device) for probe in (_BRANCH, _LANE, _STREAM, _PRODUCT)]
+        for _ in range(_TURNS):
+            for timer in timers:
+                timer.take_turn()
+    branch, lane, stream, product = timers
+    return Constants(
+        branch_seconds=branch.seconds / _TRIPS,
+        lane_seconds=lane.seconds / lane.size,
+        bytes_per_second=8 * stream.size / stream.seconds,  # Each float32 is read and written.
+        flops_per_second=2 * product.size**3 / product.seconds,
+    )
+
+
+def _large_enough(probe: Probe, least_seconds: float, device: jax.Device) -> Timer:
+    timer = Timer(probe, probe.sizes[0], device)
+    for size in probe.sizes[1:]:
+        if timer.seconds >= least_seconds:
+            break
+        try:
+            timer = Timer(probe, size, device)
+        except (jax.errors.JaxRuntimeError, ValueError):  # The model has taken the memory.
+            break
+    return timer
+
+
+def is_machine_busy() -> bool:
+    """Whether a thread that wants a core has to share one."""
+    wall, cpu = time.perf_counter(), time.thread_time()
+    while time.perf_counter() - wall < _SPIN_SECONDS:
+        pass
+    return time.thread_time() - cpu < 0.75 * (time.perf_counter() - wall)

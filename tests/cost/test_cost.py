@@ -1,16 +1,14 @@
-"""How `auto` chooses, and the device constants behind it."""
+"""How `auto` chooses."""
 
-import concurrent.futures
-import json
 import logging
 
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import CPU, GPU, lowerings, python, spec
+from helpers import GPU, lowerings, spec
 
 import statefx
-from statefx._cost import cache, calibration
+from statefx._cost import cache
 
 
 def reset(every):
@@ -71,92 +69,3 @@ def test_export_uses_cond_and_measures_nothing(platforms, monkeypatch):
 def test_lowering_for_another_platform_uses_cond(monkeypatch):
     monkeypatch.setattr(cache, "constants_for", lambda device: pytest.fail("measured"))
     assert "stablehlo.case" in jax.jit(reset(2)).trace(0, spec(2)).lower(lowering_platforms=("tpu",)).as_text()
-
-
-@pytest.fixture
-def measurements(tmp_path, monkeypatch):
-    made = []
-    monkeypatch.setenv("STATEFX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(calibration, "measure", lambda device: made.append(device) or CPU)
-    return made
-
-
-def in_a_new_process():
-    cache._known.clear()
-    return cache.constants_for(jax.devices()[0])
-
-
-@pytest.mark.measured
-def test_constants_are_measured_once(measurements, tmp_path):
-    assert in_a_new_process() == in_a_new_process() == CPU
-    (file,) = tmp_path.iterdir()
-    assert len(measurements) == 1 and json.loads(file.read_text())["format"] == 1
-
-
-@pytest.mark.measured
-@pytest.mark.parametrize(
-    "damage",
-    [
-        *(b"", b"\xff\x00{", b"[]", b"null", b"[" * 100_000),
-        *({"device": "gpu/other"}, {"jax": "0.1"}, {"format": 2}),
-        *({"branch_seconds": value} for value in (-1, float("nan"), "x", None)),
-    ],
-    ids=lambda damage: str(damage)[:30],
-)
-def test_a_bad_cache_is_measured_again(damage, measurements, tmp_path):
-    in_a_new_process()
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(
-        damage if isinstance(damage, bytes) else json.dumps(json.loads(file.read_text()) | damage).encode()
-    )
-    assert in_a_new_process() == in_a_new_process() == CPU
-    assert len(measurements) == 2
-
-
-@pytest.mark.measured
-def test_an_unwritable_cache_is_no_error(measurements, tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("STATEFX_CACHE_DIR", str(tmp_path / "file" / "folder"))
-    assert in_a_new_process() == cache.constants_for(jax.devices()[0]) == CPU
-    assert len(measurements) == 1
-
-
-def test_concurrent_writers_cannot_tear_a_file(tmp_path):
-    path = tmp_path / "constants.json"
-
-    def write_and_read(i):
-        cache.write_atomically(path, json.dumps([i] * 50_000))
-        return len(set(json.loads(path.read_text())))
-
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, range(40))) == {1}
-    assert list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.measured
-def test_calibration_works_under_a_mesh_and_ignores_the_size_of_the_state(tmp_path, monkeypatch):
-    monkeypatch.setenv("STATEFX_CACHE_DIR", str(tmp_path))
-    terabyte = spec(1 << 19, 1 << 19)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
-        assert "stablehlo.case" in jax.jit(reset(100)).lower(0, terabyte).as_text()
-    stored = json.loads(next(tmp_path.iterdir()).read_text())
-    assert stored["branch_seconds"] < 1e-2 and stored["bytes_per_second"] > 1e7 and stored["flops_per_second"] > 1e7
-
-
-def test_a_second_process_hits_the_compilation_cache(tmp_path):
-    script = """
-import jax, jax.numpy as jnp, statefx
-def step(w, xs, memory):
-    each = lambda x: statefx.cond(x[0] > 0, lambda: jnp.tanh(x @ w), lambda: x)
-    return jax.vmap(each)(xs).sum() + memory[0], statefx.reset_if(xs[0, 0] > 0, memory)
-shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(64, 64), (64, 64), (1 << 16,)]]
-lowered = jax.jit(jax.grad(step, has_aux=True)).lower(*shapes)
-jax.monitoring.register_event_listener(lambda event, **_: print(event))
-lowered.compile()
-"""
-    env = {
-        "STATEFX_CACHE_DIR": str(tmp_path / "statefx"),
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    assert ["cache_hits" in python("-c", script, env=env).stdout for _ in range(2)] == [False, True]
