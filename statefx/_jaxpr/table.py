@@ -38,6 +38,7 @@ class Kind(enum.Enum):
     DOT = enum.auto()
     CONVOLUTION = enum.auto()
     RANDOM = enum.auto()  # Makes bits from a key.
+    STATEFUL_RANDOM = enum.auto()  # Makes other numbers each time it runs.
     BARRIER = enum.auto()  # Each result is the operand in its place.
     RETYPE = enum.auto()  # statefx's cast between the types of a `shard_map`.
     VARY = enum.auto()
@@ -171,7 +172,8 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.RANDOM, effort=32), "random_bits random_fold_in random_seed random_split"),
     (Row(Kind.RANDOM, hazard=_ITERATES, effort=512), "random_gamma random_poisson"),
     (Row(Kind.POINTWISE, effort=32), "philox2x32 philox4x32 threefry2x32 threefry4x32"),
-    (Row(Kind.OTHER, repeatable=False, effort=16), "rng_bit_generator rng_uniform"),
+    (Row(Kind.OTHER, repeatable=False, effort=16), "rng_bit_generator"),
+    (Row(Kind.STATEFUL_RANDOM, repeatable=False, effort=16), "rng_uniform"),
     # Between devices, or between the lanes of a named vmap.
     (Row(Kind.VARY, effort=0), "pvary"),
     (Row(Kind.SUM_DEVICES), "psum_invariant"),

@@ -78,18 +78,23 @@ def bind(
     return results[: len(init)]
 
 
-def iterate(like: Loop, role: str, going: Any, trip: Callable[..., Sequence[Any]], init: Sequence[Any]) -> list[Any]:
-    """A loop that is a part of `like`'s derivative. `trip(*carry)` gives the next flag and the next carry."""
+def iterate(
+    like: Loop, role: str, test: Callable[..., Any], trip: Callable[..., tuple[Any, ...]], state: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """`while test(*state): state = trip(*state)`, as the part of `like`'s derivative that `role` names."""
+    going = test(*state)
+    leaves, treedef = jax.tree.flatten(state)
+    init = [arrays.vary(x, compat.varying(jax.typeof(going))) for x in leaves]
     avals = list(map(jax.typeof, init))
 
-    def typed(*carry: Any) -> list[Any]:
-        flag, *results = trip(*carry)
-        return [flag, *arrays.conform_all(results, avals)]
+    def flat(*carry: Any) -> list[Any]:
+        results = arrays.conform_all(jax.tree.leaves(trip(*treedef.unflatten(carry))), avals)
+        return [test(*treedef.unflatten(results)), *results]
 
-    body, consts = compat.trace_open(typed, avals, "a loop's body")
-    call, changed = _without_unchanged(_Call(body, going, consts, list(init)))
+    body, consts = compat.trace_open(flat, avals, "a loop's body")
+    call, changed = _without_unchanged(_Call(body, going, consts, init))
     loop = like.replace(body=call.body, lanes=(), role=like.role_after(role))
-    return arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init)
+    return treedef.unflatten(arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init))
 
 
 def _retraced(fun: Callable[..., Sequence[Any]], going: Any, consts: list[Any], init: list[Any]) -> _Call:

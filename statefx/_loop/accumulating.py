@@ -1,0 +1,60 @@
+"""Adds a trip's gradients to running totals, touching only the rows that the trip read.
+
+The gradient of `xs[i]` is an array of zeros with one row set. Adding that to a total on every trip would
+make the backward pass quadratic in the length of `xs`. So
+
+    g = dynamic_update_slice(zeros, row, i); total + g
+
+is computed as `dynamic_update_slice(total, dynamic_slice(total, i) + row, i)`, and a scatter likewise.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+from jax.extend.core import Literal
+
+from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
+from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
+
+
+def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
+    """The outputs of the jaxpr, with the first ones added to `totals`."""
+    jaxpr = compat.trace(lambda *xs: interpreter.run(jaxpr, xs, _inline), jaxpr.in_avals)
+    producers = jaxprs.producers(jaxpr)
+    # Run once for all variables. Dead code elimination then drops the dense arrays that nothing reads.
+    variables = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.constvars, *producers]
+    values = dict(zip(variables, jaxprs.run(_returning(jaxpr, variables), *args)))
+    zeros = set(arrays.pick(variables, analysis.zero_outputs(_returning(jaxpr, variables))))
+
+    def read(atom: Atom) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    def add(total: Any, atom: Atom) -> Any:
+        eqn = None if isinstance(atom, Literal) else producers.get(atom)
+        if eqn is None:
+            return total + read(atom)
+        first, kind = jaxprs.variables(eqn.invars[:1]), table.kind(eqn)
+        if kind is Kind.ADD and all(compat.aval_of(x).shape == total.shape != () for x in eqn.invars):
+            return add(add(total, eqn.invars[0]), eqn.invars[1])
+        if first and first[0] in zeros and kind is Kind.SCATTER_ADD:
+            return interpreter.bind(eqn, [total, *map(read, eqn.invars[1:])])[0]
+        if first and first[0] in zeros and kind is Kind.UPDATE_SLICE:
+            rows, *start = map(read, eqn.invars[1:])
+            before = lax.dynamic_slice(total, start, rows.shape, allow_negative_indices=False)
+            return interpreter.bind(eqn, [total, before + rows, *start])[0]
+        return total + read(atom)
+
+    outs = jaxpr.jaxpr.outvars
+    return [*map(add, totals, outs), *map(read, outs[len(totals) :])]
+
+
+def _inline(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+    if table.kind(eqn) is not Kind.CALL or not interpreter.can_open(eqn):
+        return None
+    return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, _inline))
+
+
+def _returning(jaxpr: Jaxpr, outvars: list[Any]) -> Jaxpr:
+    return compat.with_body(jaxpr, outvars=outvars, debug_info=jaxpr.jaxpr.debug_info.with_unknown_names())
