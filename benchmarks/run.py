@@ -25,6 +25,7 @@ GROUPS = [
     "lanes",
     "whole_step",
     "optimizers",
+    "guarded_updates",
     "tracing",
 ]
 OPTIONAL = ["growth", "craftax_reset"]  # They take minutes, or need another package.

@@ -1,0 +1,138 @@
+"""Gradient accumulation that runs the inner optimizer once a window."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from statefx._state import arguments, resettable
+from statefx.optax import _guarding, _inner
+
+_SCHEDULED_RATE = 0.25  # A guess at the share of steps that end a window, when a function gives its length.
+
+ShouldSkip = Callable[..., tuple[jax.Array, Any]]
+
+
+class Accumulating(optax.GradientTransformationExtraArgs):
+    """An optimizer with the other members of `optax.MultiSteps`."""
+
+    inner_opt: optax.GradientTransformationExtraArgs
+
+    def has_updated(self, state: optax.MultiStepsState) -> jax.Array:
+        """Whether the last step ended a window."""
+        return jnp.logical_and(state.mini_step == 0, jnp.greater(state.gradient_step, 0))
+
+    def gradient_transformation(self) -> optax.GradientTransformation:
+        """The same `init` and `update`, as a plain pair."""
+        return optax.GradientTransformation(self.init, self.update)
+
+
+def multi_steps(
+    inner: optax.GradientTransformation | None = None,
+    every_k_schedule: int | Callable[[ArrayLike], ArrayLike] | None = None,
+    use_grad_mean: bool = True,
+    should_skip_update_fn: ShouldSkip | None = None,
+    accumulator_dtype: DTypeLike = jnp.float32,
+    *,
+    opt: optax.GradientTransformation | None = None,
+    strategy: str = "auto",
+) -> Accumulating:
+    """The updates and the state of `optax.MultiSteps`, with `inner` run only on every k-th step.
+
+    >>> import jax.numpy as jnp, optax, statefx.optax
+    >>> optimizer = statefx.optax.multi_steps(optax.sgd(1.0), 2)
+    >>> state = optimizer.init(jnp.zeros(()))
+    >>> for gradient in 1.0, 3.0:
+    ...     update, state = optimizer.update(jnp.float32(gradient), state)
+    ...     print(update)
+    0.0
+    -2.0
+
+    The accumulator is replaced at the end of each window, so a NaN in it goes no further than `inner`.
+    Under `vmap`, each lane has its own window. Under `grad`, `inner` counts only on the steps that ran it.
+
+    Args:
+        inner: The optimizer that gets the accumulated gradient. Required.
+        every_k_schedule: The steps in a window, or a function of the number of windows so far. Required.
+        use_grad_mean: Whether `inner` gets the mean of the gradients, or their sum.
+        should_skip_update_fn: As for `optax.MultiSteps`: a step that it skips is not counted.
+        accumulator_dtype: The dtype in which the total is kept between steps.
+        opt: Another name for `inner`, the one that `optax.MultiSteps` uses.
+        strategy: As for `statefx.cond`.
+
+    Returns:
+        An optimizer whose state is an `optax.MultiStepsState`. Like `optax.MultiSteps`, it also has
+        `inner_opt`, `has_updated(state)` and `gradient_transformation()`.
+
+    Raises:
+        TypeError: If a required argument is missing, or complex gradients meet a real accumulator.
+        ValueError: If `every_k_schedule` is less than 1, or `should_skip_update_fn` gives no boolean scalar.
+    """
+    arguments.check_options(strategy, None)
+    given = [each for each in (inner, opt) if each is not None]
+    if len(given) != 1:
+        raise TypeError("multi_steps takes one optimizer: as its first argument, as inner= or as opt=.")
+    wrapped = _inner.checked(given[0], "multi_steps")
+    window_length, rate = _schedule(every_k_schedule)
+    original = optax.MultiSteps(given[0], window_length, use_grad_mean, should_skip_update_fn, accumulator_dtype)
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.MultiStepsState]:
+        length = window_length(state.gradient_step)
+        is_last = state.mini_step == length - 1
+        mini_step = (optax.safe_increment(state.mini_step) % length).astype(jnp.int32)
+        count = state.mini_step + 1 if use_grad_mean else None
+        total = jax.tree.map(lambda gradient, total: _added(total, gradient, count), updates, state.acc_grads)
+
+        skip_state = state.skip_state
+        if should_skip_update_fn is not None:
+            skipped, skip_state = should_skip_update_fn(updates, state.gradient_step, params)
+            _check_skipped(skipped)
+            is_last = is_last & jnp.logical_not(skipped)
+            mini_step = jnp.where(skipped, state.mini_step, mini_step)
+            total = optax.tree.where(skipped, optax.tree.cast_like(state.acc_grads, total), total)
+
+        def run_inner(total: optax.Updates, inner_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+            return wrapped.update(optax.tree.cast_like(total, updates), inner_state, params, **extra_args)
+
+        result = _guarding.update_when(
+            is_last, run_inner, total, state.inner_opt_state, strategy=strategy, rate=rate, name="multi_steps"
+        )
+        return result.updates, state._replace(
+            mini_step=mini_step,
+            gradient_step=jnp.where(is_last, optax.safe_increment(state.gradient_step), state.gradient_step),
+            inner_opt_state=result.state,
+            acc_grads=optax.tree.cast_like(result.unused, state.acc_grads),
+            skip_state=skip_state,
+        )
+
+    optimizer = Accumulating(original.init, update)
+    optimizer.inner_opt = original.inner_opt
+    return optimizer
+
+
+def _schedule(every_k_schedule: Any) -> tuple[Callable[[ArrayLike], Any], float]:
+    """The length of each window, and the share of steps that end one."""
+    if callable(every_k_schedule):
+        return every_k_schedule, _SCHEDULED_RATE
+    period = resettable.checked_period(every_k_schedule)
+    if period is None:
+        raise TypeError("every_k_schedule must be a whole number of steps or a function, but is None.")
+    return lambda _: period, 1 / period
+
+
+def _added(total: jax.Array, gradient: ArrayLike, count: jax.Array | None) -> jax.Array:
+    """The new sum, or the mean of `count` gradients. As in Optax, it is in the wider of the two dtypes."""
+    if jnp.iscomplexobj(gradient) and not jnp.iscomplexobj(total):
+        raise TypeError("Gradients are complex. Pass accumulator_dtype=jnp.complex64 to multi_steps.")
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.add(total, gradient if count is None else jnp.subtract(gradient, total) / count)
+
+
+def _check_skipped(skipped: ArrayLike) -> None:
+    if jnp.shape(skipped) or jnp.result_type(skipped) != jnp.bool_:
+        raise ValueError(f"should_skip_update_fn must return a boolean scalar first, not {jax.typeof(skipped)}.")

@@ -1,0 +1,188 @@
+"""An optimizer that sits out a step whose gradient is far larger than the recent ones."""
+
+import math
+import numbers
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from statefx._jaxpr import compat
+from statefx._state import arguments
+from statefx.optax import _guarding, _inner
+
+_FEWEST_NORMS = 8  # A deviation estimated from fewer would often make an ordinary step look like a spike.
+_LEAST_DEVIATION = 1e-5  # As a share of the mean, so that rounding is no spike among equal norms.
+_ACCEPTED_RATE = 0.99
+
+
+class SkipSpikesState(NamedTuple):
+    """The state of `skip_spikes`.
+
+    Attributes:
+        skipped: The steps skipped so far.
+        last_skipped: Whether the last step was skipped.
+        last_norm: The gradient norm of the last step.
+        norms: The norms that a step is judged by, newest first. A place not yet filled holds -1.
+        spikes: Likewise, the norms of the finite spikes since the last accepted step.
+        inner_state: The state of the wrapped optimizer.
+    """
+
+    skipped: jax.Array
+    last_skipped: jax.Array
+    last_norm: jax.Array
+    norms: jax.Array
+    spikes: jax.Array
+    inner_state: optax.OptState
+
+
+def skip_spikes(
+    inner: optax.GradientTransformation,
+    *,
+    window: int = 128,
+    sigmas: float = 6.0,
+    patience: int = 8,
+    axis_name: Hashable | None = None,
+    strategy: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """Skips a step whose gradient norm is not finite, or is far above the recent norms.
+
+    >>> import jax.numpy as jnp, optax, statefx.optax
+    >>> optimizer = statefx.optax.skip_spikes(optax.sgd(1.0), window=3)
+    >>> state = optimizer.init(jnp.zeros(()))
+    >>> for gradient in 1.0, 2.0, 3.0, 100.0, jnp.nan, 2.0:
+    ...     update, state = optimizer.update(jnp.float32(gradient), state)
+    ...     print(update, state.skipped)
+    -1.0 0
+    -2.0 0
+    -3.0 0
+    0.0 1
+    0.0 2
+    -2.0 2
+
+    On a skipped step `inner` does not run: the updates are zeros and its state stays as it was. Until eight steps
+    are accepted (or `window`, if that is fewer), only a norm that is not finite is skipped.
+
+    The norm is over all devices, so they decide alike. Under `vmap`, each lane decides for itself, unless
+    `axis_name` names that axis. Under `grad`, the decision is a constant and a skipped step adds nothing.
+
+    Args:
+        inner: The optimizer to guard.
+        window: How many of the last accepted norms give the mean and the standard deviation.
+        sigmas: How many deviations above the mean a norm may be. With `math.inf`, any finite norm passes.
+        patience: After this many finite spikes in a row the shift counts as lasting: their norms replace
+            the window, and training goes on.
+        axis_name: The axis, or a tuple of axes, over which to add up the norm under `pmap`, `vmap` or
+            `shard_map(check_vma=False)`. It is not needed under `jit` or an ordinary `shard_map`.
+        strategy: As for `statefx.cond`.
+
+    Returns:
+        An optimizer whose state is a `SkipSpikesState`.
+
+    Raises:
+        TypeError: If `inner` is not an optimizer, or a setting is not a number of the right kind.
+        ValueError: If `window` is less than 2, `patience` is less than 1, or `sigmas` is not above 0.
+    """
+    arguments.check_options(strategy, None)
+    wrapped = _inner.checked(inner, "skip_spikes")
+    _check_count("window", window, least=2)
+    _check_count("patience", patience, least=1)
+    _check_sigmas(sigmas)
+
+    def init(params: optax.Params) -> SkipSpikesState:
+        return SkipSpikesState(
+            skipped=jnp.zeros((), jnp.int32),
+            last_skipped=jnp.zeros((), bool),
+            last_norm=jnp.zeros((), jnp.float32),
+            norms=_unfilled(window),
+            spikes=_unfilled(patience),
+            inner_state=wrapped.init(params),
+        )
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, SkipSpikesState]:
+        judged = _judge(state, _global_norm(updates, axis_name), float(sigmas))
+
+        result = _guarding.update_when(
+            ~judged.last_skipped,
+            lambda gradients, inner_state: wrapped.update(gradients, inner_state, params, **extra_args),
+            # A value of its own to overwrite: the caller's gradients may be an argument, or be read later.
+            _guarding.zeros_if(judged.last_skipped, updates),
+            state.inner_state,
+            strategy=strategy,
+            rate=_ACCEPTED_RATE,
+            name="skip_spikes",
+        )
+        return result.updates, judged._replace(inner_state=result.state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _global_norm(gradients: optax.Updates, axis_name: Hashable | None) -> jax.Array:
+    """In float32, where half-precision squares neither overflow nor stop adding up."""
+    total = jnp.zeros((), jnp.float32)
+    for leaf in jax.tree.leaves(lax.stop_gradient(gradients)):
+        squares = jnp.sum(jnp.square(jnp.abs(leaf).astype(jnp.float32)))
+        # Inside `shard_map`, a leaf's type tells over which axes the devices hold different parts of it.
+        split_over = compat.varying(jax.typeof(squares))
+        total += lax.psum(squares, tuple(sorted(split_over, key=str)))
+    return jnp.sqrt(total if axis_name is None else lax.psum(total, axis_name))
+
+
+def _judge(state: SkipSpikesState, norm: jax.Array, sigmas: float) -> SkipSpikesState:
+    """Decides on a step with this norm, and notes it. The inner state is left as it is."""
+    is_finite = jnp.isfinite(norm)
+    is_spike = is_finite & (norm > _limit(state.norms, sigmas))
+    is_accepted = is_finite & ~is_spike
+
+    norms = jnp.where(is_accepted, _pushed(state.norms, norm), state.norms)
+    spikes = jnp.where(is_spike, _pushed(state.spikes, norm), state.spikes)
+    has_shifted = spikes[-1] >= 0
+    spikes_as_window = jnp.concatenate([spikes, _unfilled(len(norms))])[: len(norms)]
+    return state._replace(
+        skipped=jnp.where(is_accepted, state.skipped, optax.safe_increment(state.skipped)),
+        last_skipped=~is_accepted,
+        last_norm=norm,
+        norms=jnp.where(has_shifted, spikes_as_window, norms),
+        spikes=jnp.where(is_accepted | has_shifted, _unfilled(len(spikes)), spikes),
+    )
+
+
+def _limit(norms: jax.Array, sigmas: float) -> jax.Array:
+    """The largest norm to accept: infinity while too few are known."""
+    is_filled = norms >= 0
+    count = jnp.sum(is_filled, dtype=jnp.float32)
+    mean = jnp.sum(norms, where=is_filled) / jnp.maximum(count, 1)
+    variance = jnp.sum(jnp.square(norms - mean), where=is_filled) / jnp.maximum(count, 1)
+    deviation = jnp.maximum(jnp.sqrt(variance), _LEAST_DEVIATION * mean)
+    can_judge = (count >= min(len(norms), _FEWEST_NORMS)) & math.isfinite(sigmas)
+    return jnp.where(can_judge, mean + sigmas * deviation, jnp.inf)
+
+
+def _unfilled(length: int) -> jax.Array:
+    """Not NaN, which would stop a run under `jax.debug_nans` and trip checks on a checkpoint."""
+    return jnp.full(length, -1, jnp.float32)
+
+
+def _pushed(norms: jax.Array, norm: jax.Array) -> jax.Array:
+    return jnp.concatenate([norm[None], norms[:-1]])
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    message = f"{name} must be a whole number of steps, {least} or more, but is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if int(value) < least:
+        raise ValueError(message)
+
+
+def _check_sigmas(sigmas: object) -> None:
+    message = f"sigmas must be a number above 0, but is {sigmas!r}."
+    if isinstance(sigmas, bool) or not isinstance(sigmas, numbers.Real):
+        raise TypeError(message)
+    if not float(sigmas) > 0:
+        raise ValueError(message)
