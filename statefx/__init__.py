@@ -11,6 +11,7 @@ from statefx._explain.vmap_report import VmapReport, explain_vmap
 from statefx._state.conditionals import cond, switch, when
 from statefx._state.loops import while_loop
 from statefx._state.resets import periodic_reset, reset_if
+from statefx._state.scans import scan
 from statefx._tune.plan import Plan
 from statefx._tune.tuning import tune
 
@@ -28,6 +29,7 @@ __all__ = [
     "hoist_constants",
     "periodic_reset",
     "reset_if",
+    "scan",
     "switch",
     "tune",
     "when",

@@ -1,7 +1,6 @@
 """Makes a traced body into a loop that carries only what the body changes."""
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from statefx._cost.steering import CallSite, steering
+from statefx._cost.steering import CallSite, digest, steering
 from statefx._jaxpr import analysis, arrays, compat, compat_loops, devices, jaxprs, source
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop.loop import Loop, positions
@@ -66,7 +65,7 @@ def bind(
     call, changed = _without_unchanged(call)
     call = _on_devices(call)
     site = CallSite(
-        options.name, options.strategy, (0.5, 0.5), source.caller(), _digest(call.body), steering.value.plan
+        options.name, options.strategy, (0.5, 0.5), source.caller(), digest("loop", [call.body]), steering.value.plan
     )
     site = dataclasses.replace(site, writes=tuple(label for label, flag in zip(labels, changed) if flag))
     loop = Loop(call.body, site, options.slots, options.max_steps)
@@ -156,9 +155,3 @@ def _on_devices(call: _Call) -> _Call:
     consts, init = ([arrays.vary(x, axes) for x in group] for group in (call.consts, call.init))
     call = _retraced(varying, arrays.vary(call.going, axes), consts, init)
     return call._replace(body=devices.keep_local(call.body, axes))
-
-
-def _digest(body: Jaxpr) -> str:
-    """Stands for a loop's structure, wherever in the source it is."""
-    parts = [(eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]) for eqn in jaxprs.walk(body)]
-    return "loop-" + hashlib.sha256(repr(parts).encode()).hexdigest()[:6]

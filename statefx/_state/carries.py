@@ -1,5 +1,6 @@
 """Traces the body of a loop, and finds the types that its carry keeps from trip to trip."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from statefx._state.tracing import Flat
 
 
 class Body(NamedTuple):
-    """`jaxpr(*consts, *carry)` gives one more output than the carry, before it."""
+    """A jaxpr that takes `consts` and then the carry, and whose last outputs are the next carry."""
 
     jaxpr: Jaxpr
     consts: list[Any]
@@ -39,8 +40,8 @@ class Carry:
             )
         return [self._array(x, label, f"what {self.function} returns") for x, label in zip(leaves, self.labels)]
 
-    def trace(self, step: Callable[[Any], Any], then: Callable[[Any], Sequence[Any]]) -> Body:
-        """Traces `new = step(carry)`, and `then(new)`, which gives the first outputs.
+    def trace(self, step: Callable[..., Any], then: Callable[[Any], Sequence[Any]], extra: Sequence[Aval] = ()) -> Body:
+        """Traces `new = step(carry, *extra)`, and `then(new)`, which gives the first outputs.
 
         As in `lax.while_loop`, a Python number in the first value takes the dtype that the body gives it.
         That can change what the body makes of other leaves, so it is traced until the types hold.
@@ -48,18 +49,19 @@ class Carry:
         init = self.leaves
         while True:
             avals = list(map(jax.typeof, init))
-            wider: list[Aval] = []
-
-            def trip(*leaves: Any, avals: list[Aval] = avals, wider: list[Aval] = wider) -> list[Any]:
-                results = self.flatten(step(self.treedef.unflatten(leaves)))
-                wider.extend(map(self._joined, avals, results, self.labels))
-                results = arrays.conform_all(results, wider)
-                return [*then(self.treedef.unflatten(results)), *results]
-
-            jaxpr, consts = compat.trace_open(trip, avals, self.function)
-            init = arrays.conform_all(init, wider)
+            jaxpr, consts = compat.trace_open(
+                functools.partial(self._trip, step, then), [*avals, *extra], self.function
+            )
+            init = arrays.conform_all(init, jaxpr.out_avals[len(jaxpr.out_avals) - len(init) :])
             if list(map(jax.typeof, init)) == avals:
                 return Body(jaxpr, consts, init)
+
+    def _trip(self, step: Callable[..., Any], then: Callable[[Any], Sequence[Any]], *args: Any) -> list[Any]:
+        leaves, extra = args[: len(self.leaves)], args[len(self.leaves) :]
+        results = self.flatten(step(self.treedef.unflatten(leaves), *extra))
+        joined = map(self._joined, map(jax.typeof, leaves), results, self.labels)
+        results = arrays.conform_all(results, list(joined))
+        return [*then(self.treedef.unflatten(results)), *results]
 
     def _array(self, x: Any, label: str, where: str) -> Any:
         if isinstance(x, jax.Ref):

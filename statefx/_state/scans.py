@@ -1,0 +1,128 @@
+"""`scan`, with a bound on the memory of its gradient."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from statefx import _loop
+from statefx._jaxpr import arrays, compat, jaxprs
+from statefx._state import loops
+from statefx._state.carries import Carry
+from statefx._state.purity import Pure
+from statefx._state.tracing import Flat
+
+T = TypeVar("T")
+
+
+def scan(
+    f: Callable[[T, Any], tuple[T, Any]],
+    init: T,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    checkpoints: int | None = None,
+) -> tuple[T, Any]:
+    """`lax.scan`, whose gradient can keep a fixed number of carries and recompute the rest.
+
+    >>> import jax, jax.numpy as jnp, statefx
+    >>> def balance(rate):
+    ...     step = lambda total, deposit: (total * rate + deposit, total)
+    ...     return statefx.scan(step, 0.0, jnp.ones(100), checkpoints=8)[0]
+    >>> float(jax.grad(balance)(1.0))
+    4950.0
+
+    Under `grad`, `lax.scan` keeps the intermediate values of every step. With `checkpoints`, this keeps
+    that many carries and the intermediate values of one step. About `sqrt(2 * length)` checkpoints cost one
+    more forward pass, and fewer cost a few more. Effects in `f` fire once for each step. Under `vmap`, all
+    lanes take each step together, as in `lax.scan`.
+
+    Args:
+        f: `f(carry, x)` returns the next carry, of the same types, and an output for this step.
+        init: The first carry, a pytree of arrays and numbers.
+        xs: A pytree of arrays to take one row of at each step, or None.
+        length: The number of steps. Needed only if `xs` has no arrays.
+        reverse: Whether to go from the last row to the first.
+        unroll: As in `lax.scan`. It has no effect with `checkpoints`.
+        checkpoints: How many carries the gradient keeps. None makes this `lax.scan` itself.
+
+    Returns:
+        The last carry, and the outputs of all steps, stacked.
+
+    Raises:
+        TypeError: If `f` does not return a pair, or changes the structure or a type of the carry.
+        ValueError: If `checkpoints` is not a positive integer, or the lengths disagree.
+    """
+    slots = loops.options(None, checkpoints, "auto", None).checkpoints
+    if slots is None or (steps := _length(xs, length)) == 0:
+        return lax.scan(f, init, xs, length, reverse, unroll)
+    if isinstance(steps, int):
+        slots = min(slots, steps)
+    with Pure().branch():
+        return _as_loop(f, init, xs, steps, reverse, _loop.Options(checkpoints=slots))
+
+
+def _as_loop(
+    f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool, options: _loop.Options
+) -> tuple[T, Any]:
+    """A loop that carries a counter and the stacked outputs, and has `xs` among its constants."""
+    inputs, x_tree = jax.tree.flatten(jax.tree.map(jnp.asarray, xs))
+    output = Flat([], None)
+
+    def step(carry: T, *x: Any) -> T:
+        nonlocal output
+        result = f(carry, x_tree.unflatten(x))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"f must return a pair, the next carry and an output, but returns {jax.tree.structure(result)}. "
+                "With no output, return `carry, None`."
+            )
+        output = Flat(*jax.tree.flatten(result[1]))
+        return result[0]
+
+    carry = Carry(init, None, "f")
+    row_avals = [core.mapped_aval(steps, 0, jax.typeof(rows)) for rows in inputs]
+    body = carry.trace(step, lambda _: output.leaves, row_avals)
+    count = len(output.leaves)
+    stacks = [arrays.zeros(arrays.with_lanes(aval, steps)) for aval in body.jaxpr.out_avals[:count]]
+
+    def trip(done: jax.Array, *state: Any) -> list[Any]:
+        at = steps - 1 - done if reverse else done
+        x = [lax.dynamic_index_in_dim(rows, at, keepdims=False, allow_negative_indices=False) for rows in inputs]
+        results = jaxprs.run(body.jaxpr, *body.consts, *state[count:], *x)
+        written = [
+            lax.dynamic_update_index_in_dim(stack, y, at, 0, allow_negative_indices=False)
+            for stack, y in zip(state[:count], results)
+        ]
+        return [done + 1 < steps, done + 1, *written, *results[count:]]
+
+    start = [jnp.int32(0), *stacks, *body.init]
+    jaxpr, consts = compat.trace_open(trip, list(map(jax.typeof, start)), "f")
+    _, *results = _loop.bind(jaxpr, jnp.asarray(steps) > 0, consts, start, options)
+    return carry.treedef.unflatten(results[count:]), output.treedef.unflatten(results[:count])
+
+
+def _length(xs: Any, length: int | None) -> int:
+    flat = Flat(*jax.tree.flatten(xs))
+    lengths = {} if length is None else {"length": length}
+    for label, x in zip(flat.labels("xs"), flat.leaves):
+        if not getattr(x, "shape", ()):
+            raise ValueError(f"{label} has no axis to scan over. Close over a value that is the same at each step.")
+        lengths[label] = x.shape[0]
+    if not lengths:
+        raise ValueError("scan has no arrays in xs and no length. Give it one of them.")
+    first, *others = lengths.values()
+    if any(other != first for other in others):
+        raise ValueError(f"The numbers of steps disagree: {lengths}. Give all of xs the same leading axis.")
+    if isinstance(first, jax.core.Tracer):
+        raise TypeError("length is traced, but must be known before tracing. Use statefx.while_loop.")
+    if jax.export.is_symbolic_dim(first):
+        return first
+    if first < 0:
+        raise ValueError(f"length cannot be negative, but is {first}.")
+    return int(first)
