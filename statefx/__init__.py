@@ -8,6 +8,7 @@ from statefx._explain.constants import constant, hoist_constants
 from statefx._explain.explaining import explain
 from statefx._explain.report import Report
 from statefx._explain.vmap_report import VmapReport, explain_vmap
+from statefx._rewrite.wrapping import rewrite
 from statefx._state.conditionals import cond, switch, when
 from statefx._state.loops import while_loop
 from statefx._state.resets import periodic_reset, reset_if
@@ -29,6 +30,7 @@ __all__ = [
     "hoist_constants",
     "periodic_reset",
     "reset_if",
+    "rewrite",
     "scan",
     "switch",
     "tune",

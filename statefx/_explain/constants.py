@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._jaxpr import interpreter, jaxprs
+from statefx._jaxpr import interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -76,7 +76,7 @@ def _types(avals: Any) -> list[str]:
 
 def _can_hoist_from(eqn: Eqn) -> bool:
     # A custom derivative rule would go on using the old constants, so its function keeps them too.
-    return interpreter.can_open(eqn) and "symbolic_zeros" not in eqn.params
+    return interpreter.can_open(eqn) and table.kind(eqn) not in table.CUSTOM_RULES
 
 
 def _collect(jaxpr: Jaxpr) -> dict[int, Any]:

@@ -137,10 +137,10 @@ def is_repeatable(eqn: Eqn) -> bool:
     if any(map(compat.is_observable, eqn.effects)):
         return False
     inside = (inner for child in jaxprs.children(eqn) for inner in jaxprs.distinct_eqns(child))
-    return all(table.of(each).repeatable and not _draws_by_batch(each) for each in (eqn, *inside))
+    return all(table.of(each).repeatable and not draws_by_batch(each) for each in (eqn, *inside))
 
 
-def _draws_by_batch(eqn: Eqn) -> bool:
+def draws_by_batch(eqn: Eqn) -> bool:
     """Under vmap, JAX's rbg keys draw for all lanes from the first lane's key. Only threefry is known not to."""
     if table.kind(eqn) is not Kind.RANDOM:
         return False

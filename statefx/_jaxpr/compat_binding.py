@@ -1,12 +1,13 @@
 """Binding an equation again, as `jax.core.eval_jaxpr` does."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax._src import core as private_core
 from jax._src import source_info_util
-from jax.extend import linear_util
+from jax._src.sharding_impls import UnspecifiedValue
+from jax.extend import core, linear_util
 
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
@@ -38,3 +39,39 @@ def bind_custom_call(eqn: Eqn, values: Sequence[Any], fun: Callable[..., list[An
 def like(original: Jaxpr, jaxpr: Jaxpr) -> Jaxpr:
     """A closed jaxpr in the form, open or closed, in which an equation held `original`."""
     return jaxpr if isinstance(original, type(jaxpr)) else jaxpr.jaxpr
+
+
+def assemble(invars: Sequence[Any], eqns: Sequence[Eqn], outvars: Sequence[Any], consts: Mapping[Any, Any]) -> Jaxpr:
+    """A jaxpr to interpret. It is not fit to be a primitive's parameter, since its effects are not worked out."""
+    info = core.DebugInfo("statefx", "rewrite", None, None)
+    return core.ClosedJaxpr(core.Jaxpr(list(consts), invars, outvars, eqns, debug_info=info), list(consts.values()))
+
+
+def place_in_call(eqn: Eqn, call: Eqn, own_line: bool) -> Any:
+    """The `source_info` for an equation that is taken out of the body of `call`."""
+    scope = call.source_info.name_stack.extend(f"jit({call.params['name']})") + eqn.source_info.name_stack
+    return (eqn if own_line else call).source_info.replace(name_stack=scope)
+
+
+def only_calls(eqn: Eqn) -> bool:
+    """Whether an equation is a `jit` that asks for no sharding, layout or compiler option."""
+    if eqn.primitive is not core.primitives.jit_p or eqn.params["compiler_options_kvs"]:
+        return False
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    layouts = *eqn.params["in_layouts"], *eqn.params["out_layouts"]
+    return all(isinstance(sharding, UnspecifiedValue) for sharding in shardings) and not any(layouts)
+
+
+def vmap_depth(eqn: Eqn) -> int:
+    """The number of `vmap`s that began between the jaxpr that holds an equation and the equation."""
+    return sum(
+        isinstance(entry, source_info_util.Transform) and entry.name == "vmap"
+        for entry in eqn.source_info.name_stack.stack
+    )
+
+
+def function_at(eqn: Eqn, line: str) -> str | None:
+    """The qualified name of the function at `line`, as "file:number", among the calls that led to an equation."""
+    traceback = eqn.source_info.traceback
+    frames: Sequence[Any] = traceback.frames if traceback is not None else ()
+    return next((frame.function_name for frame in frames if f"{frame.file_name}:{frame.line_num}" == line), None)

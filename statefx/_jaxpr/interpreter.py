@@ -21,8 +21,9 @@ import jax
 from jax import lax
 from jax.extend.core import Literal, Primitive
 
-from statefx._jaxpr import compat, compat_binding
+from statefx._jaxpr import compat, compat_binding, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
 
 Values = list[Any]  # Arrays, tracers, NumPy constants or Refs.
 Rule = Callable[[Eqn, Values], Sequence[Any] | None]
@@ -120,7 +121,7 @@ def _rebuild_of(eqn: Eqn) -> Rebuild | None:
     # The branches of `lax.platform_dependent` can each be lowered for one platform only.
     if eqn.params.get("branches_platforms") is not None:
         return None
-    return _REGISTERED.get(eqn.primitive) or _BY_KIND.get(eqn.primitive.name)
+    return _REGISTERED.get(eqn.primitive) or _BY_KIND.get(table.kind(eqn))
 
 
 def _only_body(eqn: Eqn) -> Jaxpr:
@@ -198,14 +199,13 @@ def _shard_map(eqn: Eqn, values: Values, opened: Opener) -> Values:
 
 
 _REGISTERED: dict[Primitive, Rebuild] = {}
-_BY_KIND: dict[str, Rebuild] = {
-    "jit": _call,
-    "closed_call": _call,
-    "remat2": _checkpoint,
-    "cond": _cond,
-    "scan": _scan,
-    "while": _while,
-    "custom_jvp_call": _custom_call,
-    "custom_vjp_call": _custom_call,
-    "shard_map": _shard_map,
+_BY_KIND: dict[Kind, Rebuild] = {
+    Kind.CALL: _call,
+    Kind.CHECKPOINT: _checkpoint,
+    Kind.COND: _cond,
+    Kind.SCAN: _scan,
+    Kind.WHILE: _while,
+    Kind.CUSTOM_JVP: _custom_call,
+    Kind.CUSTOM_VJP: _custom_call,
+    Kind.SHARD_MAP: _shard_map,
 }

@@ -1,5 +1,7 @@
 """The user's line behind a call or an equation."""
 
+import contextlib
+import contextvars
 import inspect
 import os
 import sys
@@ -8,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from statefx._jaxpr import compat
 
 _LIBRARIES = ("statefx", "jax", "haiku", "flax", "optax")
+
+_replayed_line: contextvars.ContextVar[str | None] = contextvars.ContextVar("line", default=None)
 
 
 def _folders() -> tuple[str, ...]:
@@ -30,9 +34,19 @@ def caller() -> str:
             yield frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
 
-    return _first_outside_libraries(stack()) or "unknown"
+    return _replayed_line.get() or _first_outside_libraries(stack()) or "unknown"
 
 
 def of(eqn: compat.Eqn, default: str = "unknown") -> str:
     """The frames of an equation end at the jaxpr that holds it, so one in a library's `jit` has no line."""
     return _first_outside_libraries(compat.frames(eqn)) or default
+
+
+@contextlib.contextmanager
+def called_from(eqn: compat.Eqn) -> Iterator[None]:
+    """Makes `caller` give an equation's line, if it has one, while the equation is built again."""
+    token = _replayed_line.set(of(eqn, default="") or _replayed_line.get())
+    try:
+        yield
+    finally:
+        _replayed_line.reset(token)

@@ -97,6 +97,11 @@ CONDITIONALS = frozenset({Kind.COND, Kind.BRANCH})
 LOOPS = frozenset({Kind.WHILE, Kind.LOOP})
 CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
+# Equinox ties the lanes of its loops together with these. They have no row; only `rewrite` looks for them.
+EQUINOX_ANY_LANE = "unvmap_any"
+EQUINOX_SAME_IN_ALL_LANES = "nonbatchable"
+EQUINOX_MASK_LANES = "select_if_vmap"
+
 _ITERATES = "an iteration that need not end on bad input"
 
 _ROWS: list[tuple[Row, str]] = [

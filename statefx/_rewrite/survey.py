@@ -1,0 +1,106 @@
+"""What may be skipped, and whether that would pay. Each jaxpr is read once, however many calls share it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+
+from statefx._cost import work
+from statefx._cost.work import Work
+from statefx._jaxpr import analysis, arrays, compat, compat_binding, jaxprs, table
+from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
+from statefx._jaxpr.table import Kind
+
+# The least work on one lane that can repay a conditional's compile time: about a product with a 32 x 32 matrix.
+# The device and the number of lanes are not known yet. Once they are, `auto` may still choose to select.
+_WORTH = 1 << 14
+_BYTE = 4  # Moving a byte takes as long as this many FLOPs of a product.
+
+
+def is_worth_skipping(total: Work) -> bool:
+    return effort(total) >= _WORTH
+
+
+def effort(total: Work) -> float:
+    return total.effort + _BYTE * total.bytes
+
+
+def has_effects(eqn: Eqn) -> bool:
+    """Whether an equation must run, and in its turn. With `jax_scan3`, a scan writes its Refs and declares nothing."""
+    return bool(eqn.effects) or not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars)
+
+
+class _Contents(NamedTuple):
+    """What an equation or a jaxpr holds, at any depth."""
+
+    selects: bool = False
+    unknown: bool = False
+    callbacks: bool = False
+    hazards: bool = False
+    draws_by_batch: bool = False
+
+
+class Survey:
+    def __init__(self) -> None:
+        self._contents: dict[Hashable, _Contents] = {}
+        self._costs: dict[Hashable, Work] = {}
+
+    def has_selects(self, jaxpr: Jaxpr) -> bool:
+        return self._in_jaxpr(jaxpr).selects
+
+    def should_inline(self, eqn: Eqn) -> bool:
+        """A call is opened if it may hide a select, or make one result for each side of one."""
+        return compat_binding.only_calls(eqn) and (len(eqn.outvars) > 1 or self._in_eqn(eqn).selects)
+
+    def can_skip(self, eqn: Eqn) -> bool:
+        """Whether the equation is known to compute its results from one lane's operands, and do nothing else."""
+        contents = self._in_eqn(eqn)
+        return not (has_effects(eqn) or contents.unknown or contents.callbacks or contents.draws_by_batch)
+
+    def lanes_can_part(self, eqn: Eqn) -> bool:
+        """Whether the lanes of a conditional or a loop can go their own ways, and give what they give together."""
+        # Lanes that part cannot meet in a collective, and statefx refuses them a Ref or a check in a branch.
+        shared = any(compat.is_ref_effect(effect) or compat.is_check_effect(effect) for effect in eqn.effects)
+        return not (shared or compat.named_axes(eqn.effects) or self._in_eqn(eqn).draws_by_batch)
+
+    def cond_gains(self, eqn: Eqn) -> bool:
+        """Whether a `lax.cond` loses anything under `vmap`, which copies its operands to each lane and runs it all."""
+        contents = self._in_eqn(eqn)
+        if contents.hazards or any(map(compat.is_observable, eqn.effects)):
+            return True
+        copied = sum(arrays.nbytes(aval_of(atom)) for atom in eqn.invars)
+        return is_worth_skipping(self.cost(eqn) + Work(bytes=copied))
+
+    def cost(self, eqn: Eqn) -> Work:
+        """The work of an equation whose results a select reads."""
+        if table.kind(eqn) is Kind.CALL:
+            total = _remembered(self._costs, jaxprs.children(eqn)[0].jaxpr, lambda: work.of_eqn(eqn))
+        else:
+            total = work.of_eqn(eqn)
+        # Filling or updating a large array is next to free, until a select has to read and write all of it.
+        sizes = (arrays.nbytes(aval_of(var)) for var in eqn.outvars)
+        return total + Work(bytes=sum(size for size in sizes if size >= work.IN_PLACE))
+
+    def _in_jaxpr(self, jaxpr: Jaxpr) -> _Contents:
+        return _remembered(self._contents, jaxpr.jaxpr, lambda: _union(list(map(self._in_eqn, jaxpr.eqns))))
+
+    def _in_eqn(self, eqn: Eqn) -> _Contents:
+        row = table.of(eqn)
+        own = _Contents(
+            selects=row.kind is Kind.SELECT,
+            unknown=row.kind is Kind.UNKNOWN,
+            callbacks=row.calls_out,
+            hazards=row.hazard is not None,
+            draws_by_batch=analysis.draws_by_batch(eqn),
+        )
+        return _union([own, *map(self._in_jaxpr, jaxprs.children(eqn))])
+
+
+def _union(parts: list[_Contents]) -> _Contents:
+    return _Contents(*map(any, zip(*parts)))
+
+
+def _remembered(memory: dict[Hashable, Any], key: Hashable, compute: Callable[[], Any]) -> Any:
+    if key not in memory:
+        memory[key] = compute()
+    return memory[key]

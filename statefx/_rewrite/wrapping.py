@@ -1,0 +1,145 @@
+"""`rewrite`: takes a function's arguments apart, traces it once for each kind of call, and runs it rewritten."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from statefx._jaxpr import arrays, compat
+from statefx._rewrite.rewriting import Rewriter
+from statefx._state.purity import Pure
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The name of the `jit` around a rewritten function, by which `explain` knows it.
+JIT_NAME = "statefx_rewrite"
+
+
+def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
+    """`fun`, with statefx's conditionals and loops in place of JAX's. It is for code that you cannot edit.
+
+    >>> import jax, jax.numpy as jnp, statefx
+    >>> def step(key, world, done):  # Someone else's, which makes a new world whether or not it is needed.
+    ...     return jnp.where(done, jax.random.normal(key, world.shape), world + 1)
+    >>> keys, done = jax.random.split(jax.random.key(0), 64), jnp.arange(64) == 3
+    >>> worlds = jax.vmap(statefx.rewrite(step))(keys, jnp.zeros((64, 1000)), done)
+    >>> bool(jnp.allclose(worlds, jax.vmap(step)(keys, jnp.zeros((64, 1000)), done), atol=1e-6))
+    True
+
+    `lax.cond`, `lax.switch` and `lax.while_loop` become statefx's, at any depth. The selects on one scalar
+    predicate (`jnp.where`, `lax.select`) become one conditional over the pure work that only one side needs.
+    A site that would gain nothing stays as it is, and so does whatever statefx does not understand.
+
+    Put it inside the `vmap`, where a lane then pays only for its own branches and trips. Outside, the
+    conditionals are already gone. Under `grad`, a rewritten loop works in reverse mode too, the untaken side of a
+    rewritten site adds nothing, and custom derivative rules are kept as they are.
+
+    As with `jax.jit`, `fun` must be pure, and is traced once for each kind of call. Arrays among its arguments are
+    traced. Every other leaf, a Python number too, reaches it as it is, and a new value traces it again.
+
+    Args:
+        fun: A function of any pytrees, by position or keyword, such as an environment's `step` or a model's `apply`.
+
+    Returns:
+        A function with the same arguments and, up to rounding, the same results.
+
+    Raises:
+        TypeError: If `fun` is not callable.
+        ValueError: On a call, if `fun` changes Haiku or linen state, or an object among its arguments.
+    """
+    if not callable(fun):
+        raise TypeError(
+            f"rewrite takes a function, but got {type(fun).__name__}. Pass the function and not its result: "
+            "statefx.rewrite(step)(state)."
+        )
+
+    def staged(arguments: _Split) -> _Split:
+        return _rewritten(fun, arguments)
+
+    staged.__name__ = JIT_NAME
+    jitted = jax.jit(staged)
+
+    # Not `fun.__dict__`: the `lower` and `trace` of a jitted function would lead past the rewriting.
+    @functools.wraps(fun, updated=())
+    def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
+        return jitted(_Split.of((args, kwargs))).joined()
+
+    return rewritten
+
+
+def _rewritten(fun: Callable[..., Any], arguments: "_Split") -> "_Split":
+    outputs: list[_Split] = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        args, kwargs = _Split(list(leaves), arguments.rest).joined()
+        before = dict(jax.tree.leaves_with_path((args, kwargs)))
+        with Pure().branch():
+            outputs.append(_Split.of(fun(*args, **kwargs)))
+        _refuse_lost_writes(before, (args, kwargs), outputs[0].arrays)
+        return outputs[0].arrays
+
+    jaxpr = compat.trace(flat, list(map(jax.typeof, arguments.arrays)))
+    return _Split(Rewriter().run(jaxpr, 0, *arguments.arrays), outputs[0].rest)
+
+
+def _refuse_lost_writes(before: dict[Any, Any], arguments: Any, returned: list[Any]) -> None:
+    """`fun` gets copies of its arguments, so a write to an object, such as an NNX module, would go unseen."""
+    kept = set(map(id, returned))
+    for path, leaf in jax.tree.leaves_with_path(arguments):
+        in_object = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
+        if in_object and _is_array(leaf) and leaf is not before.get(path) and id(leaf) not in kept:
+            name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            raise ValueError(
+                f"The function given to rewrite changes {name} in place, but must be pure. Return the new value; "
+                "for an NNX module, rewrite a function of the state from nnx.split."
+            )
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSUMm"  # JAX has no objects, text or dates.
+    return isinstance(leaf, jax.Array | jax.Ref | jax.core.Tracer)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rest:
+    """All of a pytree but its arrays. It is part of the key of `jit`'s cache."""
+
+    treedef: Any
+    is_array: tuple[bool, ...]
+    identities: tuple[object, ...]
+    others: list[Any] = dataclasses.field(compare=False)
+
+
+def _identity(leaf: Any) -> object:
+    if isinstance(leaf, float | complex | np.inexact):
+        return type(leaf), repr(leaf)  # 0.0 equals -0.0, and NaN does not equal itself.
+    try:
+        hash(leaf)
+    except TypeError:
+        return object()  # It may have changed since the last call, so it equals nothing.
+    return type(leaf), leaf  # 1 equals True.
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["rest"])
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """Any pytree, in a form that can go into and out of `jit`."""
+
+    arrays: list[Any]
+    rest: _Rest
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Split":
+        leaves, treedef = jax.tree.flatten(tree)
+        is_array = tuple(map(_is_array, leaves))
+        others = [leaf for leaf, flag in zip(leaves, is_array) if not flag]
+        return cls(arrays.pick(leaves, is_array), _Rest(treedef, is_array, tuple(map(_identity, others)), others))
+
+    def joined(self) -> Any:
+        own, others = iter(self.arrays), iter(self.rest.others)
+        return self.rest.treedef.unflatten(next(own if flag else others) for flag in self.rest.is_array)
