@@ -1,4 +1,4 @@
-"""What the three training examples share: the text, the flags, the memory's addresses, the loop."""
+"""Runs a training example: flags, batches of text, devices, checkpoints and plots. It holds no part of a model."""
 
 import argparse
 import contextlib
@@ -11,17 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import tqdm
 
 import statefx
-import statefx.optax
 
-VOCABULARY, WIDTH, HEADS, LAYERS = 256, 64, 4, 2
 BATCH, LENGTH = 16, 64
-CONTEXT = 4  # Bytes that address a row of the memory.
 
 
 class Trainer(NamedTuple):
@@ -31,6 +26,7 @@ class Trainer(NamedTuple):
     step: Callable[[Any, jax.Array], tuple[Any, jax.Array]]  # (state, tokens) -> state, loss
     logits: Callable[[Any, jax.Array], jax.Array]  # Leaves the memory and its schedule alone.
     calls: Callable[[Any], jax.Array]  # Calls since the memory was last cleared.
+    memory_shape: tuple[int, int]  # Arrays of this shape are split between devices.
 
 
 def positive(text: str) -> int:
@@ -46,7 +42,7 @@ def parse_flags(description: str | None, argv: list[str] | None = None) -> argpa
     add("--steps", type=positive, default=300, help="steps in all, those before a restart included (300)")
     add("--reset-every", type=positive, default=100, metavar="N", help="steps between clearings of the memory (100)")
     add("--memory-mib", type=positive, default=64, metavar="MIB", help="size of the memory (64)")
-    add("--strategy", choices=["auto", "cond", "select"], default="auto")
+    add("--strategy", choices=["auto", "cond", "select"], default="auto", help="how the memory is cleared (auto)")
     add("--accumulate", type=positive, default=1, metavar="K", help="steps for each update of the weights (1)")
     add("--devices", type=positive, default=1, metavar="N", help="split the batch and the memory; CPUs are emulated")
     add("--checkpoint", type=path, metavar="DIR", help="save here, and resume from what is here")
@@ -83,33 +79,6 @@ def batch(text: np.ndarray, step: int) -> np.ndarray:
     return text[starts + np.arange(LENGTH + 1)].astype(np.int32)
 
 
-def memory_shape(flags: argparse.Namespace) -> tuple[int, int]:
-    return (flags.memory_mib << 20) // (4 * WIDTH), WIDTH
-
-
-def addresses(tokens: jax.Array, rows: int) -> jax.Array:
-    """A hash of the last few bytes at each position."""
-    padded = jnp.pad(tokens, ((0, 0), (CONTEXT - 1, 0))).astype(jnp.uint32)
-    code = jnp.zeros(tokens.shape, jnp.uint32)
-    for i in range(CONTEXT):
-        code = (code + padded[:, i : i + tokens.shape[1]]) * jnp.uint32(2654435761)
-    return (code ^ code >> 15) % rows
-
-
-def remember(memory: jax.Array, at: jax.Array, outputs: jax.Array) -> jax.Array:
-    """Adds, under each context, the model's output at the next byte: a record of what followed it."""
-    return memory.at[at[:, :-1]].add(jax.lax.stop_gradient(outputs[:, 1:]))
-
-
-def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
-
-
-def optimizer(flags: argparse.Namespace) -> optax.GradientTransformation:
-    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3))
-    return inner if flags.accumulate == 1 else statefx.optax.multi_steps(inner, flags.accumulate)
-
-
 def make_mesh(count: int) -> jax.sharding.Mesh:
     if BATCH % count:
         fail(f"--devices must divide the batch size, {BATCH}")
@@ -129,7 +98,7 @@ def main(description: str | None, build: Callable[[argparse.Namespace], Trainer]
     trainer = build(flags)
 
     def placement(x: jax.Array) -> jax.NamedSharding:
-        return jax.NamedSharding(mesh, jax.P(None, "data") if x.shape == memory_shape(flags) else jax.P())
+        return jax.NamedSharding(mesh, jax.P(None, "data") if x.shape == trainer.memory_shape else jax.P())
 
     shardings, split = jax.tree.map(placement, trainer.state), jax.NamedSharding(mesh, jax.P("data"))
     state = jax.device_put(trainer.state, shardings)
@@ -207,7 +176,7 @@ def sample(trainer: Trainer, state: Any, text: np.ndarray, length: int = 160) ->
     tokens, rng = text[:LENGTH].tolist(), np.random.default_rng(0)
     for _ in range(length):
         logits = np.asarray(predict(state, np.int32([tokens[-LENGTH:]])))
-        tokens.append(int(np.argmax(logits / 0.7 + rng.gumbel(size=VOCABULARY))))
+        tokens.append(int(np.argmax(logits / 0.7 + rng.gumbel(size=len(logits)))))
     return bytes(tokens[LENGTH:]).decode("ascii", errors="backslashreplace")
 
 
