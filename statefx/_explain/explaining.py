@@ -9,7 +9,7 @@ import jax
 from statefx._cost import work
 from statefx._cost.choice import Choice, Target
 from statefx._cost.steering import Occurrence
-from statefx._explain import findings, report, staging
+from statefx._explain import findings, report, skippable, staging
 from statefx._jaxpr import arrays, compat
 from statefx._jaxpr.compat import Jaxpr
 from statefx._xla import copies as hlo
@@ -52,6 +52,7 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
         constants=findings.constants(staged.jaxpr),
         dense_gradients=[array for choice in staged.choices for array in _dense_gradients(*choice)],
         residuals=findings.residuals(staged.jaxpr),
+        skippable=skippable.ranked(staged.jaxpr),
         temp_bytes=None if memory is None else int(memory.temp_size_in_bytes),
     )
 

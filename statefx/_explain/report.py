@@ -47,6 +47,26 @@ class Select:
 
 
 @dataclasses.dataclass(frozen=True)
+class Skippable:
+    """A plain conditional, select or batched loop that computes what is then thrown away."""
+
+    source: str
+    kind: str  # "cond", "select" or "while".
+    lanes: int | None
+    flops: float  # The most that could be skipped; for a loop, in each trip.
+    rewrite_is_outside_vmap: bool
+    remedy: str
+
+    def __str__(self) -> str:
+        if self.kind == "while":
+            waste = f"all {self.lanes} lanes run as many trips as the longest, {self.flops:.3g} FLOPs a trip"
+        else:
+            lanes = "" if self.lanes is None else f" on all {self.lanes} lanes"
+            waste = f"every side is computed{lanes}; up to {self.flops:.3g} FLOPs could be skipped"
+        return f"{self.kind} at {text.line(self.source)}: {waste}"
+
+
+@dataclasses.dataclass(frozen=True)
 class Copy:
     path: str | None  # The argument; None for an intermediate value, or if it cannot be told.
     shape: str
@@ -96,6 +116,7 @@ class Report:
     dense_gradients: list[Array]
     residuals: list[Array]
     temp_bytes: int | None
+    skippable: list[Skippable] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         def plain(items: Any) -> dict[str, Any]:
@@ -106,6 +127,7 @@ class Report:
     def _sections(self) -> list[tuple[str, Sequence[Any]]]:
         sections: list[tuple[str, Sequence[Any]]] = [
             ("Conditionals", sorted(self.sites, key=lambda site: not site.wastes_work)),
+            ("Work that could be skipped, most first", self.skippable),
             ("Plain conditionals that vmap turned into selects", self.selects),
             ("Large copies", self.copies or []),
             ("State that is not donated", self.undonated),

@@ -1,4 +1,4 @@
-"""Binding an equation again, as `jax.core.eval_jaxpr` does."""
+"""Binding an equation again, as `jax.core.eval_jaxpr` does, and moving it with its line and name scopes."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +10,8 @@ from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend import core, linear_util
 
 from statefx._jaxpr.compat import Eqn, Jaxpr
+
+VMAP_SCOPE = "vmap()"
 
 last_used = private_core.last_used
 clean_up_dead_vars = private_core.clean_up_dead_vars
@@ -62,12 +64,10 @@ def only_calls(eqn: Eqn) -> bool:
     return all(isinstance(sharding, UnspecifiedValue) for sharding in shardings) and not any(layouts)
 
 
-def vmap_depth(eqn: Eqn) -> int:
-    """The number of `vmap`s that began between the jaxpr that holds an equation and the equation."""
-    return sum(
-        isinstance(entry, source_info_util.Transform) and entry.name == "vmap"
-        for entry in eqn.source_info.name_stack.stack
-    )
+def scopes(eqn: Eqn) -> list[str]:
+    """The name scopes and transforms between the jaxpr that holds an equation and the equation, outermost first."""
+    entries = eqn.source_info.name_stack.stack
+    return [f"{entry.name}()" if isinstance(entry, source_info_util.Transform) else entry.name for entry in entries]
 
 
 def function_at(eqn: Eqn, line: str) -> str | None:

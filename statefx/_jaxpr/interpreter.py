@@ -180,8 +180,23 @@ def loop_parts(eqn: Eqn, values: Values, opened: Opener) -> tuple[Callable[..., 
     )
 
 
+def is_batched_loop(eqn: Eqn) -> bool:
+    """Whether a `vmap` has given a `lax.while_loop` equation a test for each lane."""
+    return table.kind(eqn) is Kind.WHILE and bool(eqn.params["cond_jaxpr"].out_avals[0].shape)
+
+
 def _while(eqn: Eqn, values: Values, opened: Opener) -> Values:
-    return lax.while_loop(*loop_parts(eqn, values, opened))
+    test, body, init = loop_parts(eqn, values, opened)
+    if not is_batched_loop(eqn):
+        return lax.while_loop(test, body, init)
+
+    # `lax.while_loop` takes only a scalar test, so this spells out how JAX lowers one for each lane.
+    def masked(carry: Values) -> Values:
+        going = test(carry)
+        spread = lambda x: lax.broadcast_in_dim(going, jax.typeof(x).shape, range(going.ndim))
+        return [lax.select(spread(old), new, old) for new, old in zip(body(carry), carry)]
+
+    return lax.while_loop(lambda carry: test(carry).any(), masked, init)
 
 
 def _custom_call(eqn: Eqn, values: Values, opened: Opener) -> Values:

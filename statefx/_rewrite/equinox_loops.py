@@ -11,7 +11,7 @@ without them this is `while going(x): x = step(x)`.
 
 from jax import lax
 
-from statefx._jaxpr import compat, jaxprs, table
+from statefx._jaxpr import arrays, compat, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -25,6 +25,12 @@ def with_own_ends(loop: Eqn) -> Eqn:
     if not last.params.get("allow_constant_across_batch"):  # Only its loops pass this.
         return loop
     return loop.replace(params=loop.params | {"cond_jaxpr": _own_test(test), "body_jaxpr": _unmasked(body)})
+
+
+def lanes_tied(test: Jaxpr) -> int:
+    """The number of lanes that the test of a loop under `vmap` reduces to one answer."""
+    reductions = (eqn for eqn in test.eqns if eqn.primitive.name == table.EQUINOX_ANY_LANE)
+    return max((arrays.size(compat.aval_of(eqn.invars[0])) for eqn in reductions), default=1)
 
 
 def _own_test(test: Jaxpr) -> Jaxpr:

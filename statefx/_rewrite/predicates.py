@@ -4,7 +4,7 @@
 even compute `done` anew. All of them come out here as selects on the same variable.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,11 @@ def selects(jaxpr: Jaxpr, accept: Callable[[Var, Eqn], bool]) -> dict[Var, Selec
         if origin is not None and accept(origin.var, eqn):
             found[eqn.outvars[0]] = Select(origin.var, cases[::-1] if origin.negated else cases)
     return found
+
+
+def largest(eqns: Sequence[Eqn]) -> Eqn:
+    """The select that stands for its group in names and reports."""
+    return max(eqns, key=lambda eqn: arrays.nbytes(aval_of(eqn.outvars[0])))
 
 
 class _Origin(NamedTuple):

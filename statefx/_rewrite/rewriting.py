@@ -51,7 +51,7 @@ class Rewriter:
         if eqn.primitive is selects.selected_p:
             return True
         kind = table.kind(eqn)
-        if kind not in (Kind.COND, Kind.WHILE) or not interpreter.can_open(eqn):
+        if kind not in (Kind.COND, Kind.WHILE) or not interpreter.can_open(eqn) or interpreter.is_batched_loop(eqn):
             return False
         return self._survey.lanes_can_part(eqn) and (kind is Kind.WHILE or self._survey.cond_gains(eqn))
 

@@ -96,6 +96,6 @@ def _conditional(group: Group, sides: Sequence[list[Eqn]]) -> Eqn:
     read = [*(atom for eqn in inside for atom in eqn.invars), *(atom for case in group.cases for atom in case)]
     operands = list(dict.fromkeys(var for var in jaxprs.variables(read) if var not in made))
     branches = tuple(compat_binding.assemble(operands, side, results, {}) for side, results in zip(sides, group.cases))
-    return group.eqns[0].replace(
+    return predicates.largest(group.eqns).replace(
         primitive=selected_p, invars=[group.predicate, *operands], outvars=group.outvars, params={"branches": branches}
     )

@@ -32,6 +32,7 @@ AROUND = {
     "cond": lambda f: lambda x: lax.cond(x > 0, f, jnp.exp, x),
     "scan": lambda f: lambda x: lax.scan(lambda c, y: (f(c) + x, f(y)), x, jnp.stack([x, -x]), reverse=True)[0],
     "while": lambda f: lambda x: lax.while_loop(lambda c: c < 4 * x + f(x), lambda c: c + 3 + f(x), x),
+    "batched while": lambda f: lambda x: jax.vmap(AROUND["while"](f))(jnp.stack([x, 9 * x])),
     "custom_jvp": with_jvp,
     "custom_vjp": with_vjp,
     "shard_map": on_a_mesh,
