@@ -23,6 +23,7 @@ GROUPS = [
     "gradients",
     "skipped_layers",
     "lanes",
+    "loops",
     "whole_step",
     "optimizers",
     "guarded_updates",

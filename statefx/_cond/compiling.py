@@ -1,6 +1,5 @@
 """Turns a conditional into code, once its shapes and its device are known."""
 
-import contextvars
 import functools
 import logging
 from collections.abc import Sequence
@@ -15,13 +14,12 @@ from statefx._cond import choosing, gathered, masked, pricing, reuse, scalar
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._cost import cache, choice, work
-from statefx._cost.steering import Occurrence, call_key, steering
+from statefx._cost.steering import Occurrence, call_key, inside_lanes, steering
 from statefx._jaxpr import analysis, arrays, compat_lowering, jaxprs
 from statefx._lanes import levels, shards
 from statefx._xla import ordering, sinking
 
 _log = logging.getLogger("statefx")
-_inside_lanes = contextvars.ContextVar("inside_lanes", default=False)
 
 
 def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> Any:
@@ -29,7 +27,7 @@ def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> Any:
     steer = steering.value
     device = None if compat_lowering.is_export(ctx) else compat_lowering.local_device(ctx)
     occurrence = Occurrence(
-        call_key(ctx, cond.site, cond.branches), cond, device and cache.device_kind(device), _inside_lanes.get()
+        call_key(ctx, cond.site, cond.branches), cond, device and cache.device_kind(device), inside_lanes.get()
     )
     target = choice.Target(
         constants=device and functools.partial(cache.constants_for, device),
@@ -63,12 +61,12 @@ def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> Any:
             *[jax.core.ShapedArray((), jnp.dtype(bool))] * len(flags),
         ]
         inner = ctx.replace(avals_in=avals, avals_out=cond.result_avals(), tokens_out=None)
-        token = _inside_lanes.set(occurrence.nested or bool(cond.lanes))
+        token = inside_lanes.set(occurrence.nested or bool(cond.lanes))
         try:
             with jax.disable_jit(False):
                 outs = mlir.lower_fun(run)(inner, index, *operands, *flags)
         finally:
-            _inside_lanes.reset(token)
+            inside_lanes.reset(token)
         ctx.tokens_out = inner.tokens_out
         return list(outs)
 

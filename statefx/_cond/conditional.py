@@ -24,6 +24,10 @@ class Lift(NamedTuple):
     def __repr__(self) -> str:
         return "lift"
 
+    @property
+    def structure(self) -> None:
+        """It computes what its branch does. See `_jaxpr.structure`."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Conditional(Batched):

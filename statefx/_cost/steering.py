@@ -1,6 +1,7 @@
 """How plans, tuning and reports reach into lowering."""
 
 import collections
+import contextvars
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,11 @@ class CallSite:
 
     def __repr__(self) -> str:
         return self.name or self.digest
+
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """All that lowering reads. See `_jaxpr.structure`."""
+        return self.name, self.strategy, self.rates, self.digest, self.plan
 
 
 class Occurrence(NamedTuple):
@@ -70,6 +76,8 @@ class Recorder:
 
 # Part of the key of JAX's caches, so that a function that is already compiled is lowered again.
 steering: Any = jax.make_user_context(Steering())
+# Whether what is being lowered lies in a branch or a body that runs on lanes.
+inside_lanes = contextvars.ContextVar("inside_lanes", default=False)
 
 
 def call_key(ctx: Any, site: CallSite, bodies: Sequence[Jaxpr]) -> str:

@@ -15,13 +15,13 @@ from jax import lax
 from jax.extend.core import Literal
 
 from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
-from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
+from statefx._jaxpr.compat import Atom, Jaxpr
 from statefx._jaxpr.table import Kind
 
 
 def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
     """The outputs of the jaxpr, with the first ones added to `totals`."""
-    jaxpr = compat.trace(lambda *xs: interpreter.run(jaxpr, xs, _inline), jaxpr.in_avals)
+    jaxpr = jaxprs.inlined(jaxpr)
     producers = jaxprs.producers(jaxpr)
     # Run once for all variables. Dead code elimination then drops the dense arrays that nothing reads.
     variables = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.constvars, *producers]
@@ -48,12 +48,6 @@ def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list
 
     outs = jaxpr.jaxpr.outvars
     return [*map(add, totals, outs), *map(read, outs[len(totals) :])]
-
-
-def _inline(eqn: Eqn, values: list[Any]) -> list[Any] | None:
-    if table.kind(eqn) is not Kind.CALL or not interpreter.can_open(eqn):
-        return None
-    return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, _inline))
 
 
 def _returning(jaxpr: Jaxpr, outvars: list[Any]) -> Jaxpr:

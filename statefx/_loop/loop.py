@@ -40,6 +40,11 @@ class Loop(Batched):
         return step if self.role == "forward" else f"{self.role}.{step}"
 
     @property
+    def is_inner_part(self) -> bool:
+        """Whether this is a loop that checkpointing runs inside its "record" or "backward" loop."""
+        return self.role.endswith((".advance", ".split"))
+
+    @property
     def in_avals(self) -> list[Aval]:
         return self.body.in_avals
 

@@ -45,11 +45,14 @@ def refuse_unrepeatable(loop: Loop, jaxpr: Jaxpr) -> None:
             )
 
 
+def draws_by_batch(jaxpr: Jaxpr) -> bool:
+    """Whether a lane's random numbers would depend on the lanes beside it, as those of rbg keys do."""
+    return any(table.kind(eqn) is Kind.RANDOM and not analysis.is_repeatable(eqn) for eqn in _leaves(jaxpr))
+
+
 def depends_on_batch(jaxpr: Jaxpr) -> bool:
-    """Whether a lane's results may depend on which other lanes run beside it."""
-    return any(
-        table.kind(eqn) in (Kind.RANDOM, Kind.UNKNOWN) and not analysis.is_repeatable(eqn) for eqn in _leaves(jaxpr)
-    )
+    """Whether a lane might get other results if it ran again beside other lanes."""
+    return draws_by_batch(jaxpr) or analysis.contains(jaxpr, [Kind.UNKNOWN])
 
 
 def _leaves(jaxpr: Jaxpr) -> Iterator[Eqn]:

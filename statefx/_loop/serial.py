@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from statefx._jaxpr import arrays
@@ -33,4 +34,5 @@ def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
             for x, result in zip(carry, results)
         ]
 
-    return lax.fori_loop(0, level.size, finish, init)
+    # With no lane live, none is visited.
+    return lax.fori_loop(0, jnp.where(going.any(), jnp.asarray(level.size), 0), finish, init)

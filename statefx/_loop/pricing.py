@@ -1,0 +1,108 @@
+"""Seconds that one trip of a batched loop should take, and from that, when to shrink the batch."""
+
+from typing import NamedTuple
+
+import jax
+
+from statefx._cost import work
+from statefx._cost.calibration import Constants
+from statefx._cost.work import Work
+from statefx._jaxpr import arrays, compat, jaxprs, table
+from statefx._jaxpr.compat import Jaxpr
+from statefx._jaxpr.table import Kind
+from statefx._loop import masked
+from statefx._loop.loop import Loop
+
+_VECTOR = 8  # An operation on fewer elements takes as long as on this many.
+_KERNELS_IN_A_BRANCH = 10  # Starting this many kernels takes as long as one branch.
+_ONE_KERNEL = 1 << 10  # XLA compiles a loop for the CPU as one kernel if a trip touches fewer bytes than this.
+TRIPS = 16  # A guess at a lane's trips, over which fetching it has to pay.
+_FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.SELECT, Kind.ASSEMBLE}
+
+
+class Schedule(NamedTuple):
+    """Where the stages of `shrinking` end."""
+
+    few: int  # With fewer live lanes than this, the next stage is faster than a pass over all.
+    patience: int  # The price of moving on, in lanes that run a trip for nothing.
+    chunk: int  # The lanes in a chunk, or 0 for no such stage.
+    last_few: int  # This many lanes are faster one after another than in a batch.
+
+
+class Prices(NamedTuple):
+    """Seconds for one trip."""
+
+    fixed: float  # Of a masked pass, whatever its size.
+    per_lane: float  # For each lane of that pass.
+    alone: float  # Of one lane by itself.
+    visit: float  # Not for a trip: to take one lane out of the batch and put it back.
+
+    def masked(self, lanes: int) -> float:
+        return self.fixed + lanes * self.per_lane
+
+
+def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
+    """For a loop with one level of lanes."""
+    kernel = device.branch_seconds / _KERNELS_IN_A_BRANCH
+    launches = kernel * _kernels(loop.body)
+    few, more = (device.seconds(work.of_jaxpr(_pass(loop, lanes))) for lanes in (2, 4))
+    per_lane = max(more - few, 1e-12) / 2
+    one = work.of_jaxpr(loop.body)
+    own = arrays.pick(loop.in_avals, loop.lanes[0].in_mapped)
+    alone = device.seconds(one + _idle_vector_work(loop.body))
+    visit = device.seconds(Work(bytes=4 * sum(map(arrays.nbytes, own))))
+    if not (is_cpu and one.bytes < _ONE_KERNEL):
+        alone += launches
+        visit += 2 * kernel * len(own)
+    return Prices(max(few - 2 * per_lane, 0.0) + launches + 2 * kernel, per_lane, alone, visit + kernel / 10)
+
+
+def schedule(cost: Prices, lanes: int, device: Constants) -> Schedule:
+    """Never leaves the whole batch while three quarters of it are live: the prices are only estimates."""
+    most = lanes * 3 // 4
+    # A chunk that hides its fixed cost. Finding each takes a look at all lanes, so there must not be many.
+    chunk = min(max(_rounded(cost.fixed / cost.per_lane), -(-lanes // 16)), lanes // 4)
+    if chunk > 1:
+        fetch = cost.visit + device.lane_seconds
+        # A chunk is from three quarters full to full, and a lane is fetched about four times.
+        in_chunk = cost.masked(chunk) / (0.875 * chunk) + 4 * fetch / TRIPS
+        if 2 * in_chunk < cost.alone:
+            last_few = min(_rounded(cost.masked(chunk) / cost.alone), chunk * 3 // 4)
+            few = min(_rounded(cost.masked(lanes) / in_chunk), most)
+            return Schedule(few, _rounded(lanes * device.lane_seconds / in_chunk), chunk, last_few)
+    few = max(min(_rounded(cost.masked(lanes) / cost.alone), most), 1)
+    return Schedule(few, _rounded(lanes * cost.visit / cost.alone), 0, few)
+
+
+def _rounded(count: float) -> int:
+    """To two binary digits, so that noise in the constants rarely changes the program."""
+    whole = min(int(count), 1 << 29)
+    spare = max(whole.bit_length() - 2, 0)
+    return whole >> spare << spare
+
+
+def _pass(loop: Loop, lanes: int) -> Jaxpr:
+    loop = loop.replace(lanes=(loop.lanes[0]._replace(size=lanes, mesh_axis=None),))
+    trip = masked.over_lanes(loop)
+
+    def run(going: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        consts, carry = loop.split(operands)
+        return trip(consts, [going, *carry])
+
+    return compat.trace(run, [arrays.with_lanes(loop.body.out_avals[0], lanes), *loop.operand_avals()])
+
+
+def _kernels(body: Jaxpr) -> float:
+    """Pointwise operations fuse into the outputs and into the other operations."""
+    return len(body.out_avals) + sum(table.kind(eqn) not in _FUSED for eqn in jaxprs.walk(body))
+
+
+def _idle_vector_work(body: Jaxpr) -> Work:
+    """What a lane that runs alone loses on operations too small to fill a vector register."""
+    total = Work()
+    for eqn in body.eqns:
+        if inner := jaxprs.children(eqn):
+            total += sum(map(_idle_vector_work, inner), Work()) * work.repeats(eqn)
+        elif 0 < (size := max((arrays.size(compat.aval_of(x)) for x in eqn.invars), default=0)) < _VECTOR:
+            total += Work(effort=work.of_eqn(eqn).effort * (_VECTOR / size - 1))
+    return total
