@@ -37,6 +37,11 @@ def _sums_weights(op: Batched) -> bool:
     return any(not mapped and arrays.size(aval) > 16 for mapped, aval in zip(op.lanes[0].out_mapped, op.out_avals))
 
 
+def can_merge_all(op: Batched) -> bool:
+    """Whether the levels become one batch. If not, a lowering that is not vectorised loops over the outer ones."""
+    return all(_can_merge(op.replace(lanes=op.lanes[i:])) for i in range(len(op.lanes) - 1))
+
+
 def _can_merge(op: Batched) -> bool:
     outer, inner = op.lanes[:2]
     partly = [a != b for a, b in zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from statefx._cost import work
 from statefx._cost.choice import Choice, Target, default_strategy
 from statefx._jaxpr import analysis, arrays
+from statefx._lanes import levels
 from statefx._lanes.batch import Level
 from statefx._loop import pricing, repeating
 from statefx._loop.loop import Loop
@@ -48,16 +49,9 @@ def _automatic(loop: Loop, target: Target, is_cpu: bool) -> tuple[str, str]:
     schedule = pricing.schedule(cost, lanes, target.constants())
     if schedule.few <= 1:
         return "select", reason
-    if len(loop.lanes) > 1 and not _merges(loop):
-        # The outer lanes would run one after another, and each would pay the fixed part.
-        if cost.fixed > cost.per_lane * loop.lanes[-1].size and work.of_jaxpr(loop.body).bytes < work.IN_PLACE:
-            return "select", reason
-    return "gather", reason
-
-
-def _merges(loop: Loop) -> bool:
-    flags = zip(*(level.in_mapped for level in loop.lanes))
-    return all(len(set(f)) == 1 or arrays.nbytes(aval) <= work.SPREADABLE for aval, f in zip(loop.in_avals, flags))
+    # Levels that cannot be merged run one after another, and each then starts its own kernels.
+    is_small = cost.masked(loop.lanes[-1].size) < 2 * cost.launches
+    return "select" if is_small and not levels.can_merge_all(loop) else "gather", reason
 
 
 def _flattened(loop: Loop, lanes: int) -> Loop:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Literal
 
 from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
@@ -48,7 +49,7 @@ def over_lanes(loop: Loop) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]
 
     def trip(consts: Sequence[Any], state: Sequence[Any]) -> list[Any]:
         each = jax.vmap(one_lane, (0, *level.in_axes), axis_name=LANES)
-        return arrays.conform_all(each(state[0], *consts, *state[1:]), list(map(jax.typeof, state)))
+        return arrays.conform_all(each(state[0].astype(bool), *consts, *state[1:]), list(map(jax.typeof, state)))
 
     return trip
 
@@ -76,7 +77,8 @@ def _held_by_inner_loops(loop: Loop, body: Jaxpr, own: set[Any]) -> list[bool]:
     for eqn in body.eqns:
         if _can_rest(eqn, own):
             for before, after in zip(eqn.invars[::-1], eqn.outvars[::-1]):
-                origin.update({after: origin[var] for var in jaxprs.variables([before]) if var in origin})
+                if not isinstance(before, Literal) and before in origin:
+                    origin[after] = origin[before]
     _, inputs = loop.split(body.jaxpr.invars)
     return [
         any(origin.get(x) is var for x in jaxprs.variables([out])) for var, out in zip(inputs, body.jaxpr.outvars[1:])

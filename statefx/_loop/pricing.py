@@ -35,6 +35,7 @@ class Prices(NamedTuple):
     fixed: float  # Of a masked pass, whatever its size.
     per_lane: float  # For each lane of that pass.
     alone: float  # Of one lane by itself.
+    launches: float  # The part of `fixed` that only starts kernels.
     visit: float  # Not for a trip: to take one lane out of the batch and put it back.
 
     def masked(self, lanes: int) -> float:
@@ -54,7 +55,7 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
     if not (is_cpu and one.bytes < _ONE_KERNEL):
         alone += launches
         visit += 2 * kernel * len(own)
-    return Prices(max(few - 2 * per_lane, 0.0) + launches + 2 * kernel, per_lane, alone, visit + kernel / 10)
+    return Prices(max(few - 2 * per_lane, 0.0) + launches + 2 * kernel, per_lane, alone, launches, visit + kernel / 10)
 
 
 def schedule(cost: Prices, lanes: int, device: Constants) -> Schedule:

@@ -18,8 +18,8 @@ def alone(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
     return lax.while_loop(lambda state: state[0], lambda state: loop.trip(*consts, *state[1:]), start)[1:]
 
 
-def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
-    """Each lane to its end, in order."""
+def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, skip: jax.Array | None = None) -> list[Any]:
+    """Each lane to its end, in order. If `skip`, no lane is visited."""
     (level,) = loop.lanes
     consts, init = loop.split(operands)
 
@@ -34,5 +34,5 @@ def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
             for x, result in zip(carry, results)
         ]
 
-    # With no lane live, none is visited.
-    return lax.fori_loop(0, jnp.where(going.any(), jnp.asarray(level.size), 0), finish, init)
+    count = level.size if skip is None else jnp.where(skip, 0, level.size)
+    return lax.fori_loop(0, count, finish, arrays.conform_all(init, loop.result_avals()))

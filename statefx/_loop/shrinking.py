@@ -22,53 +22,52 @@ from statefx._loop.pricing import Schedule
 
 def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, schedule: Schedule) -> list[Any]:
     consts, init = loop.split(operands)
-    state = _all_lanes(loop, consts, masked.start(loop, going, init), schedule)
-    if schedule.chunk:
-        state = lax.while_loop(
-            lambda state: _count(state[0]) > schedule.last_few,
-            lambda state: _one_chunk(loop, consts, state, schedule),
-            state,
-        )
-    going, *carry = state
-    return serial.in_turn(loop, going, [*consts, *carry]) if schedule.last_few else carry
+    # Each small operation is one more kernel to compile. Flags that are floats need no cast to be counted or sorted.
+    state = _all_lanes(loop, consts, masked.start(loop, going.astype(jnp.float32), init), schedule)
+    if not schedule.chunk:
+        flags, *carry = state
+        return serial.in_turn(loop, flags, [*consts, *carry], skip=flags.sum() == 0)
+    at_least_once = arrays.vary(jnp.bool_(True), compat.varying(jax.typeof(going)))
+    _, (_, *carry) = lax.while_loop(
+        lambda both: both[0], lambda both: _one_chunk(loop, consts, both[1], schedule), (at_least_once, state)
+    )
+    return carry
 
 
 def _all_lanes(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedule) -> list[Any]:
     """Moving on has a price, which a loop that is about to end would not earn back.
 
-    So it moves on only once staying has cost as much. Whatever the lengths, that at most doubles the price.
+    So it moves on only once staying has wasted as much. Whatever the lengths, that at most doubles the price.
     """
     trip = masked.over_lanes(loop)
 
-    def stays(live: jax.Array, wasted: jax.Array) -> jax.Array:
-        return (live > 0) & (wasted + jnp.maximum(schedule.few - live, 0) <= schedule.patience)
+    def with_waste(wasted: Any, state: list[Any]) -> tuple[jax.Array, list[Any]]:
+        live = state[0].sum()
+        return jnp.where(live > 0, wasted + jnp.maximum(schedule.few - live, 0), jnp.finfo(live.dtype).max), state
 
-    def step(carry: tuple[jax.Array, jax.Array, list[Any]]) -> tuple[jax.Array, jax.Array, list[Any]]:
-        live, wasted, state = carry
-        state = trip(consts, state)
-        return _count(state[0]), wasted + jnp.maximum(schedule.few - live, 0), state
-
-    none = arrays.vary(jnp.int32(0), compat.varying(jax.typeof(state[0])))
-    return lax.while_loop(lambda carry: stays(*carry[:2]), step, (_count(state[0]), none, state))[2]
+    return lax.while_loop(
+        lambda both: both[0] <= schedule.patience,
+        lambda both: with_waste(both[0], trip(consts, both[1])),
+        with_waste(0, state),
+    )[1]
 
 
-def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedule) -> list[Any]:
+def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedule) -> tuple[jax.Array, list[Any]]:
+    """Runs a chunk until it has room for other live lanes, or to its end if there are none. Says which it was."""
     (level,), size = loop.lanes, schedule.chunk
+    chunk = loop.replace(lanes=(level._replace(size=size),))
     # Live lanes come first, and finished ones fill up. So no lane is fetched twice.
-    _, lanes = lax.top_k(state[0].astype(jnp.float32), size)
-    others_wait = _count(state[0]) > size
-    floor = jnp.where(others_wait, max(size * 3 // 4, schedule.last_few), schedule.last_few)
-
-    trip = masked.over_lanes(loop.replace(lanes=(level._replace(size=size),)))
+    flags, lanes = lax.top_k(state[0], size + 1)
+    others_wait, flags, lanes = flags[size] > 0, flags[:size], lanes[:size]
     own_consts = [_take(x, lanes) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
-    rows = lax.while_loop(
-        lambda rows: _count(rows[0]) > floor, lambda rows: trip(own_consts, rows), [_take(x, lanes) for x in state]
-    )
-    return [arrays.conform(_put(x, own, lanes), jax.typeof(x)) for x, own in zip(state, rows)]
 
-
-def _count(going: jax.Array) -> jax.Array:
-    return going.sum(dtype=jnp.int32)
+    trip = masked.over_lanes(chunk)
+    floor = jnp.where(others_wait, size * 3 // 4, schedule.last_few).astype(flags.dtype)
+    start = [flags, *(_take(x, lanes) for x in state[1:])]
+    flags, *carry = lax.while_loop(lambda own: own[0].sum() > floor, lambda own: trip(own_consts, own), start)
+    if schedule.last_few:
+        carry = serial.in_turn(chunk, flags, [*own_consts, *carry], skip=others_wait)
+    return others_wait, [arrays.conform(_put(x, own, lanes), jax.typeof(x)) for x, own in zip(state, [flags, *carry])]
 
 
 def _take(x, lanes):
