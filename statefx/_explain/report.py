@@ -3,18 +3,45 @@
 import dataclasses
 import html
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from statefx._explain import text
 
-_MOST = 4  # Of each kind of finding, in a terminal.
+_MOST = 4  # Of each kind of finding but conditionals and loops, in a terminal.
+_FLOPS_FOR_A_BYTE = 4  # About what a CPU computes while it moves one. Only for putting sites in order.
+
+DONATE = "Donate it: jax.jit(step, donate_argnums=...), and use only the returned value afterwards."
+
+
+class Finding(Protocol):
+    """Has a line of text, and perhaps a remedy."""
+
+    @property
+    def remedy(self) -> str | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
-    """A statefx conditional, or a derivative of one."""
+class LoweredSite:
+    """A conditional or a loop of statefx's, or a derivative of one.
 
-    key: str  # What a plan calls it.
+    Attributes:
+        key: What a plan calls it.
+        name: The `name=` that it was given.
+        source: The file and line of the call.
+        role: "forward", or its part in a derivative, such as "backward".
+        reads: The state and operands that it reads.
+        writes: Those that it changes.
+        lanes: How many lanes batch its predicate; None without `vmap`.
+        lowering: The code that it became.
+        reason: Why.
+        wastes_work: Whether it computes an expensive branch that is not taken.
+        remedy: What to do about that.
+        kind: "conditional" or "loop".
+        flops: A rough count for one step in which every lane takes the dearest branch. A loop counts 16 trips.
+        bytes: What that step reads and writes, each lane counted apart.
+    """
+
+    key: str
     name: str | None
     source: str
     role: str
@@ -25,16 +52,29 @@ class Site:
     reason: str
     wastes_work: bool
     remedy: str | None
+    kind: str
+    flops: float
+    bytes: float
 
     def __str__(self) -> str:
+        label = f"loop {self.key}" if self.kind == "loop" else self.key
         lanes = "" if self.lanes is None else f" over {self.lanes} lanes"
-        state = f" Reads {text.some(self.reads)}; writes {text.some(self.writes)}." if self.role == "forward" else ""
-        return f"{self.key} ({text.line(self.source)}): {self.lowering}{lanes}; {self.reason}.{state}"
+        has_state = self.role == "forward" and (self.reads or self.writes)
+        state = f" Reads {text.some(self.reads)}; writes {text.some(self.writes)}." if has_state else ""
+        return f"{text.location(self.source)}: {label}: {self.lowering}{lanes}; {self.reason}.{state}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Select:
-    """A plain `lax.cond` or `lax.switch` that `vmap` made compute every branch."""
+    """A plain `lax.cond` or `lax.switch` that `vmap` made compute every branch.
+
+    Attributes:
+        source: The file and line of the call.
+        lanes: How many lanes batch its predicate.
+        flops: A rough count for all branches on all lanes.
+        wastes_work: Whether that is enough for skipping to pay.
+        remedy: What to do about it.
+    """
 
     source: str
     lanes: int
@@ -43,17 +83,26 @@ class Select:
     remedy: str = "Use statefx.cond or statefx.switch, which run a branch only on the lanes that take it."
 
     def __str__(self) -> str:
-        return f"{text.line(self.source)}: every branch runs on all {self.lanes} lanes, {self.flops:.3g} FLOPs"
+        return f"{text.location(self.source)}: every branch runs on all {self.lanes} lanes, {self.flops:.3g} FLOPs"
 
 
 @dataclasses.dataclass(frozen=True)
 class Skippable:
-    """A plain conditional, select or batched loop that computes what is then thrown away."""
+    """A plain conditional, select or batched loop that computes what is then thrown away.
+
+    Attributes:
+        source: Its file and line.
+        kind: "cond", "select" or "while".
+        lanes: How many lanes batch its predicate; None without `vmap`.
+        flops: The most that could be skipped; for a loop, in each trip.
+        rewrite_is_outside_vmap: Whether `rewrite` was applied where it cannot help.
+        remedy: What to do about it.
+    """
 
     source: str
-    kind: str  # "cond", "select" or "while".
+    kind: str
     lanes: int | None
-    flops: float  # The most that could be skipped; for a loop, in each trip.
+    flops: float
     rewrite_is_outside_vmap: bool
     remedy: str
 
@@ -63,37 +112,75 @@ class Skippable:
         else:
             lanes = "" if self.lanes is None else f" on all {self.lanes} lanes"
             waste = f"every side is computed{lanes}; up to {self.flops:.3g} FLOPs could be skipped"
-        return f"{self.kind} at {text.line(self.source)}: {waste}"
+        return f"{text.location(self.source)}: {self.kind}: {waste}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Copy:
-    path: str | None  # The argument; None for an intermediate value, or if it cannot be told.
+    """Data that the compiled step moves without computing on it.
+
+    Attributes:
+        path: The argument; None for an intermediate value, or if it cannot be told.
+        shape: The type of what is moved at one time, on one device.
+        bytes: Its size.
+        every_step: Whether it happens even on a step that takes no branch.
+        remedy: How to avoid it.
+        how: "copy"; or the "select", "gather", "slice", "transpose", "conversion" or "concatenation" through which
+            all of an argument passes on its way out; or "fetch", for lanes gathered for a branch to work on; or
+            "round trip", for a part that is taken out, written to and put back.
+        is_waste: Whether it fails `assert_in_place`: the argument is state, and it happens on nearly every step.
+    """
+
+    path: str | None
     shape: str
     bytes: int
     every_step: bool
     remedy: str
+    how: str
+    is_waste: bool
 
     def __str__(self) -> str:
         when = "on every step" if self.every_step else "only when a branch is taken"
-        return f"{self.path or 'an unknown or intermediate value'} {self.shape}, {text.size(self.bytes)}, {when}"
+        how = {
+            "copy": when,
+            "fetch": "fetched for each pass over the lanes",
+            "round trip": "taken out, written to in part and put back",
+        }.get(self.how, f"through a {self.how}, {when}")
+        return f"{self.path or 'an unknown or intermediate value'} {self.shape}, {text.size(self.bytes)}, {how}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Undonated:
+    """A large argument whose next value is an output, but whose buffer the step may not reuse.
+
+    Attributes:
+        path: The argument.
+        shape: Its type.
+        bytes: Its size.
+        kept: Whether most of it comes back unchanged, so that donating it saves a whole copy.
+        remedy: What to do about it.
+    """
+
     path: str
     shape: str
     bytes: int
-    kept: bool  # Most of it comes back unchanged, so donating it saves a whole copy.
-    remedy: str = "Donate it: jax.jit(step, donate_argnums=...), and use only the returned value afterwards."
+    kept: bool
+    remedy: str = DONATE
 
     def __str__(self) -> str:
         return f"{self.path} {self.shape}, {text.size(self.bytes)}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Array:
-    """A large array, and the line that makes or uses it."""
+class LargeArray:
+    """A large array that the step need not hold.
+
+    Attributes:
+        source: The file and line that make or use it.
+        shape: Its type.
+        bytes: Its size.
+        remedy: How to avoid it.
+    """
 
     source: str
     shape: str
@@ -101,34 +188,49 @@ class Array:
     remedy: str
 
     def __str__(self) -> str:
-        return f"{self.shape}, {text.size(self.bytes)}, at {text.line(self.source)}"
+        return f"{text.location(self.source)}: {self.shape}, {text.size(self.bytes)}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Print it, show it in a notebook, or read its fields. None stands for unknown."""
+    """What `explain` found. Print it, show it in a notebook, or read its fields.
 
-    sites: list[Site]
+    Attributes:
+        sites: statefx's conditionals and loops, in the order of the program. They print dearest first.
+        selects: Plain conditionals that `vmap` turned into selects.
+        copies: Large copies in the compiled program, statefx's own too; None if its text could not be read.
+        undonated: State that is not donated.
+        constants: Large arrays that are compiled into the program.
+        dense_gradients: Gradients as large as the state that a reset passes on.
+        residuals: What loops save for their gradients, largest first.
+        temp_bytes: The temporary memory that the step needs on one device; None if XLA does not say.
+        skippable: Plain conditionals, selects and batched loops, by the work that statefx could skip, most first.
+    """
+
+    sites: list[LoweredSite]
     selects: list[Select]
     copies: list[Copy] | None
     undonated: list[Undonated]
-    constants: list[Array]
-    dense_gradients: list[Array]
-    residuals: list[Array]
+    constants: list[LargeArray]
+    dense_gradients: list[LargeArray]
+    residuals: list[LargeArray]
     temp_bytes: int | None
-    skippable: list[Skippable] = dataclasses.field(default_factory=list)
+    skippable: list[Skippable]
 
     def to_dict(self) -> dict[str, Any]:
+        """Every finding, as values that JSON can hold."""
+
         def plain(items: Any) -> dict[str, Any]:
             return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
 
         return dataclasses.asdict(self, dict_factory=plain)
 
-    def _sections(self) -> list[tuple[str, Sequence[Any]]]:
-        sections: list[tuple[str, Sequence[Any]]] = [
-            ("Conditionals", sorted(self.sites, key=lambda site: not site.wastes_work)),
+    def _sections(self) -> list[tuple[str, Sequence[Finding]]]:
+        ranked = {finding.source for finding in self.skippable}
+        sections: list[tuple[str, Sequence[Finding]]] = [
+            ("Conditionals and loops, dearest first", dearest_first(self.sites)),
             ("Work that could be skipped, most first", self.skippable),
-            ("Plain conditionals that vmap turned into selects", self.selects),
+            ("Plain conditionals that vmap turned into selects", [x for x in self.selects if x.source not in ranked]),
             ("Large copies", self.copies or []),
             ("State that is not donated", self.undonated),
             ("Large constants", self.constants),
@@ -153,9 +255,14 @@ class Report:
         return f"<div>{''.join(tables)}<p>{html.escape(self._summary())}</p></div>"
 
 
-def section(title: str, findings: Sequence[Any]) -> str:
-    lines = [title, *(text.paragraph(str(finding), 2) for finding in findings[:_MOST])]
-    if len(findings) > _MOST:
-        lines.append(f"  and {len(findings) - _MOST} more; see to_dict()")
-    remedies = dict.fromkeys(finding.remedy for finding in findings[:_MOST] if finding.remedy)
+def dearest_first(sites: Sequence[LoweredSite]) -> list[LoweredSite]:
+    return sorted(sites, key=lambda site: -(site.flops + _FLOPS_FOR_A_BYTE * site.bytes))
+
+
+def section(title: str, findings: Sequence[Finding]) -> str:
+    shown = findings if isinstance(findings[0], LoweredSite | Select | Skippable) else findings[:_MOST]
+    lines = [title, *(text.paragraph(str(finding), 2) for finding in shown)]
+    if len(shown) < len(findings):
+        lines.append(f"  and {len(findings) - len(shown)} more; see to_dict()")
+    remedies = dict.fromkeys(finding.remedy for finding in shown if finding.remedy)
     return "\n".join([*lines, *(text.paragraph(f"Remedy: {remedy}", 2) for remedy in remedies)])

@@ -1,4 +1,4 @@
-"""Traces and lowers a user's step, recording the choice made for each conditional."""
+"""Traces and lowers a user's step, recording the choice made for each conditional and loop."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,10 +11,18 @@ from statefx._cost.steering import Occurrence, Recorder, steering
 from statefx._jaxpr.compat import Jaxpr
 
 
+class Decision(NamedTuple):
+    """How one conditional or loop was lowered."""
+
+    occurrence: Occurrence
+    choice: Choice
+    target: Target
+
+
 class Staged(NamedTuple):
     jaxpr: Jaxpr
-    lowered: Any
-    choices: list[tuple[Occurrence, Choice, Target]]  # One for each key.
+    lowered: jax.stages.Lowered
+    decisions: list[Decision]  # One for each key, in the order of the program.
 
 
 def as_jitted(fun: Callable[..., Any]) -> Any:
@@ -24,12 +32,13 @@ def as_jitted(fun: Callable[..., Any]) -> Any:
 
 
 def stage(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **overrides: Any) -> Staged:
+    """`overrides` are fields of `Steering`."""
     recorder = Recorder()
     with steering(dataclasses.replace(steering.value, recorder=recorder, **overrides)):
         traced = jitted.trace(*args, **kwargs)
         traced = getattr(traced, "traced", traced)  # NNX wraps JAX's.
         lowered = traced.lower()
-    by_key: dict[str, tuple[Occurrence, Choice, Target]] = {}
-    for choice in recorder.choices:
-        by_key.setdefault(choice[0].key, choice)
+    by_key: dict[str, Decision] = {}
+    for occurrence, choice, target in recorder.choices:
+        by_key.setdefault(occurrence.key, Decision(occurrence, choice, target))
     return Staged(traced.jaxpr, lowered, list(by_key.values()))

@@ -2,12 +2,14 @@
 
 import html
 import os
+import re
 import textwrap
 from collections.abc import Sequence
 
 Rows = Sequence[Sequence[str]]
 
 WIDTH = 100
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def size(count: float) -> str:
@@ -19,11 +21,14 @@ def size(count: float) -> str:
 
 
 def seconds(value: float) -> str:
-    return f"{value * 1e6:.3g} us" if value < 1e-3 else f"{value * 1e3:.3g} ms" if value < 1 else f"{value:.3g} s"
+    if value < 1e-3:
+        return f"{value * 1e6:.3g} us"
+    return f"{value * 1e3:.3g} ms" if value < 1 else f"{value:.3g} s"
 
 
-def line(source: str) -> str:
-    return os.path.basename(source)
+def location(source: str) -> str:
+    """A file and line that a terminal or an editor can open: from the working directory, if it lies below that."""
+    return source.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
@@ -32,7 +37,12 @@ def some(names: Sequence[str], most: int = 3) -> str:
 
 
 def paragraph(text: str, indent: int) -> str:
-    return textwrap.fill(text, WIDTH, initial_indent=" " * indent, subsequent_indent=" " * (indent + 2))
+    """Wraps between words only, and not within a leading `file:line`, so that the path stays whole."""
+    path, colon, rest = re.split(r"(:\d+:)|\Z", text, maxsplit=1)
+    whole = path.replace(" ", _NO_BREAK) + colon + rest if colon else text
+    wrapper = textwrap.TextWrapper(WIDTH, " " * indent, " " * (indent + 2), break_long_words=False)
+    wrapper.break_on_hyphens = False
+    return wrapper.fill(whole).replace(_NO_BREAK, " ")
 
 
 def table(header: Sequence[str], rows: Rows) -> str:

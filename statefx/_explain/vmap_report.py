@@ -2,21 +2,22 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from statefx._cond import lanewise
-from statefx._cond.conditional import PRIMITIVE_NAME
 from statefx._cost import work
 from statefx._explain import text
-from statefx._jaxpr import arrays, jaxprs, source
+from statefx._jaxpr import arrays, jaxprs, source, table
 from statefx._jaxpr.compat import Jaxpr
 
 
 @dataclasses.dataclass(frozen=True)
 class Line:
+    """The FLOPs of one line of source: those that all lanes share, and those of each lane."""
+
     source: str
     once_flops: float
     per_lane_flops: float
@@ -24,19 +25,27 @@ class Line:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class VmapReport:
-    """A call costs `once_flops + lanes * per_lane_flops`. A conditional counts as its dearest branch."""
+    """A call costs `once_flops + lanes * per_lane_flops`. A conditional counts as its dearest branch.
+
+    Attributes:
+        lanes: The size of the mapped axis.
+        once_flops: What is computed once for all lanes.
+        per_lane_flops: What is computed for each.
+        lines: The same for each line of source, with its `source`, dearest first.
+    """
 
     lanes: int
     once_flops: float
     per_lane_flops: float
-    lines: list[Line]  # The dearest first.
+    lines: list[Line]
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields, as values that JSON can hold."""
         return dataclasses.asdict(self)
 
     def _table(self) -> tuple[list[str], text.Rows]:
         lines = [*self.lines, Line("total", self.once_flops, self.per_lane_flops)]
-        rows = [(text.line(x.source), f"{x.once_flops:,.0f}", f"{x.per_lane_flops:,.0f}") for x in lines]
+        rows = [(text.location(x.source), f"{x.once_flops:,.0f}", f"{x.per_lane_flops:,.0f}") for x in lines]
         return ["line", "FLOPs once", f"FLOPs per lane (x{self.lanes})"], rows
 
     def __repr__(self) -> str:
@@ -55,7 +64,19 @@ def explain_vmap(fun: Callable[..., Any], in_axes: Any, *args: Any) -> VmapRepor
     >>> int(report.once_flops), int(report.per_lane_flops)
     (1024, 128)
 
-    Nothing is run, and the arguments may be `jax.ShapeDtypeStruct`s.
+    Nothing is run. To see a gradient or a nested `vmap`, put it inside `fun`.
+
+    Args:
+        fun: The function of one lane.
+        in_axes: As for `jax.vmap`.
+        *args: The arguments of the mapped function. Arrays may be `jax.ShapeDtypeStruct`s. A shared Python number
+            counts as a scalar array, unless `fun` needs its value, as for a shape.
+
+    Returns:
+        A `VmapReport`, to print or to read.
+
+    Raises:
+        ValueError: If `in_axes` does not fit the arguments, maps none of them, or maps axes of different sizes.
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     leaves, treedef = jax.tree.flatten(args)
@@ -67,25 +88,38 @@ def explain_vmap(fun: Callable[..., Any], in_axes: Any, *args: Any) -> VmapRepor
             f"in_axes={in_axes!r} must be a tree prefix of the arguments, as for jax.vmap, "
             "and map at least one of them, over axes of one size."
         ) from error
-    shaped = [axis is not None or hasattr(x, "shape") for x, axis in zip(leaves, axes)]
 
-    def flops(count: int) -> collections.Counter[str]:
-        def resized(x: Any, axis: int | None) -> jax.ShapeDtypeStruct:
-            shape = [count if axis is not None and d == axis % len(x.shape) else n for d, n in enumerate(x.shape)]
-            return jax.ShapeDtypeStruct(shape, x.dtype)
+    def trace(count: int, is_traced: Sequence[bool]) -> Jaxpr:
+        def mapped(*traced: Any) -> Any:
+            return jax.vmap(fun, in_axes)(*treedef.unflatten(arrays.place(traced, is_traced, leaves)))
 
-        def mapped(*xs: Any) -> Any:
-            return jax.vmap(fun, in_axes)(*treedef.unflatten(arrays.place(xs, shaped, leaves)))
+        resized = [x if axis is None else _resized(x, axis, count) for x, axis in zip(leaves, axes)]
+        return jax.make_jaxpr(mapped)(*arrays.pick(resized, is_traced))
 
-        return _by_line(jax.make_jaxpr(mapped)(*map(resized, arrays.pick(leaves, shaped), arrays.pick(axes, shaped))))
+    is_traced = [hasattr(x, "shape") for x in leaves]
+    for i, x in enumerate(leaves):
+        if isinstance(x, int | float | complex) and not is_traced[i]:
+            is_traced[i] = True
+            try:
+                trace(2, is_traced)
+            except Exception:  # `fun` needs the number itself. Any other error comes again below.
+                is_traced[i] = False
 
     # What vmap itself does with one more lane is the answer, whatever its rules are.
-    two, three = flops(2), flops(3)
-    lines = [
-        Line(line, max(3 * two[line] - 2 * three[line], 0), three[line] - two[line]) for line in three if three[line]
-    ]
+    two, three = _by_line(trace(2, is_traced)), _by_line(trace(3, is_traced))
+    lines = []
+    for line, flops in three.items():
+        per_lane = flops - two[line]
+        if flops:
+            lines.append(Line(line, max(flops - 3 * per_lane, 0), per_lane))
     lines.sort(key=lambda line: -(line.once_flops + lanes * line.per_lane_flops))
     return VmapReport(lanes, sum(x.once_flops for x in lines), sum(x.per_lane_flops for x in lines), lines)
+
+
+def _resized(x: Any, axis: int, lanes: int) -> jax.ShapeDtypeStruct:
+    shape = list(x.shape)
+    shape[axis] = lanes
+    return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
 def _by_line(jaxpr: Jaxpr, caller: str = "unknown") -> collections.Counter[str]:
@@ -93,10 +127,10 @@ def _by_line(jaxpr: Jaxpr, caller: str = "unknown") -> collections.Counter[str]:
     for eqn in jaxpr.eqns:
         line = source.of(eqn, caller)
         bodies, repeats = jaxprs.children(eqn), work.repeats(eqn)
-        if eqn.primitive.name == PRIMITIVE_NAME:
+        if table.kind(eqn) is table.Kind.BRANCH:
             bodies, repeats = lanewise.on_all_lanes(eqn), 1
         inner = [_by_line(body, line) for body in bodies]
-        if eqn.primitive.name in ("cond", PRIMITIVE_NAME):
+        if table.kind(eqn) in table.CONDITIONALS:
             inner = [max(inner, key=collections.Counter.total)]
         for part in inner:
             counts.update({key: value * repeats for key, value in part.items()})

@@ -1,137 +1,136 @@
-"""Finds copies in a compiled program. The only reader of HLO text, which is not a stable format."""
+"""Finds what a compiled program copies, in whatever form, and whether it does so on every step."""
 
-import dataclasses
-import math
-import re
+import collections
+import functools
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) (?:\(.*\) -> .* )?\{$")
-_INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\(([^)]*)\)(.*)")
-_ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](?:\{([\d,]*))?")
-_CALLEES = re.compile(r"(?:calls|to_apply|body|condition|true_computation|false_computation)=%?([\w.\-]+)")
-_PLUMBING = ("parameter", "get-tuple-element", "copy", "tuple")
+from statefx._xla import trails
+from statefx._xla.compiled import ArrayType, Instruction, Path, Program, Unreadable
+
+_log = logging.getLogger("statefx")
 
 
-class Copy(NamedTuple):
-    argument: str | None  # JAX's name for the argument that the buffer comes from, if that can be told.
+class CompiledCopy(NamedTuple):
+    argument: str | None  # JAX's name for the argument that the data comes from, if that can be told.
     shape: str
     bytes: int
+    # "copy", or the operation that acts as one; "round trip" for lanes that are fetched, written to in part and put
+    # back; "fetch" for lanes that statefx gathers for a branch or a loop to work on.
+    how: str
     every_step: bool  # Outside any branch, or in one that only hands the buffer on.
 
 
-@dataclasses.dataclass
-class _Instruction:
-    computation: str
-    type: str
-    opcode: str
-    inside: str  # What stands between the brackets.
-    attributes: str
-
-    @property
-    def operands(self) -> list[str]:
-        return re.findall(r"%([\w.\-]+)", self.inside)
-
-    @property
-    def callees(self) -> list[str]:
-        listed = re.search(r"branch_computations=\{([^}]*)\}", self.attributes)
-        return re.findall(r"[\w.\-]+", listed[1]) if listed else _CALLEES.findall(self.attributes)
+class _Found(NamedTuple):
+    array: ArrayType
+    argument: Instruction | None
+    how: str
 
 
-class _Program:
-    def __init__(self, text: str) -> None:
-        self.entry: str | None = None
-        self.bodies: dict[str, dict[str, _Instruction]] = {}
-        self.roots: dict[str, _Instruction] = {}
-        self.callers: dict[str, tuple[_Instruction, int]] = {}
-        current = ""
-        for line in text.splitlines():
-            if match := _COMPUTATION.match(line):
-                current = match[2]
-                self.bodies[current] = {}
-                self.entry = current if match[1] else self.entry
-            elif current and (match := _INSTRUCTION.match(line)):
-                self.bodies[current][match[2]] = instruction = _Instruction(current, *match.groups()[2:])
-                self.callers |= {callee: (instruction, i) for i, callee in enumerate(instruction.callees)}
-                if match[1]:
-                    self.roots[current] = instruction
-
-    def inputs(self, instruction: _Instruction) -> list[_Instruction]:
-        return [self.bodies[instruction.computation][name] for name in instruction.operands]
-
-    def is_copy(self, instruction: _Instruction) -> bool:
-        if instruction.opcode == "fusion":
-            return [i.opcode for i in self.bodies[instruction.callees[0]].values()] == ["parameter", "copy"]
-        return instruction.opcode == "copy"
-
-    def copies(self, computation: str, every_step: bool) -> Iterator[tuple[_Instruction, bool]]:
-        for instruction in self.bodies[computation].values():
-            if self.is_copy(instruction):
-                yield instruction, every_step
-            elif instruction.opcode in ("while", "call"):
-                for callee in instruction.callees:
-                    yield from self.copies(callee, every_step)
-            elif instruction.opcode == "conditional":
-                found = [list(self.copies(callee, every_step)) for callee in instruction.callees]
-                in_all = set.intersection(*({copy.type for copy, always in branch if always} for branch in found))
-                for callee, branch in zip(instruction.callees, found):
-                    idle = self.handed_on(callee)
-                    yield from ((copy, always and copy.type in in_all | idle) for copy, always in branch)
-
-    def handed_on(self, computation: str) -> set[str]:
-        """The types of the results that a branch copies from its operand, unchanged."""
-
-        def unchanged(instruction: _Instruction) -> bool:
-            plain = instruction.opcode in _PLUMBING or self.is_copy(instruction)
-            return plain and all(map(unchanged, self.inputs(instruction)))
-
-        root = self.roots[computation]
-        results = self.inputs(root) if root.opcode == "tuple" else [root]
-        return {result.type for result in results if self.is_copy(result) and unchanged(result)}
-
-    def argument(self, start: _Instruction, shape: str) -> str | None:
-        """Follows a buffer back, through tuples, calls and updates of one shape, to the entry's parameter."""
-        stack: list[tuple[_Instruction, tuple[int, ...]]] = [(start, ())]
-        seen = set()
-        while stack:
-            at, path = stack.pop()
-            if (id(at), path) in seen or shape not in at.type:
-                continue
-            seen.add((id(at), path))
-            inputs = self.inputs(at)
-            if at.opcode == "parameter" and at.computation == self.entry:
-                name = re.search(r'op_name="((?:[^"\\]|\\.)*)"', at.attributes)
-                return name and name[1].encode("latin-1", "backslashreplace").decode("unicode_escape")
-            if at.opcode == "parameter":
-                caller, branch = self.callers[at.computation]
-                position = 1 + branch if caller.opcode == "conditional" else int(at.inside)
-                stack.append((self.inputs(caller)[position], path))
-            elif at.opcode == "get-tuple-element":
-                stack.append((inputs[0], (int(re.findall(r"index=(\d+)", at.attributes)[0]), *path)))
-            elif at.opcode == "tuple" and path:
-                stack.append((inputs[path[0]], path[1:]))
-            elif at.opcode in ("conditional", "call"):
-                stack += [(self.roots[callee], path) for callee in at.callees]
-            else:
-                stack += [(x, path if at.opcode in ("while", "opt-barrier") else ()) for x in inputs[::-1]]
-        return None
-
-
-def copies(text: str | None, least_bytes: int) -> list[Copy] | None:
-    """The copies of at least that size that keep their layout; None if the text cannot be read."""
+def copies(text: str | None, least_bytes: int) -> list[CompiledCopy] | None:
+    """The copies of at least that size, and every round trip; None if the text cannot be read."""
     try:
-        program = _Program(text or "")
-        if program.entry not in program.roots:
-            return None
-        found = []
-        for copy, every_step in program.copies(program.entry, True):
-            array, source = _ARRAY.match(copy.type), _ARRAY.match(program.inputs(copy)[0].type)
-            if array is None or source is None or array[4] != source[4]:
-                continue
-            count = math.prod(map(int, re.findall(r"\d+", array[3]))) * int(array[2] or 8) // 8
-            shape = f"{array[1]}[{array[3]}]"
-            if count >= least_bytes:
-                found.append(Copy(program.argument(copy, shape), shape, count, every_step))
-        return found
-    except (KeyError, IndexError, ValueError):
+        finder = _Finder(Program(text or ""), least_bytes)
+        found = list(finder.within(finder.program.entry, True))
+    except (Unreadable, KeyError, IndexError, ValueError) as error:
+        _log.info("could not read the compiled program: %r", error)
         return None
+    return [
+        CompiledCopy(argument.origin if argument else None, array.shape, array.bytes, how, always and how != "fetch")
+        for (array, argument, how), always in found
+    ]
+
+
+class _Finder:
+    def __init__(self, program: Program, least_bytes: int) -> None:
+        self.program, self.least_bytes = program, least_bytes
+        self.disguised: dict[Instruction, list[_Found]] = collections.defaultdict(list)
+        followed = trails.Trails(program)
+        for move in followed.put_back:
+            self._add(move, move.how)
+        # Weights that are transposed for a product are only read. State that comes back through a transpose is copied.
+        returning = {move for trail in followed.outputs for move in trail.moves}
+        for move in followed.moves:
+            if not self._is_large(move.result.array) or self._plain_copies(move.instruction):
+                continue
+            if move in returning and any(2 * move.result.elements >= each.elements for each in move.arguments):
+                self._add(move, "transpose" if move.how == "copy" else move.how)
+            elif move.how == "gather" and "statefx." in (move.instruction.origin or ""):
+                self._add(move, "fetch")
+
+    def _add(self, move: trails.Move, how: str) -> None:
+        # A select mixes two arguments. It rewrites the one that was donated.
+        donated = set(self.program.donors.values())
+        argument = min(move.arguments, key=lambda each: (each not in donated, -each.elements, each.number))
+        if move.result.array:
+            self.disguised[move.instruction].append(_Found(move.result.array, argument, how))
+
+    def _is_large(self, array: ArrayType | None) -> bool:
+        return array is not None and array.bytes >= self.least_bytes
+
+    def _plain_copies(self, instruction: Instruction) -> list[tuple[ArrayType, Instruction]]:
+        """The large arrays that an instruction duplicates in their own layout. A GPU fuses several such copies."""
+        if instruction.opcode == "copy":
+            array, source = instruction.array, instruction.inputs[0]
+            is_plain = array is not None and source.array is not None and array.layout == source.array.layout
+            return [(array, source)] if array and is_plain and self._is_large(array) else []
+        if instruction.opcode != "fusion":
+            return []
+        found = []
+        for result in self.program.results(instruction.callees[0]):
+            for array, source in self._plain_copies(_behind_bitcasts(result)):
+                if (number := _behind_bitcasts(source).number) is not None:
+                    found.append((array, instruction.inputs[number]))
+        return found
+
+    def _copied_by(self, instruction: Instruction) -> list[_Found]:
+        plain = [
+            _Found(array, self.program.argument_behind(source, (), (source.array or array).shape), "copy")
+            for array, source in self._plain_copies(instruction)
+        ]
+        return plain + self.disguised.get(instruction, [])
+
+    def within(self, computation: str, every_step: bool) -> Iterator[tuple[_Found, bool]]:
+        for instruction in self.program.instructions(computation):
+            yield from ((found, every_step) for found in self._copied_by(instruction))
+            if instruction.opcode in ("while", "call"):
+                yield from self.within(instruction.callees[0], every_step)
+            elif instruction.opcode == "conditional":
+                yield from self._in_branches(instruction, every_step)
+
+    def _in_branches(self, conditional: Instruction, every_step: bool) -> Iterator[tuple[_Found, bool]]:
+        branches = [list(self.within(callee, every_step)) for callee in conditional.callees]
+        in_all = set.intersection(*({found.array.shape for found, always in branch if always} for branch in branches))
+        for callee, branch in zip(conditional.callees, branches):
+            idle = list(self._handed_on(conditional, callee)) if branch else []
+            yield from ((found, always and (found.array.shape in in_all or found in idle)) for found, always in branch)
+
+    def _handed_on(self, conditional: Instruction, branch: str) -> Iterator[_Found]:
+        """The copies by which a branch leaves state as it is. One that replaces other state is the branch's work."""
+        is_tuple = self.program.roots[branch].opcode == "tuple"
+        for position, result in enumerate(self.program.results(branch)):
+            if self._is_unchanged(result):
+                replaced = self._replaced.get((conditional, (position,) if is_tuple else ()))
+                yield from (found for found in self._copied_by(result) if not replaced or found.argument in replaced)
+
+    def _is_unchanged(self, instruction: Instruction) -> bool:
+        is_plumbing = instruction.opcode in ("parameter", "get-tuple-element", "tuple", "bitcast")
+        is_plain = is_plumbing or bool(self._plain_copies(instruction))
+        return is_plain and all(map(self._is_unchanged, instruction.inputs))
+
+    @functools.cached_property
+    def _replaced(self) -> dict[tuple[Instruction, Path], set[Instruction]]:
+        """For each result of a conditional, the donated arguments whose next value it leads to."""
+        replaced = collections.defaultdict(set)
+        for path, donor in self.program.donors.items():
+            if donor.array and self._is_large(donor.array):
+                for step in self.program.ancestors(self.program.roots[self.program.entry], path, donor.array.shape):
+                    replaced[step].add(donor)
+        return replaced
+
+
+def _behind_bitcasts(instruction: Instruction) -> Instruction:
+    while instruction.opcode == "bitcast":
+        instruction = instruction.inputs[0]
+    return instruction

@@ -1,6 +1,8 @@
 import functools
 import inspect
 import json
+import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,6 @@ from helpers import copies_of, spec
 from jax import lax
 
 import statefx
-from statefx._xla import copies as hlo
 from statefx.testing import assert_in_place, assert_skips_work
 
 SHAPE = (1024, 512)
@@ -182,19 +183,42 @@ def test_text_html_and_dict():
 
     report = statefx.explain(step, True, {"<i>": spec(*SHAPE)})
     lines, page = str(report).splitlines(), report._repr_html_()
-    assert len(lines) <= 40 and max(map(len, lines)) <= 100
+    assert max(map(len, lines)) <= 100
     assert "&lt;b&gt;#30" in page and "<b>" not in page and "<i>" not in page
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
 
 
-@pytest.mark.parametrize(
-    "text", [None, "", "a new format", "ENTRY %e () -> f32[] {\n  ROOT %c = f32[9] copy(%lost)\n}"]
-)
-def test_unreadable_hlo_is_unknown(text, monkeypatch):
-    assert hlo.copies(text, 1) is None
-    monkeypatch.setattr(hlo, "copies", lambda *_: None)
+def test_neither_assertion_passes_on_a_program_that_cannot_be_read(monkeypatch):
+    monkeypatch.setattr(jax.stages.Compiled, "as_text", lambda self: "a new format")
+    assert "Large copies: unknown" in str(statefx.explain(jnp.sin, 1.0))
     with pytest.raises(AssertionError, match="unknown"):
         assert_in_place(jnp.sin, 1.0)
+    with pytest.raises(AssertionError, match="unknown"):
+        assert_skips_work(*lanes(statefx.cond, lambda w, x: x @ w, strategy="cond"))
+
+
+def test_every_site_is_printed_dearest_first_with_a_path_that_opens(tmp_path, monkeypatch):
+    file = tmp_path / ("a long-named folder " * 6 + "x") / "model.py"
+    file.parent.mkdir()
+    file.write_text("def layer(n, p, x):\n    return cond(p, lambda: x[:n].sum(), lambda: 0.0, name=f'n{n}')\n")
+    exec(compile(file.read_text(), file, "exec"), scope := {"cond": statefx.cond})
+    sizes = [3, 50, 1, 400, 20, 7]
+    report = statefx.explain(lambda p, x: [scope["layer"](n, p, x) for n in sizes], True, spec(400))
+    assert [site.name for site in report.sites] == [f"n{n}" for n in sizes]
+    assert re.findall(r"\bn(\d+):", str(report)) == ["400", "50", "20", "7", "3", "1"]
+    for folder in tmp_path, pathlib.Path(__file__).parent:
+        monkeypatch.chdir(folder)
+        paths = re.findall(r"^  (.*):2:", str(report), re.MULTILINE)
+        assert len(paths) == len(sizes) and all(map(file.samefile, paths))
+
+
+def test_explain_vmap_counts_work_on_python_numbers_once_and_leaves_shapes_alone():
+    def f(x, a, b, rows):
+        return jnp.ones(rows) * x + (a + b)
+
+    report = statefx.explain_vmap(f, [0, None, None, None], spec(100), 1.0, 2.0, 5)
+    want = statefx.explain_vmap(lambda x, a, b: f(x, a, b, 5), [0, None, None], spec(100), spec(), spec())
+    assert report.once_flops == want.once_flops == 1 and report.per_lane_flops == want.per_lane_flops
 
 
 @pytest.mark.parametrize(("cond", "shared_in_branch"), [(statefx.cond, True), (lax.cond, False)])

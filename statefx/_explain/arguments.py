@@ -1,0 +1,183 @@
+"""What becomes of a step's large arguments: which are state, which are not donated, and which are copied."""
+
+import collections
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from statefx._cost import work
+from statefx._explain import report
+from statefx._explain.findings import shape_of
+from statefx._explain.staging import Staged
+from statefx._jaxpr import arrays, compat, jaxprs, table
+from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
+from statefx._xla import copies as compiled_copies
+
+_KEEPS = table.WRITES | {Kind.SELECT, Kind.REARRANGE, Kind.BARRIER}
+
+_ORDER = (
+    "Write it with statefx.cond or statefx.reset_if, which keep it in place. Finish reading the old value "
+    "before that, in the same function or loop body, and do not return it."
+)
+_REMEDIES = {
+    "select": "Write it with statefx.cond or statefx.reset_if, and pass strategy='cond' or a low rate=.",
+    "round trip": (
+        "Write straight to the whole array, with .at[] or lax.dynamic_update_slice, and return the result as it is."
+    ),
+    "fetch": "Give the branch only the part that it needs.",
+}
+
+# For one value, the positions of the arguments that it descends from, each with whether most of it is kept.
+Descent = dict[int, bool]
+
+
+class LargeArgument(NamedTuple):
+    name: str  # JAX's, as the compiled text has it.
+    path: str  # The caller's.
+    aval: Aval
+    is_donated: bool
+    is_returned: bool  # An output of its type is its next value.
+    is_kept: bool  # Most of it comes back unchanged.
+
+    @property
+    def is_state(self) -> bool:
+        return self.is_donated or self.is_returned
+
+
+def large_arguments(
+    staged: Staged, jitted: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[LargeArgument]:
+    avals, names = staged.jaxpr.in_avals, compat.argument_names(staged.jaxpr)
+    large = [i for i, aval in enumerate(avals) if arrays.nbytes(aval) >= work.LARGE]
+    paths = _callers_paths({i: names[i] for i in large}, avals, _given(jitted, args, kwargs))
+    infos = jax.tree.leaves(staged.lowered.args_info)
+    # A Ref is updated in place without being donated.
+    donated = {i for i in large if infos[i].donated or not isinstance(avals[i], jax.core.ShapedArray)}
+    returned = _returned(staged.jaxpr, large, donated)
+    return [
+        LargeArgument(names[i], paths[i], avals[i], i in donated, i in returned, returned.get(i, False)) for i in large
+    ]
+
+
+def undonated(arguments: Sequence[LargeArgument]) -> list[report.Undonated]:
+    found = [
+        report.Undonated(argument.path, shape_of(argument.aval), arrays.nbytes(argument.aval), argument.is_kept)
+        for argument in arguments
+        if argument.is_returned and not argument.is_donated
+    ]
+    return sorted(found, key=lambda state: -state.bytes)
+
+
+def copies(text: str | None, arguments: Sequence[LargeArgument], *, has_lanes: bool) -> list[report.Copy] | None:
+    # The text shows one device's share, which may be small though the argument is large.
+    found = compiled_copies.copies(text, work.LARGE // jax.device_count())
+    if found is None:
+        return None
+    by_name = {argument.name: argument for argument in arguments}
+    listed = []
+    for copy in found:
+        argument = by_name.get(copy.argument or "")
+        if argument is None and copy.bytes < work.LARGE:
+            continue
+        is_state = argument is not None and argument.is_state
+        # In a batch, some lane takes the branch on nearly every step.
+        is_frequent = copy.every_step or (copy.how == "round trip" and has_lanes)
+        needs_donating = argument is not None and is_state and not argument.is_donated and copy.how == "copy"
+        listed.append(
+            report.Copy(
+                path=argument.path if argument else copy.argument,
+                shape=copy.shape,
+                bytes=copy.bytes,
+                every_step=copy.every_step,
+                remedy=report.DONATE if needs_donating else _REMEDIES.get(copy.how, _ORDER),
+                how=copy.how,
+                is_waste=is_state and is_frequent,
+            )
+        )
+    return sorted(listed, key=lambda copy: (not copy.is_waste, not copy.every_step, -copy.bytes))
+
+
+def _given(jitted: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(jitted).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
+
+
+def _callers_paths(names: dict[int, str], avals: Sequence[Aval], given: dict[str, Any]) -> dict[int, str]:
+    """NNX regroups its arguments, so JAX's names mean nothing to the caller. Arrays of one type keep their order."""
+    own = collections.defaultdict(list)
+    for name, value in given.items():
+        for path, leaf in jax.tree.leaves_with_path(value):
+            if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+                own[shape_of(leaf)].append(name + jax.tree_util.keystr(path))
+    positions = collections.defaultdict(list)
+    for i in names:
+        positions[shape_of(avals[i])].append(i)
+    paths = dict(names)
+    for shape, group in positions.items():
+        if len(own[shape]) == len(group) and set(own[shape]) != {names[i] for i in group}:
+            paths.update(zip(group, own[shape]))
+    return paths
+
+
+def _returned(jaxpr: Jaxpr, positions: Sequence[int], donated: set[int]) -> Descent:
+    """The arguments of which an output is the next value.
+
+    An output is the next value of one argument only. In `target = cond(sync, online, target)`, `online` is just read.
+    """
+    descents = _descents(jaxpr, [{i: True} if i in positions else {} for i in range(len(jaxpr.in_avals))])
+    outputs = [
+        {i: is_kept for i, is_kept in descent.items() if shape_of(jaxpr.in_avals[i]) == shape_of(aval)}
+        for descent, aval in zip(descents, jaxpr.out_avals)
+    ]
+    returned: Descent = {}
+    for candidates in sorted(outputs, key=len):  # An output with one candidate has no choice, so it goes first.
+        free = [i for i in candidates if i not in returned]
+        # Of two that are kept, the first is what the false branch returns. Otherwise state tends to come first.
+        ranks = {i: (i not in donated, not candidates[i], 0 if candidates[i] else i) for i in free}
+        if ranks:
+            best = min(ranks, key=ranks.__getitem__)
+            returned[best] = candidates[best]
+    return returned
+
+
+def _descents(jaxpr: Jaxpr, inputs: Sequence[Descent]) -> list[Descent]:
+    """For each output, the arguments that it descends from through values of one size."""
+    descents = dict(zip(jaxpr.jaxpr.invars, inputs))
+
+    def read(atom: Any) -> Descent:
+        return descents.get(atom, {}) if jaxprs.variables([atom]) else {}
+
+    for eqn in jaxpr.eqns:
+        if any(operands := list(map(read, eqn.invars))):
+            descents.update(zip(eqn.outvars, _through(eqn, operands)))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+def _through(eqn: Eqn, operands: Sequence[Descent]) -> list[Descent]:
+    results: list[Descent] = [{} for _ in eqn.outvars]
+    kind = table.kind(eqn)
+    bodies = [
+        body
+        for body in jaxprs.children(eqn)
+        if len(body.out_avals) >= len(results) and len(body.in_avals) <= len(operands)
+    ]
+    # A body takes the last operands and gives the last results: an index or a loop's test comes first.
+    for body in bodies:
+        inner = _descents(body, operands[len(operands) - len(body.in_avals) :])
+        for result, descent in zip(results, inner[len(inner) - len(results) :]):
+            _merge(result, descent)
+    if not bodies and kind not in table.PRODUCTS:
+        for result, var in zip(results, eqn.outvars):
+            for descent, operand in zip(operands, eqn.invars):
+                if arrays.nbytes(operand.aval) == arrays.nbytes(var.aval):
+                    _merge(result, {i: is_kept and kind in _KEEPS for i, is_kept in descent.items()})
+    return results
+
+
+def _merge(into: Descent, descent: Descent) -> None:
+    into.update({i: is_kept or into.get(i, False) for i, is_kept in descent.items()})

@@ -1,0 +1,89 @@
+"""Describes each of statefx's own conditionals and loops."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from statefx._cond.conditional import Conditional
+from statefx._cost import work
+from statefx._cost.steering import CallSite, site_of
+from statefx._explain import findings, report
+from statefx._explain.staging import Decision, Staged
+from statefx._jaxpr import arrays, jaxprs, table
+from statefx._jaxpr.compat import Jaxpr
+
+_SKIP = "Pass strategy='cond', or a rate= that says how rarely the branch is taken, or let statefx.tune decide."
+_DENSE = (
+    "The gradient for the whole state is built. Apply jax.lax.stop_gradient to the state or to what is written "
+    "to it; or read and write it with lax.dynamic_slice and dynamic_update_slice within one step."
+)
+
+
+class _Call(NamedTuple):
+    is_loop: bool
+    work: work.Work  # In one step: over all its lanes, and all trips of the loops around it.
+
+
+def describe(staged: Staged) -> list[report.LoweredSite]:
+    calls: dict[tuple[CallSite, str | None], _Call] = {}
+    for site, role, call in _calls(staged.jaxpr, 1):
+        # A lowering may make a derivative of its own, which the jaxpr does not show. It is priced by the first.
+        calls.setdefault((site, None), call)
+        earlier = calls.get((site, role))
+        calls[site, role] = call if earlier is None else call._replace(work=earlier.work + call.work)
+    described = []
+    for decision in staged.decisions:
+        op = decision.occurrence.op
+        call = calls.get((op.site, op.role)) or calls.get((op.site, None)) or _Call(False, work.Work())
+        described.append(_describe(decision, call))
+    return described
+
+
+def _calls(jaxpr: Jaxpr, repeats: float) -> Iterator[tuple[CallSite, str | None, _Call]]:
+    for eqn in jaxpr.eqns:
+        if site := site_of(eqn):
+            yield site, eqn.params.get("role"), _Call(table.kind(eqn) in table.LOOPS, work.of_eqn(eqn) * repeats)
+        for child in jaxprs.children(eqn):
+            yield from _calls(child, repeats * work.repeats(eqn))
+
+
+def _describe(decision: Decision, call: _Call) -> report.LoweredSite:
+    op = decision.occurrence.op
+    wastes_work = _wastes_work(decision)
+    return report.LoweredSite(
+        key=decision.occurrence.key,
+        name=op.site.name,
+        source=op.site.source,
+        role=op.role,
+        reads=op.site.reads,
+        writes=op.site.writes,
+        lanes=op.lane_count if op.lanes else None,
+        lowering=decision.choice.lowering,
+        reason=decision.choice.reason,
+        wastes_work=wastes_work,
+        remedy=_SKIP if wastes_work else None,
+        kind="loop" if call.is_loop else "conditional",
+        flops=call.work.flops,
+        bytes=call.work.bytes,
+    )
+
+
+def _wastes_work(decision: Decision) -> bool:
+    """Whether an expensive branch runs where it is not taken."""
+    cond = decision.occurrence.op
+    if not isinstance(cond, Conditional) or decision.choice.lowering != "select" or decision.target.fuses:
+        return False
+    not_always_taken = (branch for branch, rate in zip(cond.branches, cond.site.rates) if rate < 1)
+    lanes = cond.lane_count
+    return any(findings.wastes_work(work.of_jaxpr(branch) * lanes, lanes) for branch in not_always_taken)
+
+
+def dense_gradients(staged: Staged) -> list[report.LargeArray]:
+    """The gradients of resets that hold a cotangent as large as the state."""
+    found = []
+    for occurrence, choice, target in staged.decisions:
+        cond = occurrence.op
+        is_fused_away = target.fuses and choice.lowering == "select"
+        if isinstance(cond, Conditional) and cond.routes_gradients() and not is_fused_away:
+            large = (aval for aval in cond.result_avals() if arrays.nbytes(aval) >= work.LARGE)
+            found += [findings.large_array(cond.site.source, aval, _DENSE) for aval in large]
+    return found

@@ -1,0 +1,173 @@
+"""Parses the text of a compiled program. That is not a stable format, so what is not understood raises `Unreadable`.
+
+The text is a list of computations, each a list of instructions in an order that could be run:
+
+    ENTRY %main (m: f32[8,4]) -> f32[8,4] {
+      %m = f32[8,4]{1,0} parameter(0), metadata={op_name="memory"}
+      ROOT %c = f32[8,4]{1,0} copy(%m)
+    }
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) (?:\(.*\) -> .* )?\{$")
+# Operands may come with their types, and the layouts of a TPU have brackets: {1,0:T(8,128)}.
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(, [\w\-]+=.*)?$")
+_ASSIGNMENT = re.compile(r"\s+(ROOT )?%[\w.\-]+ = ")
+_ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[((?:<=|[\d,])*)\](\{[^}]*\})?")
+_CALLEE = re.compile(r"\b(?:calls|to_apply|body|true_computation|false_computation)=%?([\w.\-]+)")
+_ALIAS = re.compile(r"\{([\d, ]*)\}: \((\d+), \{\}")
+
+Path = tuple[int, ...]  # Leads through nested tuples to one array.
+
+
+class Unreadable(Exception):
+    pass
+
+
+class ArrayType(NamedTuple):
+    shape: str  # Such as "f32[8,4]".
+    elements: int
+    bytes: int
+    layout: str  # On a TPU, with the tiling and the kind of memory.
+
+
+@dataclasses.dataclass(eq=False)
+class Instruction:
+    computation: str
+    type: str
+    opcode: str
+    inputs: list["Instruction"]
+    attributes: str
+    number: int | None = None  # Of a parameter.
+
+    @property
+    def callees(self) -> list[str]:
+        """A conditional's branches in order, a loop's body, or what a call or a fusion runs."""
+        listed = re.search(r"branch_computations=\{([^}]*)\}", self.attributes)
+        return re.findall(r"[\w.\-]+", listed[1]) if listed else _CALLEE.findall(self.attributes)
+
+    @property
+    def array(self) -> ArrayType | None:
+        """None for a tuple or a token."""
+        if (match := _ARRAY.match(self.type)) is None:
+            return None
+        elements = math.prod(map(int, re.findall(r"\d+", match[3])))
+        return ArrayType(f"{match[1]}[{match[3]}]", elements, elements * int(match[2] or 8) // 8, match[4] or "")
+
+    @property
+    def elements(self) -> int:
+        return array.elements if (array := self.array) else 0
+
+    @property
+    def index(self) -> int:
+        """Which element a `get-tuple-element` takes."""
+        return int(re.findall(r"\bindex=(\d+)", self.attributes)[0])
+
+    @property
+    def origin(self) -> str | None:
+        """JAX's name for an argument, or the name scopes of an operation."""
+        match = re.search(r'op_name="((?:[^"\\]|\\.)*)"', self.attributes)
+        return match[1].encode("latin-1", "backslashreplace").decode("unicode_escape") if match else None
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self.entry = ""
+        self.bodies: dict[str, dict[str, Instruction]] = {}
+        self.roots: dict[str, Instruction] = {}
+        computation = ""
+        for line in text.splitlines():
+            if match := _COMPUTATION.match(line):
+                computation = match[2]
+                self.bodies[computation] = {}
+                self.entry = computation if match[1] else self.entry
+            elif computation and (match := _INSTRUCTION.match(line)):
+                self._add(computation, match)
+            elif computation and _ASSIGNMENT.match(line):
+                raise Unreadable(line)
+        if self.entry not in self.roots:
+            raise Unreadable("no entry computation")
+
+        self.callers = {
+            callee: (instruction, position)
+            for computation in self.bodies
+            for instruction in self.instructions(computation)
+            for position, callee in enumerate(instruction.callees)
+        }
+        self.arguments = {each.number: each for each in self.instructions(self.entry) if each.number is not None}
+        if self.arguments and not any(argument.origin for argument in self.arguments.values()):
+            raise Unreadable("the arguments have no names")
+        # For each output that takes over a donated buffer, the argument that gave it.
+        self.donors: dict[Path, Instruction] = {
+            tuple(map(int, re.findall(r"\d+", path))): self.arguments[int(number)]
+            for path, number in _ALIAS.findall(text.partition("\n")[0])
+        }
+
+    def _add(self, computation: str, match: re.Match[str]) -> None:
+        is_root, name, kind, opcode, inside, attributes = match.groups(default="")
+        body = self.bodies[computation]
+        inputs = [body[operand] for operand in re.findall(r"%([\w.\-]+)", inside)]
+        instruction = Instruction(computation, kind, opcode, inputs, attributes)
+        if opcode == "parameter":
+            instruction.number = int(inside)
+        elif opcode.endswith("-done") and inputs:
+            instruction = _joined(instruction)
+        body[name] = instruction
+        if is_root:
+            self.roots[computation] = instruction
+
+    def instructions(self, computation: str) -> Iterator[Instruction]:
+        return (each for each in self.bodies[computation].values() if not _is_under_way(each))
+
+    def results(self, computation: str) -> list[Instruction]:
+        root = self.roots[computation]
+        return root.inputs if root.opcode == "tuple" else [root]
+
+    def ancestors(self, start: Instruction, path: Path, shape: str) -> Iterator[tuple[Instruction, Path]]:
+        """Follows a buffer back through tuples, calls and any operation on arrays of one shape, first operand first."""
+        stack, seen = [(start, path)], set()
+        while stack:
+            at, path = step = stack.pop()
+            if step in seen or shape not in at.type:
+                continue
+            seen.add(step)
+            yield step
+            if at.number is not None and at.computation != self.entry:
+                caller, branch = self.callers[at.computation]
+                stack.append((caller.inputs[1 + branch if caller.opcode == "conditional" else at.number], path))
+            elif at.opcode == "get-tuple-element":
+                stack.append((at.inputs[0], (at.index, *path)))
+            elif at.opcode == "tuple" and path:
+                stack.append((at.inputs[path[0]], path[1:]))
+            elif at.opcode in ("conditional", "call") or (at.opcode == "fusion" and path):
+                stack += [(self.roots[callee], path) for callee in reversed(at.callees)]
+            elif at.opcode == "while":
+                stack += [(self.roots[at.callees[0]], path), (at.inputs[0], path)]
+            else:
+                stack += [(each, path if at.opcode == "opt-barrier" else ()) for each in reversed(at.inputs)]
+
+    def argument_behind(self, start: Instruction, path: Path, shape: str) -> Instruction | None:
+        found = (at for at, _ in self.ancestors(start, path, shape))
+        return next((at for at in found if at.number is not None and at.computation == self.entry), None)
+
+
+def _is_under_way(instruction: Instruction) -> bool:
+    return instruction.opcode.endswith(("-start", "-update"))
+
+
+def _joined(done: Instruction) -> Instruction:
+    """GPUs and TPUs split an operation into a start and an end, as `copy-start` and `copy-done`. This is the whole."""
+    start = done.inputs[0]
+    while start.opcode.endswith("-update"):
+        start = start.inputs[0]
+    if not start.opcode.endswith("-start"):
+        if done.opcode in ("send-done", "recv-done"):
+            return done
+        raise Unreadable(f"{done.opcode} does not follow its start")
+    opcode = start.opcode.removesuffix("-start")
+    return dataclasses.replace(start, type=done.type, opcode="call" if opcode == "async" else opcode)
