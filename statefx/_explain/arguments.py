@@ -80,7 +80,7 @@ def copies(text: str | None, arguments: Sequence[LargeArgument], *, has_lanes: b
     listed = []
     for copy in found:
         argument = by_name.get(copy.argument or "")
-        if argument is None and copy.bytes < work.LARGE:
+        if (argument is None and copy.bytes < work.LARGE) or (copy.how == "fetch" and not has_lanes):
             continue
         is_state = argument is not None and argument.is_state
         # In a batch, some lane takes the branch on nearly every step.

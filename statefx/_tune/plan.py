@@ -1,4 +1,4 @@
-"""A choice of lowering for each conditional of a step."""
+"""A choice of lowering for each conditional and loop of a step."""
 
 import dataclasses
 import functools
@@ -20,10 +20,19 @@ FORMAT = 1
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """What a plan holds for one conditional or loop.
+
+    Attributes:
+        lowering: The choice.
+        automatic: What "auto" picks without the plan.
+        signature: A digest of the structure, to notice a changed model.
+        seconds: The time of the whole step under each lowering that was timed.
+    """
+
     lowering: str
-    automatic: str  # What "auto" picks without the plan.
-    signature: str  # Of the conditional's structure, to notice a changed model.
-    seconds: Mapping[str, float]  # The whole step under each lowering that was timed.
+    automatic: str
+    signature: str
+    seconds: Mapping[str, float]
 
 
 class _Entered(threading.local):
@@ -37,8 +46,25 @@ _entered = _Entered()
 class Plan:
     """What `tune` found. It replaces the estimate of "auto", and never changes a result.
 
+    >>> import jax, jax.numpy as jnp, pathlib, statefx, tempfile
+    >>> step = jax.jit(lambda i, x: statefx.periodic_reset(i, x, every=100, name="memory"))
+    >>> plan = statefx.tune(step, 1, jnp.ones(2), time_budget=0, progress=False)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     plan.save(path := pathlib.Path(folder, "plan.json"))
+    ...     loaded = statefx.Plan.load(path)
+    >>> with loaded:
+    ...     step(100, jnp.ones(2)).tolist()
+    [0.0, 0.0]
+
     `with plan:` holds for what this thread runs or lowers, functions that are already compiled too.
     `plan.apply(jitted)` holds for that one function, in any thread.
+
+    A plan fits the step that was tuned, with the same `vmap`s and `grad`s. A conditional or loop that it does not
+    know, that has changed, or that runs on another kind of device, falls back to "auto" with a warning.
+
+    Attributes:
+        entries: For each key, which is the `name=` of a conditional or loop or else a digest of it, an `Entry`.
+        device: The kind of device that was timed.
     """
 
     def __init__(self, entries: Mapping[str, Entry], device: str) -> None:
@@ -83,6 +109,7 @@ class Plan:
         return result
 
     def lowering_for(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
+        """Called by lowering. None, with a warning, if the plan does not fit."""
         entry = self.entries.get(occurrence.key)
         if occurrence.device != self.device:
             problem = f"was tuned on another device, {self.device}, and this is {occurrence.device}"
@@ -93,21 +120,29 @@ class Plan:
         else:
             return entry.lowering
         warnings.warn(
-            f"The conditional {occurrence.key} at {occurrence.op.site.source} falls back to 'auto': the plan "
+            f"{occurrence.key} at {occurrence.op.site.source} falls back to 'auto': the plan "
             f"{problem}. Run statefx.tune again.",
             stacklevel=2,
         )
         return None
 
     def to_dict(self) -> dict[str, Any]:
+        """What `save` writes."""
         entries = {key: dataclasses.asdict(entry) for key, entry in self.entries.items()}
         return {"format": FORMAT, "device": self.device, "entries": entries}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON. A reader sees the old file or the new one, never a part."""
         cache.write_atomically(pathlib.Path(path), json.dumps(self.to_dict(), indent=2))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Reads a file that `save` wrote.
+
+        Raises:
+            OSError: If the file cannot be read.
+            ValueError: If it is damaged, is not a plan, or comes from a newer statefx.
+        """
         data = pathlib.Path(path).read_bytes()
         try:
             stored = json.loads(data)  # From bytes, which allows for a BOM and for UTF-16.
@@ -132,7 +167,7 @@ class Plan:
             return ", ".join(f"{name} {text.seconds(s)}" for name, s in entry.seconds.items()) or "not timed"
 
         rows = [(key, entry.lowering, entry.automatic, times(entry)) for key, entry in self.entries.items()]
-        return ["conditional", "lowering", "auto", "step time"], rows
+        return ["site", "lowering", "auto", "step time"], rows
 
     def __repr__(self) -> str:
         return f"Plan for {self.device}\n{text.table(*self._table())}"

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,21 +15,22 @@ from statefx._cost.steering import Occurrence, Steering, steering
 from statefx._explain import staging
 from statefx._jaxpr import jaxprs
 from statefx._jaxpr.compat import Jaxpr
+from statefx._tune.forcing import Scenario
 
+# In a round, each trial runs once. A heat is a number of rounds, after which the times are looked at.
 _SECONDS_EACH = 1.5  # For a heat.
 _ROUNDS = 7, 300  # In a heat: at least, at most.
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """A plan that is being tried: keys, each with its lowering."""
+
     lowerings: tuple[tuple[str, str], ...]
 
     def lowering_for(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
         lowering = dict(self.lowerings).get(occurrence.key)
         return lowering if lowering in candidates else None
-
-
-Scenario = tuple[float, tuple[tuple[str, int], ...]]  # A weight, and the branch to which each call is forced.
 
 
 def agreed(values: Any) -> np.ndarray:
@@ -52,6 +53,8 @@ def refs_restored(jaxpr: Jaxpr) -> Iterator[None]:
 
 
 class Step:
+    """A jitted function and its arguments, which it can be called on any number of times."""
+
     def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.jitted = jitted
         # An object that copies itself, as an NNX module does, knows best what it shares.
@@ -92,18 +95,21 @@ class Step:
 
     def race(self, trials: Mapping[str, Trial], scenarios: Sequence[Scenario]) -> Iterator[dict[str, np.ndarray]]:
         """After each heat, the weighted time of each trial in each round so far. Trials take turns."""
-        runs = [[Steering(trial, None, forced) for _, forced in scenarios] for trial in trials.values()]
+        weights = np.array([scenario.weight for scenario in scenarios])
 
-        def one_round(order: Sequence[int]) -> list[list[float]]:
-            times = {t: [self.seconds(steer) for steer in runs[t]] for t in order}
-            return [times[t] for t in range(len(runs))]
+        def one_round(order: Iterable[str]) -> list[float]:
+            times = {
+                name: weights @ [self.seconds(Steering(trials[name], forced=each.forced)) for each in scenarios]
+                for name in order
+            }
+            return [times[name] for name in trials]
 
-        turns = list(range(len(runs)))
-        one_round(turns)  # Compiles.
+        one_round(trials)  # Compiles.
         start = time.perf_counter()
-        one_round(turns)
+        one_round(trials)
         count = int(np.clip(agreed([_SECONDS_EACH / (time.perf_counter() - start)])[0], *_ROUNDS))
         rounds: list[np.ndarray] = []
         while True:
-            rounds += list(agreed([one_round(turns[::-1] if r % 2 else turns) for r in range(count)]))
-            yield dict(zip(trials, (np.array(rounds) @ np.array([weight for weight, _ in scenarios])).T))
+            # The order alternates, since a trial can leave the next one a warm cache or a cold one.
+            rounds += list(agreed([one_round(list(trials)[:: -1 if i % 2 else 1]) for i in range(count)]))
+            yield dict(zip(trials, np.array(rounds).T))

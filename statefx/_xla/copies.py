@@ -10,6 +10,7 @@ from statefx._xla import trails
 from statefx._xla.compiled import ArrayType, Instruction, Path, Program, Unreadable
 
 _log = logging.getLogger("statefx")
+_LEAST_FETCH = 1 << 16  # Bytes in one pass, of which a step makes many.
 
 
 class CompiledCopy(NamedTuple):
@@ -29,7 +30,7 @@ class _Found(NamedTuple):
 
 
 def copies(text: str | None, least_bytes: int) -> list[CompiledCopy] | None:
-    """The copies of at least that size, and every round trip; None if the text cannot be read."""
+    """The copies of at least that size, and the round trips and fetches of lanes; None if the text cannot be read."""
     try:
         finder = _Finder(Program(text or ""), least_bytes)
         found = list(finder.within(finder.program.entry, True))
@@ -52,11 +53,12 @@ class _Finder:
         # Weights that are transposed for a product are only read. State that comes back through a transpose is copied.
         returning = {move for trail in followed.outputs for move in trail.moves}
         for move in followed.moves:
-            if not self._is_large(move.result.array) or self._plain_copies(move.instruction):
+            if self._plain_copies(move.instruction):
                 continue
-            if move in returning and any(2 * move.result.elements >= each.elements for each in move.arguments):
+            is_whole = any(2 * move.result.elements >= argument.elements for argument in move.arguments)
+            if move in returning and is_whole and self._is_large(move.result.array):
                 self._add(move, "transpose" if move.how == "copy" else move.how)
-            elif move.how == "gather" and "statefx." in (move.instruction.origin or ""):
+            elif _is_fetch(move):
                 self._add(move, "fetch")
 
     def _add(self, move: trails.Move, how: str) -> None:
@@ -128,6 +130,12 @@ class _Finder:
                 for step in self.program.ancestors(self.program.roots[self.program.entry], path, donor.array.shape):
                     replaced[step].add(donor)
         return replaced
+
+
+def _is_fetch(move: trails.Move) -> bool:
+    is_large = move.result.array is not None and move.result.array.bytes >= _LEAST_FETCH
+    # Conditionals and loops are lowered in a name scope that begins so.
+    return is_large and move.how in ("gather", "slice") and "statefx." in (move.instruction.origin or "")
 
 
 def _behind_bitcasts(instruction: Instruction) -> Instruction:

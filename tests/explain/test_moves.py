@@ -41,9 +41,7 @@ def test_lanes_that_are_fetched_and_put_back_fail_both_assertions():
         return lax.cond(taken.any(), in_chunks, lambda caches, *_: caches, caches, taken, at, rows)
 
     for check in assert_in_place, assert_skips_work:
-        with pytest.raises(
-            AssertionError, match=r"caches f32\[.*128,512\], \d+ KiB, taken out, written to in part"
-        ):
+        with pytest.raises(AssertionError, match=r"caches f32\[.*128,512\], \d+ KiB, taken out, written to in part"):
             check(donating(step), *WRITE_ARGS)
 
 

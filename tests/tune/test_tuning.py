@@ -241,3 +241,13 @@ def test_a_conditional_on_which_a_loop_depends_is_not_forced(clock):
     timed = clock(lambda *_: 1.0)
     assert set(tune(jax.jit(step), 27).entries) == {"before", "within", "after"}
     assert {call for _, forced in timed for call, _ in forced} == {"after"}
+
+
+def test_a_conditional_on_which_a_solver_depends_is_not_forced(clock):
+    def step(m):
+        m = statefx.cond(jnp.isfinite(m).all(), lambda: m, lambda: jnp.eye(2), name="guard")
+        return jnp.linalg.svd(m, compute_uv=False)
+
+    timed = clock(lambda *_: 1.0)
+    assert set(tune(jax.jit(step), jnp.ones((2, 2))).entries) == {"guard"}
+    assert {forced for _, forced in timed} == {()}
