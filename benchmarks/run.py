@@ -29,7 +29,17 @@ GROUPS = [
     "guarded_updates",
     "tracing",
 ]
-OPTIONAL = ["growth", "craftax_reset"]  # They take minutes, or need another package.
+# These take minutes, or need another package.
+OPTIONAL = [
+    "growth",
+    "craftax_reset",
+    "diffrax_sweep",
+    "blackjax_nuts",
+    "gymnax_steps",
+    "jumanji_steps",
+    "pgx_games",
+    "optimistix_fits",
+]
 
 
 def measure(group: str, flags: argparse.Namespace) -> None:
