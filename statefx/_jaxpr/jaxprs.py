@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import compat, interpreter, table
+from statefx._jaxpr import compat, compat_hijax, interpreter, table
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
 
 
@@ -16,6 +16,8 @@ def run(jaxpr: Jaxpr, *args: Any) -> list[Any]:
 
 def children(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs in an equation's parameters, however they are packed."""
+    if compat_hijax.is_numpy_function(eqn):
+        return [compat_hijax.expansion(eqn)]
     return [compat.closed(found) for param in eqn.params.values() for found in _jaxprs_in(param)]
 
 

@@ -12,6 +12,7 @@ jaxprs speaks only of the primitive itself; `analysis` asks about the equations 
 import dataclasses
 import enum
 
+from statefx._jaxpr import compat_hijax
 from statefx._jaxpr.compat import Eqn
 
 
@@ -216,7 +217,7 @@ _TABLE = {name: row for row, names in _ROWS for name in names.split()}
 
 
 def of(eqn: Eqn) -> Row:
-    return named(eqn.primitive.name)
+    return Row(Kind.OTHER) if compat_hijax.is_numpy_function(eqn) else named(eqn.primitive.name)
 
 
 def named(name: str) -> Row:

@@ -56,6 +56,7 @@ CASES = {
     "a number as predicate": (lambda p, x: tree_where(1.0 * p, (h := heavy(x), -h), (x, x)), [[0, 1]]),
     "a predicate of one element": (lambda p, x: jnp.where(p.reshape(1), heavy(x), x), [[0, 1]]),
     "a tree": (reset, [[0, 1]]),
+    "searchsorted": (lambda p, x: jnp.where(p, jnp.searchsorted(jnp.arange(9.0), heavy(x)), 0), [[0, 1]]),
     "keys": (with_keys, [[0, 1]]),
     "in a jitted helper": (lambda p, x: jax.jit(lambda p, a, b: jnp.where(p, a, b) + 1)(p, heavy(x), x), [[0, 1]]),
     "both sides from one call": (both_from_one_call, [[2, 1]]),
