@@ -4,12 +4,14 @@ A program is `program(m, *args)`. `m` has two layers, the state "a", "b" and "n"
 and `cond` and `switch`: statefx's, or Python's for the oracle.
 """
 
+import contextlib
 import functools
 
 import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import nnx
 from helpers import python_if, python_switch
 
@@ -134,4 +136,5 @@ class Nnx(Framework):
 
 
 FRAMEWORKS = [Haiku, Linen, Nnx]
-Nnx.parts()
+with contextlib.suppress(pytest.skip.Exception):  # See without_nnx.py.
+    Nnx.parts()

@@ -21,15 +21,21 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_fifty_steps_with_the_defaults(tmp_path):
-    flags = "--steps 50 --reset-every 20 --metrics m.jsonl --plot loss.png --explain --tune"
+def test_a_short_run_with_the_default_sizes(tmp_path):
+    flags = "--steps 25 --reset-every 10 --metrics m.jsonl --plot loss.png --explain"
     done = python(EXAMPLES / "train_haiku.py", *flags.split(), cwd=tmp_path)
     rows = read(tmp_path / "m.jsonl")
-    assert [(row["step"], row["resets"]) for row in rows] == [(i + 1, i // 20) for i in range(50)]
+    assert [(row["step"], row["resets"]) for row in rows] == [(i + 1, i // 10) for i in range(25)]
     assert rows[-1]["loss"] < 0.8 * rows[0]["loss"]
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert "Plan for" in done.stdout
+    assert "recall" in done.stdout
     assert "Large copies: none" in done.stdout and "sample:" in done.stdout and "tokens/s" in done.stderr
+
+
+@pytest.mark.long
+def test_a_run_can_be_tuned_first(tmp_path):
+    done = python(EXAMPLES / "train_haiku.py", "--steps=2", "--memory-mib=2", "--tune", cwd=tmp_path)
+    assert "Plan for" in done.stdout and "after 2 steps" in done.stdout
 
 
 @pytest.mark.long
