@@ -120,8 +120,11 @@ def rows(_: Any) -> Iterator[Row]:
     half = jnp.float32(0.5)
     cheap = {"one number": (), "8 numbers": (8,), "256 numbers": (256,)}
     for name, shape in cheap.items():
-        times = timed(forms(pointwise), half, uneven(512, 400), normal(1, 512, *shape))
-        yield over_the_better(f"512 uneven lanes, cheap body on {name}", times, 1.1)
+        times = timed(forms(pointwise), half, uneven(8192, 400), normal(1, 8192, *shape))
+        yield over_the_better(f"8,192 uneven lanes, cheap body on {name}", times, 1.1)
+    times = timed(forms(pointwise), half, uneven(512, 400), normal(1, 512, 8))
+    remark = "JAX hands a batched program to another thread, and runs this lax.map in the caller's"
+    yield over_the_better("512 uneven lanes, cheap body on 8 numbers", times, 1.1)._replace(beside=remark)
 
     times = timed(forms(layers), heavy[0], jnp.full(128, 10), heavy[2][:128], seconds=2)
     yield ratio_row("128 even lanes, heavy body", times, VMAP, 1.1)

@@ -32,6 +32,7 @@ GROUPS = [
 # These take minutes, or need another package.
 OPTIONAL = [
     "growth",
+    "loop_gradients",
     "craftax_reset",
     "diffrax_sweep",
     "blackjax_nuts",

@@ -16,6 +16,8 @@ from statefx._loop.loop import Loop
 _VECTOR = 8  # An operation on fewer elements takes as long as on this many.
 _KERNELS_IN_A_BRANCH = 10  # Starting this many kernels takes as long as one branch.
 _ONE_KERNEL = 1 << 10  # XLA compiles a loop for the CPU as one kernel if a trip touches fewer bytes than this.
+_LOOKS_IN_A_FETCH = 16  # Looking at this many flags takes as long as fetching a lane.
+_WORTH_A_STAGE = 3  # What the last stage must gain on a single lane, to be worth compiling after the chunks.
 TRIPS = 16  # A guess at a lane's trips, over which fetching it has to pay.
 _FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.SELECT, Kind.ASSEMBLE}
 
@@ -62,13 +64,14 @@ def schedule(cost: Prices, lanes: int, device: Constants) -> Schedule:
     """Never leaves the whole batch while three quarters of it are live: the prices are only estimates."""
     most = lanes * 3 // 4
     # A chunk that hides its fixed cost. Finding each takes a look at all lanes, so there must not be many.
-    chunk = min(max(_rounded(cost.fixed / cost.per_lane), -(-lanes // 16)), lanes // 4)
+    chunk = min(max(_rounded(cost.fixed / cost.per_lane), -(-lanes // 64)), lanes // 4)
     if chunk > 1:
-        fetch = cost.visit + device.lane_seconds
+        fetch = cost.visit + device.lane_seconds * (1 + lanes / chunk / _LOOKS_IN_A_FETCH)
         # A chunk is from three quarters full to full, and a lane is fetched about four times.
         in_chunk = cost.masked(chunk) / (0.875 * chunk) + 4 * fetch / TRIPS
         if 2 * in_chunk < cost.alone:
             last_few = min(_rounded(cost.masked(chunk) / cost.alone), chunk * 3 // 4)
+            last_few = last_few if last_few >= _WORTH_A_STAGE else 0
             few = min(_rounded(cost.masked(lanes) / in_chunk), most)
             return Schedule(few, _rounded(lanes * device.lane_seconds / in_chunk), chunk, last_few)
     few = max(min(_rounded(cost.masked(lanes) / cost.alone), most), 1)

@@ -53,21 +53,21 @@ def _all_lanes(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedu
 
 
 def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedule) -> tuple[jax.Array, list[Any]]:
-    """Runs a chunk until it has room for other live lanes, or to its end if there are none. Says which it was."""
+    """Runs a full chunk until it has room for other live lanes, and any other to its end. Says if it was full."""
     (level,), size = loop.lanes, schedule.chunk
     chunk = loop.replace(lanes=(level._replace(size=size),))
     # Live lanes come first, and finished ones fill up. So no lane is fetched twice.
-    flags, lanes = lax.top_k(state[0], size + 1)
-    others_wait, flags, lanes = flags[size] > 0, flags[:size], lanes[:size]
+    flags, lanes = lax.top_k(state[0], size)
+    is_full = flags[-1] > 0
     own_consts = [_take(x, lanes) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
 
     trip = masked.over_lanes(chunk)
-    floor = jnp.where(others_wait, size * 3 // 4, schedule.last_few).astype(flags.dtype)
+    floor = jnp.where(is_full, size * 3 // 4, schedule.last_few).astype(flags.dtype)
     start = [flags, *(_take(x, lanes) for x in state[1:])]
     flags, *carry = lax.while_loop(lambda own: own[0].sum() > floor, lambda own: trip(own_consts, own), start)
     if schedule.last_few:
-        carry = serial.in_turn(chunk, flags, [*own_consts, *carry], skip=others_wait)
-    return others_wait, [arrays.conform(_put(x, own, lanes), jax.typeof(x)) for x, own in zip(state, [flags, *carry])]
+        carry = serial.in_turn(chunk, flags, [*own_consts, *carry], skip=is_full)
+    return is_full, [arrays.conform(_put(x, own, lanes), jax.typeof(x)) for x, own in zip(state, [flags, *carry])]
 
 
 def _take(x, lanes):
