@@ -30,3 +30,8 @@ def pytest_configure():
     for package in flax, statefx:
         package.nnx = Placeholder(f"{package.__name__}.nnx")
         sys.modules[package.nnx.__name__] = package.nnx
+
+
+def pytest_ignore_collect(collection_path):
+    """The adapter's own files, which are collected for their docstrings' examples."""
+    return True if collection_path.match("statefx/nnx") else None
