@@ -1,4 +1,4 @@
-"""Jumanji environments in their `AutoResetWrapper`, 256 at a time. Needs `pip install jumanji`.
+"""Jumanji environments in their `AutoResetWrapper`, 256 at a time. Needs `pip install jumanji dm-tree`.
 
 statefx is `statefx.rewrite` around a rollout of 20 steps with random legal actions.
 """

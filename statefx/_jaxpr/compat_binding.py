@@ -6,6 +6,7 @@ from typing import Any
 
 from jax._src import core as private_core
 from jax._src import source_info_util
+from jax._src.interpreters import batching
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend import core, linear_util
 
@@ -36,6 +37,11 @@ def bind_custom_call(eqn: Eqn, values: Sequence[Any], fun: Callable[..., list[An
     original, *rules = params["subfuns"]
     params["subfuns"] = (linear_util.wrap_init(fun, debug_info=original.debug_info), *rules)
     return list(eqn.primitive.bind(*values, **params))
+
+
+def batch_freely(jaxpr: Jaxpr, axis: Any, in_axes: Sequence[int | None]) -> tuple[Jaxpr, Sequence[int | None]]:
+    """The jaxpr under a `vmap` that is under way, and the axis on which the batch happens to end up in each output."""
+    return batching.batch_jaxpr2(jaxpr, axis, tuple(in_axes))
 
 
 def like(original: Jaxpr, jaxpr: Jaxpr) -> Jaxpr:

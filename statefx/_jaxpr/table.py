@@ -210,7 +210,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.BRANCH), "statefx_branch"),
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
-    (Row(Kind.OTHER, effort=0), "statefx_stream"),
+    (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream"),
 ]
 
 _TABLE = {name: row for row, names in _ROWS for name in names.split()}

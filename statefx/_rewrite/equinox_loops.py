@@ -24,6 +24,9 @@ def with_own_ends(loop: Eqn) -> Eqn:
         return loop
     if not last.params.get("allow_constant_across_batch"):  # Only its loops pass this.
         return loop
+    # The loops of its reverse mode number their checkpoints by a count of trips that all lanes share, and say so.
+    if any(eqn.primitive.name == table.EQUINOX_SAME_IN_ALL_LANES for eqn in body.eqns):
+        return loop
     return loop.replace(params=loop.params | {"cond_jaxpr": _own_test(test), "body_jaxpr": _unmasked(body)})
 
 

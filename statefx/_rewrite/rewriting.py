@@ -10,7 +10,7 @@ from statefx._jaxpr import arrays, compat, compat_binding, interpreter, jaxprs, 
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
-from statefx._rewrite import equinox_loops, selects
+from statefx._rewrite import axes, equinox_loops, selects
 from statefx._rewrite.survey import Survey
 from statefx._state import conditionals, loops
 
@@ -77,6 +77,11 @@ class Rewriter:
         return lambda body: functools.partial(self.run, body, depth)
 
     def _around(self, eqn: Eqn, values: Values, depth: int) -> Values:
+        def beside_rule(body: Jaxpr, *args: Any) -> Values:
+            return axes.batched_like(body, args, self.run(body, depth, *args))
+
+        if table.kind(eqn) in table.CUSTOM_RULES:
+            return interpreter.reopen(eqn, values, lambda body: functools.partial(beside_rule, body))
         if table.kind(eqn) is not Kind.CALL:
             return interpreter.reopen(eqn, values, self._opener(depth))
 

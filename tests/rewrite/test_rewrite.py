@@ -66,6 +66,15 @@ def test_custom_rules_are_kept(around):
     assert_close(jax.jit(jax.grad(lambda x: jax.vmap(rewritten)(x).sum()))(X), jnp.full_like(X, 7))
 
 
+@pytest.mark.parametrize("around", [with_jvp, with_vjp])
+def test_a_function_and_its_rule_agree_on_the_batch_axis(around):
+    """statefx keeps the axis of an operand that a branch hands on, where `lax.cond` moves it to the front."""
+    weights = jnp.arange(WIDTH**2.0).reshape(WIDTH, WIDTH) / WIDTH**2
+    fun = around(lambda x: lax.cond(x[0] > 0, heavy, lambda x: x, x))
+    loss = lambda f: jax.value_and_grad(lambda x: (jax.vmap(f, 1)(x) ** 2 * weights).sum())
+    assert_close(jax.jit(loss(statefx.rewrite(fun)))(W), jax.jit(loss(fun))(W), 1e-4)
+
+
 def test_inside_a_shard_map():
     mesh = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,))
     fun = jax.shard_map(
