@@ -87,7 +87,9 @@ def test_a_bad_text_gets_one_line(content, message, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("command", ["attention_heads.py", "environment_reset.py", "grid_gradient.py --steps 5"])
+@pytest.mark.parametrize(
+    "command", ["attention_heads.py", "environment_reset.py", "rewrite_package.py", "grid_gradient.py --steps 5"]
+)
 def test_the_short_examples_check_themselves(command, tmp_path):
     name, *flags = command.split()
     assert "All forms give the same result" in python(EXAMPLES / name, *flags, cwd=tmp_path).stdout
