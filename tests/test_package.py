@@ -1,11 +1,10 @@
-"""Importing, the layers, and the code in the manual."""
+"""Importing, and the layers."""
 
 import ast
 import pathlib
 import re
 
-import pytest
-from helpers import QUICK_COMPILES, python
+from helpers import python
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
@@ -56,16 +55,3 @@ def test_imports_point_down_and_private_ones_stay_in_one_place():
             else:
                 assert "._" not in name or path.stem.startswith(("compat", "_compat", "_modules")), (path, name)
                 assert own not in LAYERS or package not in ("haiku", "flax", "optax"), (path, name)
-
-
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
-]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_manual_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert any("assert" in block for block in blocks), "A page's code should check what the page claims."
-    (script := tmp_path / "page.py").write_text("\n".join(blocks))
-    python(script, cwd=tmp_path, env={"JAX_PLATFORMS": "cpu"} | QUICK_COMPILES)

@@ -21,8 +21,19 @@ def constant(x: Any) -> Any:
     >>> float(jax.jit(lambda i: (2 * statefx.constant(table))[i])(3))
     6.0
 
-    XLA evaluates whatever depends only on constants while it compiles, and slowly. The array is still
-    part of the program; `hoist_constants` takes it out.
+    XLA evaluates whatever depends only on constants while it compiles, and slowly. With `constant`, that work is done
+    at run time, on every call. The array is still part of the program; `hoist_constants` takes it out.
+
+    Under `vmap` and `grad` it is the identity.
+
+    Args:
+        x: A NumPy or JAX array, or a pytree of them.
+
+    Returns:
+        The same values, as JAX arrays.
+
+    Raises:
+        TypeError: If a leaf cannot be a JAX array.
     """
     return jax.tree.map(_shielded, x)
 
@@ -47,8 +58,19 @@ def hoist_constants(fun: Callable[..., Any], *example_args: Any) -> tuple[Callab
     >>> jax.jit(open_fun)(consts, 2.0).tolist(), len(consts)
     ([0.0, 2.0, 4.0, 6.0], 1)
 
-    `consts` holds the NumPy and JAX arrays that `fun` closes over, in nested jits, loops and branches too.
-    `fun` is traced once, so `open_fun` takes arguments of the examples' structure, shapes and dtypes.
+    Pass `consts` through `jit` as an argument, and the arrays are no part of the program. `open_fun` works under
+    `vmap` and `grad` as `fun` does; give `consts` an `in_axes` of None.
+
+    Args:
+        fun: A pure function. It is traced once.
+        *example_args: Arguments for it, or `jax.ShapeDtypeStruct`s.
+
+    Returns:
+        `open_fun`, and a list of the NumPy and JAX arrays that `fun` closes over, in nested jits, loops and
+            branches too.
+
+    Raises:
+        TypeError: From `open_fun`, if its arguments lack the examples' structure, shapes and dtypes.
     """
     jaxpr, shapes = jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*example_args)
     in_tree, out_tree = jax.tree.structure(example_args), jax.tree.structure(shapes)

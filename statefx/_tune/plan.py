@@ -146,16 +146,16 @@ class Plan:
         data = pathlib.Path(path).read_bytes()
         try:
             stored = json.loads(data)  # From bytes, which allows for a BOM and for UTF-16.
-            version = stored["format"]
+            version = _field(stored, "format", int, "the file")
             if version == FORMAT:
-                entries = {key: _entry(fields) for key, fields in stored["entries"].items()}
-                return cls(entries, _string(stored["device"]))
+                entries = {key: _entry(key, each) for key, each in _field(stored, "entries", dict, "the file").items()}
+                return cls(entries, _field(stored, "device", str, "the file"))
             if version < FORMAT:
                 raise ValueError(f"there is no format {version}")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
+            cause = f"it is not JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
             raise ValueError(
-                f"{os.fspath(path)} is damaged or is not a statefx plan ({type(error).__name__}: {error}). "
-                "Run statefx.tune again to make one."
+                f"{os.fspath(path)} is damaged or is not a statefx plan: {cause}. Mend it, or run statefx.tune again."
             ) from error
         raise ValueError(
             f"{os.fspath(path)} has plan format version {version}, from a newer statefx; this one reads {FORMAT}. "
@@ -176,14 +176,23 @@ class Plan:
         return text.html_table(*self._table())
 
 
-def _string(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{value!r} is not a string")
-    return value
+def _field(record: object, name: str, kind: type, owner: str) -> Any:
+    if not isinstance(record, dict) or name not in record:
+        raise ValueError(f"{owner} has no field {name!r}")
+    if not isinstance(record[name], int | float if kind is float else kind):
+        wanted = {int: "a whole number", float: "a number", str: "a string", dict: "an object"}[kind]
+        raise ValueError(f"{name!r} in {owner} should be {wanted}, but is {json.dumps(record[name])}")
+    return record[name]
 
 
-def _entry(fields: dict[str, Any]) -> Entry:
-    if fields["lowering"] not in choice.LOWERINGS:
-        raise ValueError(f"there is no lowering {fields['lowering']!r}")
-    seconds = {name: float(value) for name, value in fields["seconds"].items()}
-    return Entry(fields["lowering"], _string(fields["automatic"]), _string(fields["signature"]), seconds)
+def _entry(key: str, fields: object) -> Entry:
+    owner = f"the entry {key!r}"
+    lowering, seconds = _field(fields, "lowering", str, owner), _field(fields, "seconds", dict, owner)
+    if lowering not in choice.LOWERINGS:
+        raise ValueError(f"{owner} cannot be used, since there is no lowering {lowering!r}, only {choice.LOWERINGS}")
+    return Entry(
+        lowering=lowering,
+        automatic=_field(fields, "automatic", str, owner),
+        signature=_field(fields, "signature", str, owner),
+        seconds={name: float(_field(seconds, name, float, f"the seconds of {owner}")) for name in seconds},
+    )

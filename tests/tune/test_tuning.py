@@ -204,6 +204,9 @@ def test_a_file_of_format_1_loads(tmp_path):
     [
         (lambda text: text[:40], "is damaged"),
         (lambda text: "[]", "is damaged"),
+        (lambda text: text.replace('"format": 1', '"format": "1"'), "'format' in the file should be a whole number"),
+        (lambda text: text.replace('"signature"', '"digest"'), "the entry 'a' has no field 'signature'"),
+        (lambda text: text.replace("2.0", "null"), "'cond' in the seconds of the entry 'a' should be a number"),
         (lambda text: text.replace('"select",', '"fast",'), "is damaged.*no lowering 'fast'"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "version 2, from a newer statefx"),
     ],
