@@ -7,9 +7,9 @@ exclude_docs: |
 
 nav:
   - Start:
-      - index.md
+      - Overview: index.md
       - tutorial.md
-      - migrating.md
+      - Moving to statefx: migrating.md
       - examples.md
   - Guides:
       - resets.md
@@ -36,7 +36,7 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-  features: [content.code.copy, content.tabs.link, navigation.footer, navigation.sections]
+  features: [content.code.copy, content.tabs.link, navigation.footer, navigation.sections, toc.integrate]
 
 markdown_extensions:
   - pymdownx.blocks.tab:
@@ -55,7 +55,12 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
-            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # A linen module's arguments are its fields, which only Flax turns into a signature.
+              warn_missing_types: false
+              warn_unknown_params: false
             extensions: [docs/fence_examples.py]
             filters: ["!^_"]
             heading_level: 3
