@@ -1,13 +1,11 @@
 """A conditional under `vmap`. A batched index adds a level of lanes; any other batch goes into the branches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.interpreters import batching
 
-from statefx._cond.conditional import Conditional, Lift
+from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._jaxpr import analysis, compat
 from statefx._lanes.batch import Level
@@ -17,19 +15,26 @@ Axes = Sequence[int | None]
 
 def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
     cond = Conditional(**params)
-    index, *operands = args
     named = [eqn for branch in cond.branches for eqn in analysis.uses_of_axes(branch, [axis.name])]
     if dims[0] is not None:
         _refuse_unbatchable(cond, named, axis.name)
-        # Keeping an operand's axis lets the output reuse its buffer.
-        out_dims = [0 if alias is None else dims[1 + alias] or 0 for alias in cond.aliases()]
-        level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis)
-        cond, index = cond.replace(lanes=(level, *cond.lanes)), jnp.moveaxis(index, dims[0], 0)
-        return branch_p.bind(index, *operands, **vars(cond)), out_dims
+        return with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals))
     if not named and all(dim is None for dim in dims):
         return branch_p.bind(*args, **params), [None] * len(cond.out_avals)
     cond, own_dims = _into_branches(cond, axis, dims[1:])
     return branch_p.bind(*args, **vars(cond)), own_dims
+
+
+def with_level(
+    cond: Conditional, axis: Any, args: Sequence[Any], dims: Axes, summed: Sequence[bool]
+) -> tuple[list[Any], Axes]:
+    """Applies a conditional under one more `vmap` that batches its index."""
+    # Keeping an operand's axis lets the output reuse its buffer.
+    kept = [0 if alias is None else dims[1 + alias] or 0 for alias in cond.aliases()]
+    out_dims = [None if is_sum else dim for dim, is_sum in zip(kept, summed)]
+    level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis)
+    index = batching.bdim_at_front(args[0], dims[0], axis.size, axis.explicit_mesh_axis)
+    return branch_p.bind(index, *args[1:], **vars(cond.replace(lanes=(level, *cond.lanes)))), out_dims
 
 
 def _refuse_unbatchable(cond: Conditional, named: Sequence[Any], name: Any) -> None:
@@ -60,17 +65,7 @@ def _into_branches(cond: Conditional, axis: Any, dims: Axes) -> tuple[Conditiona
         shifted = [a if a is None or d is None else a + 1 for a, d in zip(level.out_axes, out_dims)]
         lanes[i] = level._replace(out_axes=tuple(shifted))
     branches = tuple(compat.batch(branch, axis, inner, out_dims)[0] for branch in cond.branches)
-    lifts = tuple(lift and _batched_lift(lift, axis, inner, out_dims) for lift in cond.lifts)
-    return cond.replace(branches=branches, lifts=lifts, lanes=tuple(lanes)), out_dims
-
-
-def _batched_lift(lift: Lift, axis: Any, in_dims: Axes, out_dims: Axes) -> Lift:
-    def build(in_mapped: Sequence[bool], out_mapped: Sequence[bool]) -> Callable[..., list[Any]]:
-        in_axes = (None, *(None if d is None else d + mapped for d, mapped in zip(in_dims, in_mapped)))
-        out_axes = [None if d is None else d + mapped for d, mapped in zip(out_dims, out_mapped)]
-        return jax.vmap(lift.build(in_mapped, out_mapped), in_axes, out_axes, axis.name, axis.size)
-
-    return Lift(build)
+    return cond.replace(branches=branches, lanes=tuple(lanes)), out_dims
 
 
 batching.fancy_primitive_batchers[branch_p] = _batch

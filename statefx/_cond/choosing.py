@@ -1,54 +1,73 @@
 """Picks the lowering of a conditional, and says why."""
 
-from collections.abc import Callable
-
 from statefx._cond import pricing
 from statefx._cond.conditional import Conditional
-from statefx._cost.choice import Choice, Target, default_strategy
+from statefx._cost import choice
+from statefx._cost.choice import Choice, Planned, Target
 from statefx._jaxpr import analysis
 
-_MARGIN = 1.25  # What a lowering must gain over the one that skips work.
+_MARGIN = 1.25  # What a lowering must gain over the one that would otherwise be taken.
+_WORST_CASE = 1.1  # What skipping may cost, over select, if no lane can be skipped after all.
 
 
-def choose(cond: Conditional, target: Target, planned: Callable[[tuple[str, ...]], str | None]) -> Choice:
-    """`planned` is given the candidates, and returns a plan's choice among them if there is one."""
-    skipping = _skipping(cond)
-    hazard = cond.hazard()
-    strategy, origin = cond.site.strategy, "strategy"
-    if strategy == "auto":
-        strategy, origin = default_strategy(), "STATEFX_STRATEGY"
-    if strategy == "select" and not hazard:
-        return Choice("select", f"{origin}='select'")
+def choose(cond: Conditional, target: Target, planned: Planned, *, nested: bool) -> Choice:
+    skipping, hazard = _skipping(cond), cond.hazard()
+    strategy, origin = choice.strategy_in_force(cond.site.strategy)
+    if strategy == "select" and hazard:
+        return Choice(skipping[0], f"{origin}='select' is set aside, because a branch has {hazard}")
+    if strategy in ("select", *skipping):
+        return Choice(strategy, f"{origin}={strategy!r}")
     if strategy != "auto":
-        return Choice(skipping[0], f"a branch has {hazard}" if strategy == "select" else f"{origin}='cond'")
+        return Choice(skipping[0], f"{origin}={strategy!r}")
     candidates = skipping if hazard else (*skipping, "select")
     if lowering := planned(candidates):
         return Choice(lowering, "the plan says so", candidates)
-    return Choice(*_automatic(cond, target, candidates, hazard), candidates)
+    if len(candidates) == 1:
+        return Choice(candidates[0], f"a branch has {hazard}", candidates)  # Or select would be a candidate too.
+    lowering, reason = _by_price(cond, target, candidates, nested)
+    return Choice(lowering, reason + (f"; a branch has {hazard}" if hazard else ""), candidates)
 
 
 def _skipping(cond: Conditional) -> tuple[str, ...]:
+    """The lowerings that run no branch on a lane that does not take it."""
     if not cond.lanes:
         return ("cond",)
     if any(map(analysis.calls_out, cond.branches)) or not isinstance(cond.lane_count, int):
         return ("loop",)
-    # Gathering sorts the lanes by keys of 32 bits.
-    return ("gather", "loop") if cond.lane_count * (len(cond.branches) + 1) < 2**29 else ("loop",)
+    return ("gather", "loop")
 
 
-def _automatic(cond: Conditional, target: Target, candidates: tuple[str, ...], hazard: str | None) -> tuple[str, str]:
-    if len(candidates) == 1:
-        return candidates[0], f"a branch has {hazard}"  # Without one, select would be a candidate too.
-    if cond.lanes and not hazard and (target.hides_shardings or target.shards is None):
+def _by_price(cond: Conditional, target: Target, candidates: tuple[str, ...], nested: bool) -> tuple[str, str]:
+    may_select = "select" in candidates
+    if cond.lanes and may_select and (target.hides_shardings or target.shards is None):
         return "select", "gathering lanes could move them between devices"
-    if target.constants is None:
+    if target.constants is None or not isinstance(cond.lane_count, int):
         return candidates[0], "there is no device to measure"
-    if target.fuses and not hazard:
+    if target.fuses and may_select:
         return "select", "it fuses with the reads around it, so the dense gradient is never built"
-    if cond.lanes:
-        prices = pricing.lane_prices(cond, cond.lane_count // (target.shards or 1), target.constants())
-    else:
+    if not cond.lanes:
         prices = pricing.scalar_prices(cond, target.constants())
-    best = min(candidates, key=lambda name: prices[name] * (1 if name == candidates[0] else _MARGIN))
-    reason = "estimated " + ", ".join(f"{name} {prices[name] * 1e6:.3g} us" for name in candidates)
-    return best, reason + (f"; a branch has {hazard}" if hazard else "")
+        return _cheapest(prices, candidates, favoured="cond"), _estimates(prices, candidates)
+    lanes = cond.lane_count // (target.shards or 1)
+    if lanes <= 1:
+        return candidates[0], "there is one lane at most"
+    usual, worst = pricing.lane_prices(cond, lanes, target.constants(), nested=nested)
+    best = _cheapest(usual, [name for name in candidates if name != "select"], favoured="gather")
+    reason = _estimates(usual, candidates)
+    if not may_select:
+        return best, reason
+    # Under vmap the user had a select. Without a rate, all lanes may take the dear branch, and that must not lose.
+    if _cheapest(usual, [best, "select"], favoured="select") == "select":
+        return "select", reason
+    for name in dict.fromkeys([best, "gather"]):
+        if cond.has_rates or worst[name] <= _WORST_CASE * worst["select"]:
+            return name, reason
+    return "select", f"{reason}; but skipping would lose if most lanes took one branch, and no rate says that few do"
+
+
+def _cheapest(prices: dict[str, float], names: tuple[str, ...] | list[str], favoured: str) -> str:
+    return min(names, key=lambda name: prices[name] * (1 if name == favoured else _MARGIN))
+
+
+def _estimates(prices: dict[str, float], names: tuple[str, ...]) -> str:
+    return "estimated " + ", ".join(f"{name} {prices[name] * 1e6:.3g} us" for name in names)

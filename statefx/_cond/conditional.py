@@ -1,8 +1,10 @@
 """One conditional between tracing and lowering."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
 
 from statefx._cost.steering import CallSite
 from statefx._jaxpr import analysis
@@ -12,17 +14,31 @@ from statefx._lanes.batch import Batched
 PRIMITIVE_NAME = "statefx_branch"
 
 
-class Lift(NamedTuple):
-    """Rebuilds a derived branch with the lanes inside the derivative.
+class Experts(NamedTuple):
+    """Makes a conditional a `dispatch`: the index picks an expert, and the first branch serves them all."""
 
-    `vmap` of a pullback makes a gradient of each shared weight for each lane. The pullback of a
-    `vmap` makes one. `build(in_mapped, out_mapped)` returns `fun(live, *operands)`, with lanes first.
-    """
+    count: int
+    bytes_each: int
+    operand: int | None  # The operand that is the index again, by which the branch finds its weights.
+    largest_share: float | None = None
 
-    build: Callable[[Sequence[bool], Sequence[bool]], Callable[..., list[Any]]]
 
-    def __repr__(self) -> str:
-        return "lift"
+class Port(NamedTuple):
+    """An operand or a result: its type in one lane, and its axis at each level of lanes."""
+
+    aval: Aval
+    axes: tuple[int | None, ...]
+    is_index: bool = False
+
+    @property
+    def is_mapped(self) -> bool:
+        return any(axis is not None for axis in self.axes)
+
+    def tangent(self) -> "Port":
+        return Port(self.aval.to_tangent_aval(), self.axes)
+
+    def cotangent(self) -> "Port":
+        return Port(self.aval.to_ct_aval(), self.axes)
 
     @property
     def structure(self) -> None:
@@ -31,17 +47,12 @@ class Lift(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Conditional(Batched):
-    """The parameters of the branch primitive. Each branch computes one lane."""
+    """The parameters of the branch primitive. Each branch computes one lane, and takes all the operands."""
 
     branches: tuple[Jaxpr, ...]
-    lifts: tuple[Lift | None, ...]
     site: CallSite
     role: str = "forward"  # Or the derivatives taken so far: "tangent", "backward", "backward.tangent"...
-
-    def role_after(self, step: str) -> str:
-        if step == "backward" and self.role.endswith("tangent"):
-            return self.role.removesuffix("tangent") + step
-        return step if self.role == "forward" else f"{self.role}.{step}"
+    experts: Experts | None = None
 
     @property
     def in_avals(self) -> list[Aval]:
@@ -51,6 +62,51 @@ class Conditional(Batched):
     def out_avals(self) -> list[Aval]:
         return self.branches[0].out_avals
 
+    @property
+    def inputs(self) -> list[Port]:
+        index = self.experts and self.experts.operand
+        return [
+            Port(aval, tuple(level.in_axes[i] for level in self.lanes), i == index)
+            for i, aval in enumerate(self.in_avals)
+        ]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [Port(aval, tuple(level.out_axes[j] for level in self.lanes)) for j, aval in enumerate(self.out_avals)]
+
+    def rewired(self, branches: Sequence[Jaxpr], inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
+        """The conditional on the same index, with other branches, operands and results."""
+        lanes = tuple(
+            level._replace(in_axes=tuple(p.axes[n] for p in inputs), out_axes=tuple(p.axes[n] for p in outputs))
+            for n, level in enumerate(self.lanes)
+        )
+        index = next((i for i, port in enumerate(inputs) if port.is_index), None)
+        experts = self.experts and self.experts._replace(operand=index)
+        return self.replace(branches=tuple(branches), lanes=lanes, experts=experts)
+
+    @property
+    def rates(self) -> tuple[float, ...]:
+        """How often each branch is taken. Lowering may add a branch for the padding of an outer pass."""
+        return self.site.rates + (0.0,) * (len(self.branches) - len(self.site.rates))
+
+    @property
+    def has_rates(self) -> bool:
+        """Whether the user gave rates."""
+        return max(self.site.rates) - min(self.site.rates) > 1e-6
+
+    def branch_of(self, index: jax.Array) -> jax.Array:
+        return index if self.experts is None else index >= self.experts.count
+
+    def role_after(self, step: str) -> str:
+        if step == "backward" and self.role.endswith("tangent"):
+            return self.role.removesuffix("tangent") + step
+        return step if self.role == "forward" else f"{self.role}.{step}"
+
+    @property
+    def primal_role(self) -> str:
+        """The role of the part that needs no tangents."""
+        return "forward" if self.role == "tangent" else self.role.removesuffix(".tangent")
+
     def hazard(self) -> str | None:
         return next(filter(None, map(analysis.hazard, self.branches)), None)
 
@@ -59,7 +115,7 @@ class Conditional(Batched):
         return self.role.endswith("backward") and all(map(analysis.only_routes, self.branches))
 
     def aliases(self) -> list[int | None]:
-        """For each output, an operand of its type and lanes that some branch keeps or updates in place."""
+        """For each output, an operand that it may overwrite: one that some branch keeps or updates in place."""
         aliases: list[int | None] = [None] * len(self.out_avals)
         taken = set()
         for branch in self.branches:

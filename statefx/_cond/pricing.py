@@ -1,112 +1,155 @@
-"""Seconds that each lowering of a conditional should take, and how to cut lanes into chunks."""
+"""Seconds that each lowering of a conditional should take, and the passes that `gather` makes."""
 
-import weakref
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from statefx._cond import lanewise
+from statefx._cond import scalar
 from statefx._cond.conditional import Conditional
-from statefx._cost import work
+from statefx._cost import schedule, work
 from statefx._cost.calibration import Constants
+from statefx._cost.schedule import Profile, Schedule
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays
+from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._jaxpr.compat import Jaxpr
+from statefx._lanes import buffers, levels, profile
+from statefx._lanes.batch import Level
 
-# Sizes chunks where there is no device to ask: in eager calls and exports. Never picks a lowering.
-NOMINAL = Constants(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
-
-
-class Profile(NamedTuple):
-    """A pass of one branch over `n` lanes takes `fixed + n * per_lane` seconds."""
-
-    fixed: float
-    per_lane: float
-    shared_flops: float = 0.0  # What the fixed part computes, and not only reads.
+_LIKELY = 0.2  # Under a rate lower than this, a pass over all lanes is not worth compiling.
 
 
-class Chunks(NamedTuple):
-    size: int
-    whole_above: int | None  # With more lanes than this, one pass over all of them is faster.
+class Layout(NamedTuple):
+    """How `gather` runs a conditional."""
+
+    first: int | None  # A branch so cheap that it fills the outputs of all lanes, before the others write theirs.
+    aliases: buffers.Aliases
+    costs: list[Profile]
+    schedules: dict[int, Schedule]  # For the other branches.
 
 
-_traced_work: weakref.WeakKeyDictionary[Any, dict[Any, list[Work]]] = weakref.WeakKeyDictionary()
+def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) -> Layout:
+    """In the passes of an outer conditional, a `nested` one gets a single size, or the sizes would multiply."""
+    aliases = cond.aliases()
+    costs = [profile.of(branch, level, aliases, device) for branch in cond.branches]
+    cheapest = min(range(len(costs)), key=lambda b: costs[b].over_all(level.size))
+    kept = _kept_by(cond.branches[cheapest], aliases)
+    loses_buffer = any(
+        i is not None and not flag and buffers.is_buffer(cond.in_avals[i]) for i, flag in zip(aliases, kept)
+    )
+    cost = costs[cheapest]
+    is_cheap = (
+        cost.over_all(level.size) <= level.size * (device.lane_seconds + 2 * cost.moving) + 8 * device.branch_seconds
+    )
+    first = None if loses_buffer or not is_cheap or analysis.hazard(cond.branches[cheapest]) else cheapest
+    if first is not None:
+        aliases = [i if flag else None for i, flag in zip(aliases, kept)]
+    schedules = {}
+    for b, (cost, rate) in enumerate(zip(costs, cond.rates)):
+        if b != first:
+            is_rare = rate < _LIKELY and (cond.has_rates or len(costs) > 8)
+            share = max(rate, 1 / level.size) if cond.has_rates or is_rare else None
+            schedules[b] = schedule.for_branch(cost, level.size, device, share=share, one_size=nested or is_rare)
+    return Layout(first, aliases, costs, schedules)
 
 
-def profile(
-    cond: Conditional, b: int, in_mapped: Sequence[bool], out_mapped: Sequence[bool], device: Constants
-) -> Profile:
-    """Traces the branch over two lanes and over four, so that `vmap` itself says what is shared."""
-    branch = cond.branches[b]
-    if analysis.only_routes(branch):
-        filled = [mapped and i is None for mapped, i in zip(out_mapped, analysis.sources(branch))]
-        return Profile(0.0, device.seconds(Work(bytes=sum(map(arrays.nbytes, arrays.pick(cond.out_avals, filled))))))
-    known, key = _traced_work.setdefault(branch, {}), (*in_mapped, *out_mapped)
-    if key not in known:
-        known[key] = [work.of_jaxpr(lanewise.traced(branch, cond.lifts[b], in_mapped, out_mapped, n)) for n in (2, 4)]
-    few, more = known[key]
-    per_lane = max(device.seconds(more) - device.seconds(few), 0.0) / 2
-    return Profile(max(device.seconds(few) - 2 * per_lane, 0.0), per_lane, 2 * few.flops - more.flops)
-
-
-def largest_chunk(lanes: int) -> int:
-    return -(-lanes // 16)
-
-
-def chunks(cost: Profile, lanes: int, device: Constants) -> Chunks:
-    """The smallest chunk that hides the fixed cost of a pass."""
-    fixed = 4 * cost.fixed  # A product repacks its weights on each pass, which costs more than reading them.
-    size, limit = 1, largest_chunk(lanes)
-    while size < limit and size * cost.per_lane < 8 * fixed + 4 * device.branch_seconds:
-        size *= 2
-    if size < limit and fixed < 0.03 * size * cost.per_lane:
-        return Chunks(size, None)
-    size = min(size, limit)
-    efficiency = size * cost.per_lane / (size * cost.per_lane + fixed + device.branch_seconds)
-    # Eighths, so that noise in the constants rarely changes the program.
-    return Chunks(size, lanes * min(int(8 * efficiency), 6) // 8)
-
-
-def _select_seconds(cond: Conditional, device: Constants) -> float:
-    """Select reads every kept value and rewrites every output."""
-    kept = {i for branch in cond.branches for i in analysis.sources(branch, updated=True) if i is not None}
-    return device.seconds(Work(bytes=2 * sum(arrays.local_nbytes(cond.in_avals[i]) for i in kept)))
+def _kept_by(branch: Jaxpr, aliases: buffers.Aliases) -> list[bool]:
+    unchanged = (i is not None and i == source for i, source in zip(aliases, analysis.sources(branch)))
+    return [a or b for a, b in zip(unchanged, buffers.written(branch, aliases))]
 
 
 def scalar_prices(cond: Conditional, device: Constants) -> dict[str, float]:
     seconds = [device.seconds(work.of_jaxpr(branch)) for branch in cond.branches]
+    # Select reads every kept value and rewrites every output, except those of which it masks the writes.
+    kept = {i for branch in cond.branches for i in analysis.sources(branch, updated=True) if i is not None}
+    aliases = scalar.written_aliases(cond)
+    for i, *flags in zip(aliases, *(_kept_by(branch, aliases) for branch in cond.branches)):
+        if all(flags):
+            kept.discard(i)
+    rewriting = device.seconds(Work(bytes=2 * sum(arrays.local_nbytes(cond.in_avals[i]) for i in kept)))
     return {
-        "cond": device.branch_seconds + sum(rate * s for rate, s in zip(cond.site.rates, seconds)),
-        "select": sum(seconds) + _select_seconds(cond, device),
+        "cond": device.branch_seconds + sum(rate * s for rate, s in zip(cond.rates, seconds)),
+        "select": sum(seconds) + rewriting,
     }
 
 
-def lane_prices(cond: Conditional, lanes: int, device: Constants) -> dict[str, float]:
+class LanePrices(NamedTuple):
+    usual: dict[str, float]  # At the rates.
+    worst: dict[str, float]  # If every lane takes the dearest branch.
+
+
+def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: bool) -> LanePrices:
     """Prices for `lanes` lanes on one device."""
-    alone = [device.seconds(work.of_jaxpr(branch)) for branch in cond.branches]
-    if sum(alone) < device.lane_seconds:
-        # Too cheap to be worth tracing at two sizes.
-        costs = [Profile(0.0, seconds) for seconds in alone]
-        moved = sum(map(arrays.nbytes, cond.out_avals))
-    else:
-        in_mapped = _mapped(cond.in_avals, [level.in_mapped for level in cond.lanes])
-        out_mapped = _mapped(cond.out_avals, [level.out_mapped for level in cond.lanes])
-        costs = [profile(cond, b, in_mapped, out_mapped, device) for b in range(len(alone))]
-        moved = sum(map(arrays.nbytes, arrays.pick(cond.out_avals, out_mapped)))
-    move = device.seconds(Work(bytes=2 * moved))
-    gather = lanes * device.lane_seconds
-    loop = 2 * lanes * device.branch_seconds
-    for branch, rate, cost, one in zip(cond.branches, cond.site.rates, costs, alone):
-        loop += rate * lanes * (one + move)
-        if branch.eqns:
-            passes = rate * lanes / chunks(cost, lanes, device).size
-            chunked = passes * (cost.fixed + device.branch_seconds) + rate * lanes * cost.per_lane
-            gather += 2 * device.branch_seconds + min(chunked, cost.fixed + lanes * cost.per_lane)
-            gather += rate * lanes * move
-    select = sum(cost.fixed + lanes * cost.per_lane for cost in costs) + lanes * move
-    return {"gather": gather, "loop": loop, "select": select}
-
-
-def _mapped(avals: Sequence[object], levels: Sequence[Sequence[bool]]) -> list[bool]:
-    """What counts as a lane's own under nested vmaps. An ensemble's weights do not."""
-    return [
-        all(flags) or (any(flags) and arrays.nbytes(aval) <= work.SPREADABLE) for aval, *flags in zip(avals, *levels)
+    level, slow = levels.flattened(cond, lanes), schedule.uncached(device)
+    if cond.experts is not None:
+        prices = _expert_prices(cond, level, device)
+        return LanePrices(prices, prices)
+    first, _, costs, schedules = layout(cond, level, device, nested=nested)
+    # A select fuses with the code around it. Anything else stores its operands and results, each in a kernel.
+    read = [
+        aval for aval, mapped in zip(cond.in_avals, level.in_mapped) if mapped and arrays.nbytes(aval) < work.IN_PLACE
     ]
+    made = zip(cond.out_avals, scalar.written_aliases(cond), level.out_mapped)
+    stored = read + [
+        aval for aval, alias, mapped in made if mapped and alias is None and arrays.nbytes(aval) < work.IN_PLACE
+    ]
+    unfused = (
+        device.seconds(Work(bytes=lanes * sum(map(arrays.nbytes, stored)))) + (8 + len(stored)) * device.branch_seconds
+    )
+    alone = [_alone(branch, cost, slow) for branch, cost in zip(cond.branches, costs)]
+
+    def prices(rates: Sequence[float]) -> dict[str, float]:
+        gather = unfused + (0 if first is None else costs[first].over_all(lanes))
+        for b, own in schedules.items():
+            gather += own.seconds(rates[b] * lanes, lanes, costs[b], device) if rates[b] else device.branch_seconds
+        loop = unfused + lanes * (4 * device.branch_seconds + sum(rate * one for rate, one in zip(rates, alone)))
+        return {"gather": gather, "loop": loop, "select": _select_seconds(cond, level, costs)}
+
+    dearest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
+    return LanePrices(prices(cond.rates), prices([float(b == dearest) for b in range(len(costs))]))
+
+
+def _select_seconds(cond: Conditional, level: Level, costs: Sequence[Profile]) -> float:
+    """A branch that only routes costs nothing beside others, but then the choice itself must rewrite the outputs."""
+    merging = max(cost.merging for cost in costs)
+    routing = merging if any(map(analysis.only_routes, cond.branches)) else 0
+    return max(sum(cost.over_all(level.size) for cost in costs), level.size * routing)
+
+
+def _alone(branch: Jaxpr, cost: Profile, device: Constants) -> float:
+    """One lane with no others: each operation is a kernel of its own, and the weights are read for it alone."""
+    kernels = sum(1 for _ in jaxprs.walk(branch))
+    return (
+        cost.fixed + cost.per_lane + cost.moving + kernels * device.branch_seconds / 2 if branch.eqns else cost.moving
+    )
+
+
+def within_expert(cond: Conditional, level: Level) -> Level:
+    """The level of a pass whose lanes all have one expert."""
+    position = cond.experts and cond.experts.operand
+    return level._replace(in_axes=tuple(None if i == position else axis for i, axis in enumerate(level.in_axes)))
+
+
+def has_tiny_experts(cond: Conditional) -> bool:
+    return cond.experts is not None and cond.experts.bytes_each <= work.SPREADABLE
+
+
+def expert_layout(cond: Conditional, level: Level, device: Constants) -> tuple[Profile, Schedule]:
+    assert cond.experts is not None
+    shared = within_expert(cond, level)
+    cost = profile.of(cond.branches[0], shared, [None] * len(cond.out_avals), device)
+    return cost, schedule.for_groups(cost, level.size, cond.experts.count, device, cond.experts.largest_share)
+
+
+def _expert_prices(cond: Conditional, level: Level, device: Constants) -> dict[str, float]:
+    assert cond.experts is not None
+    (branch, *_), count, lanes = cond.branches, cond.experts.count, level.size
+    cost, own = expert_layout(cond, level, device)
+    busy = min(count, lanes)
+    select = count * (cost.over_all(lanes) + lanes * cost.merging)
+    if has_tiny_experts(cond):
+        select = profile.of(branch, level, [None] * len(cond.out_avals), device).over_all(lanes)
+    return {
+        "gather": busy * own.seconds(math.ceil(lanes / busy), lanes // busy, cost, device),
+        "loop": lanes * (4 * device.branch_seconds + _alone(branch, cost, schedule.uncached(device))),
+        "select": select,
+    }

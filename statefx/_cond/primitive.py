@@ -1,15 +1,13 @@
 """The primitive, its types, and the removal of what a conditional does not need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, Var
 
-from statefx._cond import lanewise
-from statefx._cond.conditional import PRIMITIVE_NAME, Conditional, Lift
+from statefx._cond.conditional import PRIMITIVE_NAME, Conditional
 from statefx._jaxpr import arrays, compat, compat_rules
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._jaxpr.compat import Atom, Aval, Eqn
 
 branch_p = Primitive(PRIMITIVE_NAME)
 branch_p.multiple_results = True
@@ -29,34 +27,13 @@ def prune(cond: Conditional, wanted: Sequence[bool]) -> tuple[Conditional, list[
     used = [any(flags) for flags in zip(*(compat.dce(branch, wanted, keep=False)[1] for branch in cond.branches))]
     if all(used) and all(wanted):
         return cond, used
-    lanes = tuple(
-        level._replace(
-            in_axes=tuple(arrays.pick(level.in_axes, used)), out_axes=tuple(arrays.pick(level.out_axes, wanted))
-        )
-        for level in cond.lanes
-    )
-    branches = tuple(compat.dce(branch, wanted, keep=used)[0] for branch in cond.branches)
-    lifts = tuple(lift and _pruned_lift(branch, lift, used, wanted) for branch, lift in zip(cond.branches, cond.lifts))
-    return cond.replace(branches=branches, lifts=lifts, lanes=lanes), used
+    branches = [compat.dce(branch, wanted, keep=used)[0] for branch in cond.branches]
+    return cond.rewired(branches, arrays.pick(cond.inputs, used), arrays.pick(cond.outputs, wanted)), used
 
 
-def widen(out_mapped: Sequence[bool], wanted: Sequence[bool], branch: Jaxpr) -> list[bool]:
-    """Says how to treat all of a branch's outputs. Summing the unwanted ones keeps weights shared."""
-    return arrays.place(out_mapped, wanted, [not arrays.is_inexact(aval) for aval in branch.out_avals])
-
-
-def _pruned_lift(branch: Jaxpr, lift: Lift, used: Sequence[bool], wanted: Sequence[bool]) -> Lift:
-    def build(in_mapped: Sequence[bool], out_mapped: Sequence[bool]) -> Callable[..., list[Any]]:
-        all_in = arrays.place(in_mapped, used, [False] * len(used))
-        whole = lanewise.over_lanes(branch, lift, all_in, widen(out_mapped, wanted, branch))
-
-        def fun(live: jax.Array, *operands: Any) -> list[Any]:
-            unused = [None if needed else arrays.zeros(aval) for needed, aval in zip(used, branch.in_avals)]
-            return arrays.pick(whole(live, *arrays.place(operands, used, unused)), wanted)
-
-        return fun
-
-    return Lift(build)
+def as_eqn(old: Eqn, cond: Conditional, args: Sequence[Atom], results: Sequence[Var]) -> Eqn:
+    """An equation for `cond`, at the source line of `old`."""
+    return compat_rules.new_eqn(old, args, results, dict(vars(cond)), compat.caller_effects(cond.branches))
 
 
 def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:
@@ -71,13 +48,9 @@ def _dce(wanted: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
         return [True] * len(eqn.invars), eqn  # Its effects name its operands, so all of them stay.
     cond, used = prune(Conditional(**eqn.params), wanted)
     used = [True, *used]
-    return used, eqn.replace(
-        invars=arrays.pick(eqn.invars, used),
-        outvars=arrays.pick(eqn.outvars, wanted),
-        params=dict(vars(cond)),
-        effects=compat.caller_effects(cond.branches),
-    )
+    return used, as_eqn(eqn, cond, arrays.pick(eqn.invars, used), arrays.pick(eqn.outvars, wanted))
 
 
 branch_p.def_effectful_abstract_eval(_types)
 compat_rules.register_dce(branch_p, _dce)
+compat_rules.borrow_cond_rules(branch_p)

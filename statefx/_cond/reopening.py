@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from statefx._cond.conditional import Conditional
+from statefx._cond.conditional import Conditional, Port
 from statefx._cond.primitive import bind, branch_p
 from statefx._jaxpr import compat, interpreter, jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
@@ -26,8 +26,8 @@ def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any
 
         return compat.trace(branch, [*map(jax.typeof, extra), *cond.in_avals])
 
-    lanes = tuple(level._replace(in_axes=(None,) * len(extra) + level.in_axes) for level in cond.lanes)
-    cond = cond.replace(branches=tuple(widened(*pair) for pair in traced), lifts=(None,) * len(traced), lanes=lanes)
+    inputs = [*(Port(jax.typeof(x), (None,) * len(cond.lanes)) for x in extra), *cond.inputs]
+    cond = cond.rewired([widened(*pair) for pair in traced], inputs, cond.outputs)
     return bind(cond, index, [*extra, *operands])
 
 

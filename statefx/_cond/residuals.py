@@ -1,89 +1,142 @@
-"""Splits a conditional in two, the first handing the second what the taken branch has computed."""
+"""Splits a conditional in two on the same index. The second recomputes what it can, and is handed the rest.
 
-import functools
-from collections.abc import Sequence
+JAX would save every intermediate value of every branch. Here a branch such as
+
+    mask = bernoulli(rbg_key)            early:  out, mask = f(x, w, rbg_key)
+    hidden = tanh(x @ w)           ->    late:   hidden = tanh(x @ w), again; then use hidden and mask
+    out = hidden * mask
+
+saves only `mask`, which a second run might not repeat. So a long scan saves nothing for an untaken branch, and
+shared weights are never saved for each lane.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import DropVar
-
+from statefx._cond import assembling
+from statefx._cond.assembling import Part
+from statefx._cond.conditional import Conditional, Port
 from statefx._cost import work
-from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs
+from statefx._jaxpr import analysis, arrays, compat, jaxprs, splitting, table
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
 
 _FEW = 64  # Rows are few if their array is this many times larger.
 
+# From the early half of a branch, to the equations whose results are worth saving though they could be repeated.
+Saves = Callable[[Part], set[Eqn]]
+
 
 class Halves(NamedTuple):
-    early: tuple[Jaxpr, ...]  # operands -> outputs, saved
-    late: tuple[Jaxpr, ...]  # operands, late operands, saved -> late outputs
-    saved: list[Aval]
+    """One branch in two parts. The residuals end the outputs of `early`, and lead the inputs of `late`."""
+
+    early: Part
+    late: Part
 
 
-def pass_on(pairs: Sequence[tuple[Jaxpr, Jaxpr]], outputs: int, axes: frozenset[Any]) -> Halves:
-    """Each pair is `operands -> outputs, residuals` and `residuals, late operands -> late outputs`.
+class Split(NamedTuple):
+    early: Conditional  # From the operands, to the early outputs and what is saved.
+    late: Conditional  # From the operands, any late ones and what is saved, to the late outputs.
 
-    A residual that is an operand is read again. The others are saved, as zeros by a branch that does
-    not make them. `axes` are those of a `shard_map` over which the index varies.
-    """
-    origins = [analysis.sources(early)[outputs:] for early, _ in pairs]
-    slots = [(b, r) for b, own in enumerate(origins) for r, i in enumerate(own) if i is None]
-    avals = [pairs[b][0].out_avals[outputs + r] for b, r in slots]
-    saved = [compat.with_varying(aval, compat.varying(aval) | axes) for aval in avals]
-    operands, late_operands = pairs[0][0].in_avals, pairs[0][1].in_avals[len(origins[0]) :]
-    given = len(operands) + len(late_operands)
 
-    def early(b: int, *xs: Any) -> list[Any]:
-        outs = jaxprs.run(pairs[b][0], *xs)
-        own = [outs[outputs + r] if c == b else arrays.zeros(aval) for (c, r), aval in zip(slots, avals)]
-        return [*outs[:outputs], *arrays.conform_all(own, saved)]
-
-    def late(b: int, *xs: Any) -> list[Any]:
-        kept, jaxpr = dict(zip(slots, xs[given:])), pairs[b][1]
-        residuals = [kept[b, r] if i is None else xs[i] for r, i in enumerate(origins[b])]
-        return jaxprs.run(jaxpr, *map(devices.retype, residuals, jaxpr.in_avals), *xs[len(operands) : given])
-
-    return Halves(
-        tuple(compat.trace(functools.partial(early, b), operands) for b in range(len(pairs))),
-        tuple(compat.trace(functools.partial(late, b), [*operands, *late_operands, *saved]) for b in range(len(pairs))),
-        saved,
+def split(
+    cond: Conditional,
+    halves: Sequence[Halves],
+    early_outputs: Sequence[Port],
+    late_inputs: Sequence[Port],
+    late_outputs: Sequence[Port],
+    saves: Saves,
+    varying: frozenset[Any],
+) -> Split:
+    """`late_inputs` begins with the operands of `cond`. `varying` has the `shard_map` axes of the index."""
+    slots = _Slots(varying)
+    early_parts, late_parts = [], []
+    for early, late in halves:
+        early, recompute, saved = _recomputing(early, saves)
+        places = slots.take(saved)
+        early_parts.append(early._replace(gives=[*early.gives, *(len(early_outputs) + p for p in places)]))
+        reads = [*(len(late_inputs) + p for p in places), *early.reads, *late.reads]
+        late_parts.append(Part(splitting.feeding(recompute, late.jaxpr), reads, late.gives))
+    ports = [Port(aval, (0,) * len(cond.lanes)) for aval in slots.avals]
+    return Split(
+        assembling.assemble(cond, early_parts, cond.inputs, [*early_outputs, *ports]),
+        assembling.assemble(cond, late_parts, [*late_inputs, *ports], late_outputs),
     )
 
 
-def save_reads(branches: Sequence[Jaxpr], moving: Sequence[bool], axes: frozenset[Any]) -> Halves | None:
-    """Saves a few rows that are looked up in a large operand without a tangent; `late` reads them instead.
+class _Slots:
+    """The saved values of all branches. Only one branch runs, so they share the slots of a type."""
 
-    Looking them up again would keep the whole operand: a copy if it is written later, and in a scan
-    one for each step.
+    def __init__(self, varying: frozenset[Any]) -> None:
+        self.avals: list[Aval] = []
+        self._varying = varying
+        self._of_type: dict[Aval, list[int]] = collections.defaultdict(list)
+
+    def take(self, avals: Sequence[Aval]) -> list[int]:
+        places, used = [], collections.Counter[Aval]()
+        for own in avals:
+            aval = compat.with_varying(own, compat.varying(own) | self._varying)
+            if used[aval] == len(self._of_type[aval]):
+                self._of_type[aval].append(len(self.avals))
+                self.avals.append(aval)
+            places.append(self._of_type[aval][used[aval]])
+            used[aval] += 1
+        return places
+
+
+def _recomputing(early: Part, saves: Saves) -> tuple[Part, Jaxpr, list[Aval]]:
+    """`early` with what it saves in place of its residuals, `(*saved, *operands) -> residuals`, and the saved types."""
+    # Or one dropout in a jitted block would have all of the block saved.
+    jaxpr = splitting.inlined(early.jaxpr, lambda eqn: not analysis.is_repeatable(eqn))
+    chosen = saves(early._replace(jaxpr=jaxpr))
+    outs, residuals = jaxpr.jaxpr.outvars[: len(early.gives)], jaxpr.jaxpr.outvars[len(early.gives) :]
+    saved, recompute = splitting.without(jaxpr, residuals, lambda eqn: eqn in chosen or not analysis.is_repeatable(eqn))
+    jaxpr = splitting.with_outputs(jaxpr, [*outs, *saved])
+    return early._replace(jaxpr=jaxpr), recompute, list(map(compat.aval_of, saved))
+
+
+def nothing(_: Part) -> set[Eqn]:
+    return set()
+
+
+def of_each_lane(cond: Conditional) -> Saves:
+    """All but what the lanes share, since each of them would save a copy."""
+    own = [not cond.lanes or (port.is_mapped and not port.is_index) for port in cond.inputs]
+
+    def saves(part: Part) -> set[Eqn]:
+        if not cond.lanes:
+            return set(part.jaxpr.eqns)
+        mapped = analysis.dependents(part.jaxpr, [own[i] for i in part.reads])
+        return {eqn for eqn in part.jaxpr.eqns if not mapped.isdisjoint(eqn.outvars)}
+
+    return saves
+
+
+def looked_up_rows(cond: Conditional, moving: Sequence[bool]) -> Saves:
+    """A few rows that are looked up, at a computed place, in a large operand with no tangent.
+
+    Looking them up again would keep the whole operand: a copy if it is written later, and in a scan one for
+    each step.
     """
-    found = [_lookups(branch, moving) for branch in branches]
-    tables = [size for lookups in found for _, size in lookups]
-    rows = sum(arrays.nbytes(var.aval) for lookups in found for eqn, _ in lookups for var in eqn.outvars)
-    if not tables or rows * _FEW > min(tables):
-        return None
-    pairs = []
-    for branch, lookups in zip(branches, found):
-        inputs = [*(var for eqn, _ in lookups for var in eqn.outvars), *branch.jaxpr.invars]
-        rest = [eqn for eqn in branch.eqns if not any(eqn is lookup for lookup, _ in lookups)]
-        early = compat.with_body(branch, outvars=[*branch.jaxpr.outvars, *inputs])
-        pairs.append((early, compat.with_body(branch, invars=inputs, eqns=rest)))
-    return pass_on(pairs, len(branches[0].out_avals), axes)
+    is_large = [arrays.nbytes(aval) >= work.LARGE for aval in cond.in_avals]
+    steers = [
+        not large and not port.is_index and (port.is_mapped or not cond.lanes)
+        for port, large in zip(cond.inputs, is_large)
+    ]
 
+    def saves(part: Part) -> set[Eqn]:
+        tables = {var for var, i in zip(part.jaxpr.jaxpr.invars, part.reads) if is_large[i] and not moving[i]}
+        if not tables:
+            return set()
+        moved = analysis.dependents(part.jaxpr, [moving[i] for i in part.reads])
+        computed = analysis.dependents(part.jaxpr, [steers[i] for i in part.reads])
 
-def _lookups(branch: Jaxpr, moving: Sequence[bool]) -> list[tuple[Eqn, int]]:
-    """The equations that take a little from a large operand at a computed place, and that operand's bytes."""
-    sizes = {var: size for var in branch.jaxpr.invars if (size := arrays.nbytes(var.aval)) >= work.LARGE}
-    if not sizes:
-        return []
-    moved, computed = set(arrays.pick(branch.jaxpr.invars, moving)), set(branch.jaxpr.invars)
-    lookups = []
-    for eqn in branch.eqns:
-        inputs = jaxprs.variables(eqn.invars)
-        size = max((sizes.get(var, 0) for var in inputs), default=0)
-        is_small = all(0 < arrays.nbytes(v.aval) * _FEW <= size and not isinstance(v, DropVar) for v in eqn.outvars)
-        if not moved.isdisjoint(inputs):
-            moved.update(eqn.outvars)
-        elif size and is_small and any(var in computed and var not in sizes for var in inputs):
-            lookups.append((eqn, size))
-        if not computed.isdisjoint(inputs):
-            computed.update(eqn.outvars)
-    return lookups
+        def is_lookup(eqn: Eqn) -> bool:
+            inputs = set(jaxprs.variables(eqn.invars))
+            size = max((arrays.nbytes(var.aval) for var in inputs & tables), default=0)
+            is_small = sum(arrays.nbytes(var.aval) for var in eqn.outvars) * _FEW <= size
+            return bool(size and is_small and inputs & computed) and moved.isdisjoint(inputs)
+
+        return {eqn for eqn in part.jaxpr.eqns if table.kind(eqn) not in table.WRITES and is_lookup(eqn)}
+
+    return saves

@@ -1,26 +1,28 @@
 """Lets a backward pass reuse what its forward pass computed, where that is safe and pays.
 
-Differentiation cannot tell whether a `scan` or a `vmap` will come, so it always recomputes. Lowering
-can: if both passes land in one block, the forward conditional is emitted again with the part that
-the backward one recomputes, and XLA merges the two copies and drops the first conditional.
+Differentiation cannot tell whether a `scan` will come, in which saved values pile up, so it always recomputes.
+Lowering can tell. If both passes land in one block, the forward conditional is emitted again, now also with
+the products that the backward one would recompute. XLA merges those with the branch's own, and drops the
+first conditional.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo as hlo
-
-from statefx._cond import pricing, residuals
-from statefx._cond.conditional import PRIMITIVE_NAME, Conditional
-from statefx._cost import work
-from statefx._jaxpr import analysis, arrays, compat, compat_lowering, jaxprs
-from statefx._jaxpr.compat import Jaxpr
+from statefx._cond import assembling, residuals
+from statefx._cond.assembling import Part
+from statefx._cond.conditional import Conditional
+from statefx._cost import schedule, work
+from statefx._cost.work import Work
+from statefx._jaxpr import analysis, arrays, compat, compat_lowering, jaxprs, splitting, table
+from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._xla import edits_allowed
+from statefx._xla.relinking import Relinkable
 
 Emit = Callable[[Conditional, Sequence[Any]], list[Any]]  # Lowers a conditional on the index at hand.
 
-_UNMERGED = ("scan", "while", "cond", PRIMITIVE_NAME)  # XLA would run both copies.
+_LEAST_FLOPS = 1e6
 
 
 class _Forward(NamedTuple):
@@ -28,62 +30,85 @@ class _Forward(NamedTuple):
     emit: Emit
     index: Any
     operands: Sequence[Any]
-    links: list[Any]  # Operations that hand the results on, and can be pointed at other results.
+    results: Relinkable
 
 
-def emit_reusing(ctx: Any, cond: Conditional, emit: Emit, index: Any, operands: Sequence[Any]) -> list[Any]:
-    """Emits an unbatched conditional that skips work."""
+def emit_reusing(
+    ctx: Any, cond: Conditional, emit: Emit, index: Any, operands: Sequence[Any], *, skips: bool
+) -> list[Any]:
+    """Emits a conditional. One that selects and so `skips` nothing needs no help: XLA merges what it recomputes."""
     forwards = compat_lowering.module_store(ctx).setdefault("forwards", {})
-    if cond.role == "forward" and not compat_lowering.is_export(ctx) and _is_candidate(cond):
-        results = [hlo.reshape(x.type, x) for x in emit(cond, operands)]
-        forwards[cond.site] = _Forward(cond, emit, index, operands, [x.owner.operation for x in results])
-        return results
-    forward = forwards.pop(cond.site, None) if cond.role == "backward" else None
-    if forward is None or forward.index != index or forward.links[0].block != ir.InsertionPoint.current.block:
+    if cond.role == "forward" and edits_allowed() and not compat_lowering.is_export(ctx) and _is_candidate(cond):
+        results = Relinkable(emit(cond, operands))
+        forwards[cond.site] = _Forward(cond, emit, index, operands, results)
+        return results.values
+    forward = forwards.pop(cond.site, None) if cond.role == "backward" and skips else None
+    if forward is None or forward.index != index or not forward.results.is_in_current_block():
         return emit(cond, operands)
     positions = [next((i for i, y in enumerate(forward.operands) if y == x), None) for x in operands]
-    halves = _halves(forward.cond, cond, positions, compat.varying(ctx.avals_in[0]))
-    if halves is None:
+    split = _split(forward.cond, cond, positions, compat.varying(ctx.avals_in[0]))
+    if split is None:
         return emit(cond, operands)
-    with ir.InsertionPoint(forward.links[0]):
-        results = forward.emit(forward.cond.replace(branches=halves.early), forward.operands)
-    for link, result in zip(forward.links, results):
-        link.operands[0].replace_all_uses_with(result)
+    saved = forward.results.emit_again(lambda: forward.emit(split.early, forward.operands))
     late = [x for x, i in zip(operands, positions) if i is None]
-    return emit(cond.replace(branches=halves.late), [*forward.operands, *late, *results[len(forward.links) :]])
+    return emit(split.late.replace(role=cond.role), [*forward.operands, *late, *saved])
 
 
 def _is_candidate(cond: Conditional) -> bool:
-    eqns = (eqn for branch in cond.branches for eqn in jaxprs.walk(branch))
-    return (
-        bool(cond.out_avals)
-        and any(work.of_jaxpr(branch).flops >= 1e6 for branch in cond.branches)
-        and not any(eqn.primitive.name in _UNMERGED for eqn in eqns)
-        and not any(map(analysis.calls_out, cond.branches))
-    )
+    flops = max(work.of_jaxpr(branch).flops for branch in cond.branches)
+    if not cond.out_avals or not isinstance(cond.lane_count, int) or flops * cond.lane_count < _LEAST_FLOPS:
+        return False
+    # A write in place is ordered after the reads so far, and a second emission would see later ones too.
+    writes = (analysis.sources(branch, updated=True) != analysis.sources(branch) for branch in cond.branches)
+    return not any(writes) and not any(map(analysis.calls_out, cond.branches))
 
 
-def _halves(
-    forward: Conditional, backward: Conditional, positions: Sequence[int | None], axes: frozenset[Any]
-) -> residuals.Halves | None:
+def _split(
+    forward: Conditional, backward: Conditional, positions: Sequence[int | None], varying: frozenset[Any]
+) -> residuals.Split | None:
     """`positions` says which of the forward operands each backward one is."""
-    if not _is_candidate(backward):
+    if len(forward.branches) != len(backward.branches) or any(map(analysis.calls_out, backward.branches)):
         return None
-    late_in = [i is None for i in positions]
-    pairs = [compat.unzip(branch, late_in, [True] * len(backward.out_avals)) for branch in backward.branches]
-
-    def both(branch: Jaxpr, recompute: Jaxpr, *xs: Any) -> list[Any]:
-        return [*jaxprs.run(branch, *xs), *jaxprs.run(recompute, *(xs[i] for i in positions if i is not None))]
-
-    spared = sum(
-        rate * pricing.NOMINAL.seconds(work.of_jaxpr(early)) for rate, (early, _) in zip(forward.site.rates, pairs)
-    )
-    made = (a for early, _ in pairs for a, i in zip(early.out_avals, analysis.sources(early)) if i is None)
-    # Whichever branch is taken writes the residuals of all, if only as zeros.
-    if spared < 2 * pricing.NOMINAL.seconds(work.Work(bytes=sum(map(arrays.local_nbytes, made)))):
+    if any(i is not None and forward.inputs[i] != port for i, port in zip(positions, backward.inputs)):
         return None
-    joined = [
-        (compat.trace(functools.partial(both, branch, early), forward.in_avals), late)
-        for branch, (early, late) in zip(forward.branches, pairs)
-    ]
-    return residuals.pass_on(joined, len(forward.out_avals), axes)
+    late_inputs = [*forward.inputs, *(port for port, i in zip(backward.inputs, positions) if i is None)]
+    later = iter(range(len(forward.inputs), len(late_inputs)))
+    reads = [next(later) if i is None else i for i in positions]
+    halves, spared, saved_bytes = [], 0.0, 0
+    for first, second, rate in zip(forward.branches, backward.branches, forward.rates):
+        second = splitting.inlined(second, lambda eqn: analysis.contains(jaxprs.children(eqn)[0], table.PRODUCTS))
+        products = _recomputed_products(second, backward, positions)
+        saved, rest = splitting.without(second, second.jaxpr.outvars, products.__contains__)
+        recompute = splitting.with_outputs(second, saved)
+        both = compat.trace(functools.partial(_both, first, recompute, positions), forward.in_avals)
+        early = assembling.own_part(both)._replace(gives=range(len(forward.out_avals)))
+        halves.append(residuals.Halves(early, Part(rest, reads, range(len(backward.out_avals)))))
+        spared += rate * sum(work.of_eqn(eqn).effort for eqn in products)
+        saved_bytes = max(saved_bytes, sum(arrays.local_nbytes(var.aval) for var in saved))
+    # Whichever branch is taken writes all that is saved, if only as zeros.
+    device = schedule.NOMINAL
+    if not saved_bytes or device.seconds(Work(effort=spared)) < 2 * device.seconds(Work(bytes=saved_bytes)):
+        return None
+    everything = lambda part: set(part.jaxpr.eqns)
+    return residuals.split(forward, halves, forward.outputs, late_inputs, backward.outputs, everything, varying)
+
+
+def _recomputed_products(branch: Jaxpr, backward: Conditional, positions: Sequence[int | None]) -> set[Eqn]:
+    """The products in a backward branch that need only forward operands, and that each lane has for itself."""
+    is_own = [not backward.lanes or (port.is_mapped and not port.is_index) for port in backward.inputs]
+    own = analysis.dependents(branch, is_own)
+    late = {var for var, i in zip(branch.jaxpr.invars, positions) if i is None}
+    products = set()
+    for eqn in branch.eqns:
+        kinds = {table.kind(inner) for child in jaxprs.children(eqn) for inner in jaxprs.distinct_eqns(child)}
+        is_merged = table.CONTROL_FLOW.isdisjoint({table.kind(eqn), *kinds})  # XLA would run both copies of a loop.
+        if not is_merged or not late.isdisjoint(jaxprs.variables(eqn.invars)):
+            late.update(eqn.outvars)
+        elif table.kind(eqn) in table.PRODUCTS and not own.isdisjoint(eqn.outvars):
+            products.add(eqn)
+    return products
+
+
+def _both(branch: Jaxpr, recompute: Jaxpr, positions: Sequence[int | None], *operands: Any) -> list[Any]:
+    args = [None if i is None else operands[i] for i in positions]  # It does not read the late ones.
+    return [*jaxprs.run(branch, *operands), *jaxprs.run(recompute, *args)]

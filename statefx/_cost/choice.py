@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from statefx._cost.calibration import Constants
 
-STRATEGIES = ("auto", "cond", "select")
+STRATEGIES = ("auto", "cond", "select", "gather", "loop")
 LOWERINGS = ("cond", "select", "gather", "loop")
 
 
@@ -23,6 +23,15 @@ class Choice(NamedTuple):
     lowering: str
     reason: str
     candidates: tuple[str, ...] = ()  # What a plan may pick from; empty if the strategy was forced.
+
+
+# Given the candidates, returns a plan's choice among them if there is one.
+Planned = Callable[[tuple[str, ...]], str | None]
+
+
+def strategy_in_force(strategy: str) -> tuple[str, str]:
+    """A call's strategy, and where it comes from: the environment may replace "auto"."""
+    return (default_strategy(), "STATEFX_STRATEGY") if strategy == "auto" else (strategy, "strategy")
 
 
 def default_strategy() -> str:

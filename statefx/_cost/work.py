@@ -44,7 +44,7 @@ def of_jaxpr(jaxpr: Jaxpr) -> Work:
     total = Work()
     for eqn in jaxpr.eqns:
         work = of_eqn(eqn)
-        if not work.bytes and not jaxprs.children(eqn):
+        if not work.bytes and not jaxprs.children(eqn) and table.kind(eqn) is not Kind.ORDER:
             touched = boundary.intersection(jaxprs.variables([*eqn.invars, *eqn.outvars]))
             boundary -= touched
             work += Work(bytes=sum(nbytes(var.aval) for var in touched))
@@ -69,7 +69,12 @@ def of_eqn(eqn: Eqn) -> Work:
     if inner := [of_jaxpr(child) for child in jaxprs.children(eqn)]:
         if row.kind in table.CONDITIONALS:
             inner = [max(inner, key=lambda work: work.effort + work.bytes)]
-        return sum(inner, Work()) * repeats(eqn)
+        once = sum(inner, Work())
+        total = once * repeats(eqn)
+        if row.kind is Kind.BRANCH:  # Its lanes read what they share together.
+            passed = sum(nbytes(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+            return dataclasses.replace(total, bytes=min(total.bytes, max(once.bytes, passed)))
+        return total
     ins, outs = list(map(aval_of, eqn.invars)), list(map(aval_of, eqn.outvars))
     if row.effort == 0 or not outs:
         return Work()

@@ -1,11 +1,11 @@
 """What a branch passes through, updates in place, fills with a constant, or must not run unasked."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from statefx._jaxpr import arrays, compat, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
@@ -47,22 +47,64 @@ def handed_on(eqn: Eqn, *, updated: bool) -> list[int | None]:
     return nothing
 
 
-def zero_outputs(jaxpr: Jaxpr) -> list[bool]:
-    """Which outputs are plainly zero."""
-    zeros = set()
-
-    def is_zero(atom: Any) -> bool:
-        return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
-
+def dependents(jaxpr: Jaxpr, flags: Sequence[bool]) -> set[Var]:
+    """The values that the flagged inputs can reach. Under a `vmap` of those inputs, no other value is batched."""
+    found = set(arrays.pick(jaxpr.jaxpr.invars, flags))
     for eqn in jaxpr.eqns:
-        if table.kind(eqn) in table.REARRANGES and is_zero(eqn.invars[0]):
+        reached = [not isinstance(atom, Literal) and atom in found for atom in eqn.invars]
+        if any(reached):
+            found.update(arrays.pick(eqn.outvars, _reached_results(eqn, reached)))
+    return found
+
+
+def _reached_outputs(jaxpr: Jaxpr, flags: Sequence[bool]) -> list[bool]:
+    found = dependents(jaxpr, flags)
+    return [not isinstance(atom, Literal) and atom in found for atom in jaxpr.jaxpr.outvars]
+
+
+def _reached_results(eqn: Eqn, flags: list[bool]) -> list[bool]:
+    kind = table.kind(eqn)
+    if kind is Kind.BARRIER:
+        return flags
+    if kind in table.CALLS and not all(flags):
+        return _reached_outputs(jaxprs.children(eqn)[0], flags)
+    if kind is Kind.SCAN:
+        (fixed, carried), inputs = compat.scan_counts(eqn), scan_dependents(eqn, flags)
+        return [*inputs[fixed : fixed + carried], *_reached_outputs(jaxprs.children(eqn)[0], inputs)[carried:]]
+    return [True] * len(eqn.outvars)
+
+
+def scan_dependents(eqn: Eqn, flags: Sequence[bool]) -> list[bool]:
+    """The inputs of a scan's body that its flagged operands reach, in any number of steps."""
+    (body,), (fixed, carried), flags = jaxprs.children(eqn), compat.scan_counts(eqn), list(flags)
+    while True:
+        carry = [old or new for old, new in zip(flags[fixed : fixed + carried], _reached_outputs(body, flags))]
+        if carry == flags[fixed : fixed + carried]:
+            return flags
+        flags[fixed : fixed + carried] = carry
+
+
+def zero_values(jaxpr: Jaxpr) -> set[Var]:
+    """The values that are plainly zero."""
+    zeros: set[Var] = set()
+    for eqn in jaxpr.eqns:
+        if table.kind(eqn) in table.REARRANGES and is_zero(eqn.invars[0], zeros):
             zeros.add(eqn.outvars[0])
-    return [is_zero(atom) for atom in jaxpr.jaxpr.outvars]
+    return zeros
+
+
+def is_zero(atom: compat.Atom, zeros: set[Var]) -> bool:
+    return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
+
+
+def zero_outputs(jaxpr: Jaxpr) -> list[bool]:
+    zeros = zero_values(jaxpr)
+    return [is_zero(atom, zeros) for atom in jaxpr.jaxpr.outvars]
 
 
 def only_routes(jaxpr: Jaxpr) -> bool:
     """Whether each output is an input or zero, as in a reset and in its gradient."""
-    return all(i is not None or is_zero for i, is_zero in zip(sources(jaxpr), zero_outputs(jaxpr)))
+    return all(i is not None or zero for i, zero in zip(sources(jaxpr), zero_outputs(jaxpr)))
 
 
 def is_uniform(jaxpr: Jaxpr) -> bool:

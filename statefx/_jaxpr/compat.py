@@ -75,6 +75,11 @@ def with_inputs(jaxpr: Jaxpr, invars: Sequence[Any]) -> Jaxpr:
     return with_body(jaxpr, invars=invars, debug_info=jaxpr.jaxpr.debug_info._replace(arg_names=None))
 
 
+def with_signature(jaxpr: Jaxpr, invars: Sequence[Any], outvars: Sequence[Any], **fields: Any) -> Jaxpr:
+    info = jaxpr.jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    return with_body(jaxpr, invars=list(invars), outvars=list(outvars), debug_info=info, **fields)
+
+
 def dce(jaxpr: Jaxpr, outputs: Sequence[bool], keep: bool | Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """Drops unwanted outputs, and unused inputs that are not in `keep`."""
     pruned, used = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep)

@@ -9,9 +9,11 @@ from jax._src import checkify
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import discharge
+from jax.experimental.key_reuse import _core as key_reuse
 from jax.extend import core
 
 from statefx._jaxpr.compat import Eqn, Jaxpr, caller_effects, is_ref_effect
+from statefx._jaxpr.compat_derivatives import HAS_STRUCTURED_RESIDUALS
 
 _cond_p = core.primitives.cond_p
 
@@ -21,40 +23,60 @@ def register_dce(primitive: Any, rule: Callable[[list[bool], Eqn], Any]) -> None
     pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
+def _as_cond(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def borrowed(*args: Any, branches: Sequence[Jaxpr], **_: Any) -> Any:
+        at = len(args) - len(branches[0].in_avals) - 1
+        index = jax.lax.convert_element_type(args[at], np.int32)
+        return rule(*args[:at], index, *args[at + 1 :], branches=branches)
+
+    return borrowed
+
+
 def borrow_cond_rules(primitive: Any) -> None:
-    """Lends `lax.cond`'s rules for Refs and checkify to a primitive with `branches` and `lanes`."""
-
-    def as_cond(rule: Callable[..., Any]) -> Callable[..., Any]:
-        def borrowed(*args: Any, branches: Sequence[Jaxpr], **_: Any) -> Any:
-            at = len(args) - len(branches[0].in_avals) - 1
-            index = jax.lax.convert_element_type(args[at], np.int32)
-            return rule(*args[:at], index, *args[at + 1 :], branches=branches)
-
-        return borrowed
+    """Lends `lax.cond`'s rules for Refs and JAX's checkers to a primitive with `branches` and `lanes`."""
 
     def check(*args: Any, **params: Any) -> Any:
         if params["lanes"]:
             return checkify.default_checkify_rule(primitive, *args, **params)
-        return as_cond(checkify.error_checks[_cond_p])(*args, **params)
+        return _as_cond(checkify.error_checks[_cond_p])(*args, **params)
+
+    rules = getattr(discharge, "_partial_discharge_rules", discharge._discharge_rules)
+    rules[primitive] = _as_cond(rules[_cond_p])
+    checkify.error_checks[primitive] = check
+    key_reuse.key_reuse_signatures[primitive] = key_reuse.key_reuse_signatures[_cond_p]
+
+    def to_lojax(*args: Any, branches: Sequence[Jaxpr], **params: Any) -> Any:
+        return primitive.bind(*args, branches=tuple(map(pe.lower_jaxpr2, branches)), **params)
+
+    # JAX expands its "hijax" primitives before lowering, and looks for them only where it is told to.
+    primitive.is_high = lambda *_, branches, **__: any(branch.jaxpr.is_high for branch in branches)
+    primitive.to_lojax = to_lojax
+
+
+def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Callable[..., Any]) -> None:
+    """Registers a conditional's own rules. One that uses a Ref from outside is differentiated as a `lax.cond`."""
 
     def has_refs(params: dict[str, Any]) -> bool:
         return any(map(is_ref_effect, caller_effects(params["branches"])))
 
-    def linearize(*args: Any, **params: Any) -> Any:
+    def jvp_rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        if not has_refs(params):
+            return jvp(primals, tangents, **params)
+        primals = [jax.lax.convert_element_type(primals[0], np.int32), *primals[1:]]
+        return ad.primitive_jvps[_cond_p](primals, tangents, branches=params["branches"])
+
+    def linearize_rule(*args: Any, **params: Any) -> Any:
         if has_refs(params):
-            return as_cond(ad.primitive_linearizations[_cond_p])(*args, **params)
-        return ad.fallback_linearize_rule(primitive, *args, **params)
+            return _as_cond(ad.primitive_linearizations[_cond_p])(*args, **params)
+        outs, has_tangent, residuals, linear = linearize(*args, **params)
+        if HAS_STRUCTURED_RESIDUALS:
+            return outs, has_tangent, residuals, None, lambda residuals, _, *tangents: linear(residuals, *tangents)
+        return outs, has_tangent, residuals, linear
 
-    own_jvp = ad.primitive_jvps[primitive]
+    ad.primitive_jvps[primitive] = jvp_rule
+    ad.primitive_linearizations[primitive] = linearize_rule
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        if has_refs(params):
-            primals = [jax.lax.convert_element_type(primals[0], np.int32), *primals[1:]]
-            return ad.primitive_jvps[_cond_p](primals, tangents, branches=params["branches"])
-        return own_jvp(primals, tangents, **params)
 
-    rules = getattr(discharge, "_partial_discharge_rules", discharge._discharge_rules)
-    rules[primitive] = as_cond(rules[_cond_p])
-    checkify.error_checks[primitive] = check
-    ad.primitive_linearizations[primitive] = linearize
-    ad.primitive_jvps[primitive] = jvp
+def new_eqn(old: Eqn, args: Sequence[Any], results: Sequence[Any], params: dict[str, Any], effects: set[Any]) -> Eqn:
+    """Unlike `old.replace`, this turns effects that number an operand into ones that name it."""
+    return core.new_jaxpr_eqn(list(args), list(results), old.primitive, params, effects, old.source_info, old.ctx)

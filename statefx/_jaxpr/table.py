@@ -42,6 +42,7 @@ class Kind(enum.Enum):
     STATEFUL_RANDOM = enum.auto()  # Makes other numbers each time it runs.
     BARRIER = enum.auto()  # Each result is the operand in its place.
     RETYPE = enum.auto()  # statefx's cast between the types of a `shard_map`.
+    ORDER = enum.auto()  # Waits for the reads of its operand, and reads nothing itself.
     VARY = enum.auto()
     SUM_DEVICES = enum.auto()
     AXIS_INDEX = enum.auto()
@@ -211,6 +212,8 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
     (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream"),
+    (Row(Kind.OTHER, effort=0), "statefx_stream"),
+    (Row(Kind.ORDER, effort=0), "statefx_once_read"),
 ]
 
 _TABLE = {name: row for row, names in _ROWS for name in names.split()}

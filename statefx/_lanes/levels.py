@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._cost.work import SPREADABLE
+from statefx._cost.work import IN_PLACE, SPREADABLE
 from statefx._jaxpr import arrays
+from statefx._jaxpr.compat import Aval
 from statefx._lanes.batch import LANES, Batched, Level, Lowering
+
+_FEW = 16
 
 
 def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) -> Lowering:
@@ -24,7 +27,7 @@ def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) 
             return _single(run, op, index, operands)
         if len(op.lanes) == 1:
             return lowering(op, index, operands)
-        if vectorised and not _sums_weights(op):
+        if vectorised and not _has_sums(op):
             return _vmapped(run, op, index, operands)
         if _can_merge(op):
             return _merged(run, op, index, operands)
@@ -33,8 +36,20 @@ def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) 
     return run
 
 
-def _sums_weights(op: Batched) -> bool:
-    return any(not mapped and arrays.size(aval) > 16 for mapped, aval in zip(op.lanes[0].out_mapped, op.out_avals))
+def flattened(op: Batched, lanes: int) -> Level:
+    """One level that stands for all, for pricing. An ensemble's weights count as shared, and small values do not."""
+    limit = _spreadable(op)
+
+    def axes(avals: Sequence[Aval], per_level: Sequence[Sequence[bool]]) -> tuple[int | None, ...]:
+        own = (all(flags) or (any(flags) and arrays.nbytes(aval) <= limit) for aval, *flags in zip(avals, *per_level))
+        return tuple(0 if flag else None for flag in own)
+
+    in_axes = axes(op.in_avals, [level.in_mapped for level in op.lanes])
+    return Level(lanes, in_axes, axes(op.out_avals, [level.out_mapped for level in op.lanes]))
+
+
+def _has_sums(op: Batched) -> bool:
+    return not all(op.lanes[0].out_mapped)
 
 
 def can_merge_all(op: Batched) -> bool:
@@ -43,11 +58,18 @@ def can_merge_all(op: Batched) -> bool:
 
 
 def _can_merge(op: Batched) -> bool:
+    """Whether the first two levels can become one, by copying what only one of them maps to each lane."""
     outer, inner = op.lanes[:2]
     partly = [a != b for a, b in zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)]
     avals = arrays.pick([*op.in_avals, *op.out_avals], partly)
     # Lanes that are split between devices can only lead a merged axis.
-    return not inner.mesh_axis and all(arrays.nbytes(aval) <= SPREADABLE for aval in avals)
+    return not inner.mesh_axis and all(arrays.nbytes(aval) <= _spreadable(op) for aval in avals)
+
+
+def _spreadable(op: Batched) -> int:
+    """The size up to which a value may be copied to the lanes that share it. A top-k shares its token among a few."""
+    has_few = len(op.lanes) > 1 and isinstance(op.lanes[-1].size, int) and op.lanes[-1].size <= _FEW
+    return IN_PLACE if has_few else SPREADABLE
 
 
 def _single(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:

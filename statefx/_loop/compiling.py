@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from statefx._cond.pricing import NOMINAL
 from statefx._cost import cache, choice
+from statefx._cost.schedule import NOMINAL
 from statefx._cost.steering import Occurrence, call_key, inside_lanes, steering
 from statefx._jaxpr import arrays, compat, compat_loops, compat_lowering, structure
 from statefx._jaxpr.compat import Jaxpr

@@ -33,7 +33,7 @@ def step(loop: Loop, flags: Aval) -> Jaxpr:
             site = dataclasses.replace(site, strategy="loop")
         branches = compat.trace(rest, loop.in_avals), compat.trace(loop.trip, loop.in_avals)
         lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
-        cond = Conditional(branches, (None, None), site, loop.role_after("trip"), lanes=lanes)
+        cond = Conditional(branches, site, loop.role_after("trip"), lanes=lanes)
         return _cond.bind(cond, live, operands)
 
     return compat.trace(trip, [flags, *loop.operand_avals()])

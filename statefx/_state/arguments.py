@@ -88,7 +88,9 @@ def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
 
 def check_options(strategy: Any, name: Any) -> None:
     if not isinstance(strategy, str) or strategy not in choice.STRATEGIES:
-        raise ValueError(f"Unknown strategy {strategy!r}. Use 'auto', 'cond' or 'select'.")
+        raise ValueError(
+            f"Unknown strategy {strategy!r}. Use 'auto', 'cond' or 'select', or under vmap also 'gather' or 'loop'."
+        )
     if name is not None and not (isinstance(name, str) and name):
         raise TypeError(f"name must be a non-empty string or None, but is {name!r}.")
     choice.default_strategy()

@@ -12,7 +12,7 @@ from statefx import _cond
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import prune
 from statefx._cost.steering import CallSite, digest, steering
-from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs, source
+from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs, source, splitting
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._state import types
 from statefx._state.arguments import Call
@@ -77,14 +77,14 @@ def join(
         site = CallSite(
             call.name, call.strategy, call.rates, source.caller(), digest("cond", joined), steering.value.plan
         )
-        cond = Conditional(tuple(joined), (None,) * len(branches), site)
+        cond = Conditional(tuple(joined), site)
         if steering.value.recorder:
             labels = [entry.labels() for entry in entries]
             cond = _described(cond, inputs, {id(x): n for n, x in names()}, [labels[s.entry][s.leaf] for s in slots])
         outs = _cond.bind(cond, call.index, operands)
     else:
-        taken, used = compat.dce(joined[int(call.index)], [True] * len(slots), keep=False)
-        outs = list(map(jnp.asarray, jaxprs.run(taken, *arrays.pick(operands, used))))
+        taken = joined[int(call.index)]
+        outs = list(map(jnp.asarray, jaxprs.run(splitting.with_outputs(taken, taken.jaxpr.outvars), *operands)))
     for slot, out in zip(slots, outs):
         results[slot.entry].leaves[slot.leaf] = out
     return results

@@ -10,10 +10,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
+from jax.interpreters import batching, mlir
 
+from statefx._jaxpr import compat_lowering
 from statefx._xla import edits_allowed
 
 _SLICES = ("stablehlo.slice", "stablehlo.dynamic_slice")
@@ -42,6 +46,25 @@ def after_reads(buffers: Sequence[Any], *, partitioned: bool) -> Any:
             never = hlo.and_(_compare(total, "GT", zero), _compare(total, "LT", zero))
             flag = never if flag is None else hlo.or_(flag, never)
     return flag
+
+
+def once_read(buffer: jax.Array) -> jax.Array:
+    """`after_reads` for code in plain JAX: a scalar that is always true, once the reads of `buffer` so far are done."""
+    return _once_read_p.bind(buffer)
+
+
+def _lower_once_read(ctx: Any, buffer: Any) -> list[Any]:
+    partitioned = compat_lowering.hides_shardings(ctx) or any(ctx.avals_in[0].sharding.spec)
+    never = after_reads([buffer], partitioned=partitioned)
+    return [mlir.ir_constant(np.True_) if never is None else hlo.not_(never)]
+
+
+_once_read_p = Primitive("statefx_once_read")
+_once_read_p.def_impl(lambda _: np.True_)
+_once_read_p.def_abstract_eval(lambda _: jax.core.ShapedArray((), np.dtype(bool)))
+batching.primitive_batchers[_once_read_p] = lambda args, _: (once_read(*args), None)
+# Not cached: the rule looks at the code around it.
+mlir.register_lowering(_once_read_p, _lower_once_read, cacheable=False)
 
 
 def is_sparse(value: Any, depth: int = _DEPTH) -> bool:

@@ -1,0 +1,115 @@
+"""A schedule says in which passes to run any number of live lanes.
+
+Each size of pass is another copy of the code to compile, so there are few. With light shared weights, one
+size serves, repeated as needed. With heavy ones, every pass pays for reading them: then there is a ladder
+of sizes, and a call makes a single pass, the smallest that holds its lanes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from statefx._cost.calibration import Constants
+
+# Sizes passes where there is no device to ask: in exports. Never picks a lowering.
+NOMINAL = Constants(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
+
+_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Of live lanes, when nothing is known about them.
+_DOUBT = 1.25  # Passes over some lanes must look this much faster than one over all, since prices are rough.
+_HEAVY = 0.12  # A ladder pays if the fixed cost is this much of a pass over all lanes.
+_RUNGS = 3
+_LONG_ENOUGH = 200  # Times the cost of a branch. Shorter code gains too little from a ladder to compile one.
+
+
+class Profile(NamedTuple):
+    """Seconds for the parts of a pass. All but `fixed` are for one lane."""
+
+    fixed: float  # Mostly the reading of shared weights.
+    per_lane: float
+    moving: float = 0.0  # To fetch a lane and put it back, in a pass over some lanes.
+    merging: float = 0.0  # To choose between a lane's new and old outputs, in a pass over all.
+    shared_flops: float = 0.0  # What the fixed part computes, and does not only read.
+
+    @property
+    def has_shared_work(self) -> bool:
+        """Whether work on shared values is worth doing once, before the passes."""
+        return self.shared_flops > 1e4
+
+    def over_all(self, lanes: int) -> float:
+        return self.fixed + lanes * self.per_lane
+
+    def over_some(self, lanes: int, device: Constants) -> float:
+        return self.fixed + 8 * device.branch_seconds + lanes * (self.per_lane + self.moving)
+
+
+class Pass(NamedTuple):
+    size: int
+    above: int  # It repeats while more lanes than this are waiting.
+
+
+class Schedule(NamedTuple):
+    passes: tuple[Pass, ...]  # The largest first.
+    whole_above: int | None = None  # With more live lanes than this, one pass runs over the whole batch instead.
+
+    def seconds(self, live: float, lanes: int, cost: Profile, device: Constants) -> float:
+        if self.whole_above is not None and live > self.whole_above:
+            return cost.over_all(lanes) + lanes * cost.merging
+        total = lanes * device.lane_seconds / 4  # The sort.
+        for size, above in self.passes:
+            count = max(math.ceil((live - above) / size), 0)
+            total += count * cost.over_some(size, device)
+            live -= count * size
+        return total
+
+
+def uncached(device: Constants) -> Constants:
+    """The constants for a batch too large for the caches. The probe of a CPU's bandwidth fits in them."""
+    return dataclasses.replace(device, bytes_per_second=min(device.bytes_per_second, device.flops_per_second / 8))
+
+
+def for_branch(cost: Profile, lanes: int, device: Constants, *, share: float | None, one_size: bool) -> Schedule:
+    """`share` is how many of the lanes are live as a rule, if that is known."""
+    whole = cost.over_all(lanes) + lanes * cost.merging
+    if not one_size and cost.fixed >= _HEAVY * whole and whole >= _LONG_ENOUGH * device.branch_seconds:
+        halves = [-(-lanes // 2**k) for k in range(1, _RUNGS + 1)]
+        sizes = sorted({size for size in halves if cost.over_some(size, device) * 1.1 < whole}, reverse=True)
+        if sizes:
+            return Schedule(tuple(map(Pass, sizes, [*sizes[1:], 0])), whole_above=sizes[0])
+    shares = _SHARES if share is None else (share / 2, share, min(2 * share, 1))
+
+    def mean_log_seconds(size: int) -> float:
+        # Half a pass of padding on average, so that no size wins by dividing these very counts.
+        times = (max(lanes * each / size + 0.5, 1) * cost.over_some(size, device) for each in shares)
+        limit = math.inf if one_size else whole
+        return sum(math.log(min(time, limit)) for time in times)
+
+    size = min(_sizes(lanes), key=mean_log_seconds)
+    if one_size:
+        return Schedule((Pass(size, 0),))
+    worthwhile = int(whole / (_DOUBT * cost.over_some(size, device)))
+    return Schedule((Pass(size, 0),), whole_above=min(worthwhile * size, lanes * 3 // 4))
+
+
+def for_groups(cost: Profile, lanes: int, groups: int, device: Constants, largest_share: float | None) -> Schedule:
+    """For many groups with weights of their own. A small pass holds a usual group; a large one, a crowded one."""
+    # A pass of this many lanes takes twice as long as an empty one.
+    balanced = cost.over_some(0, device) / max(cost.per_lane + cost.moving, 1e-12)
+    usual = lanes / groups
+    small = _nearest(min(max(1.4 * usual, balanced / 8), balanced), lanes)
+    crowded = lanes if largest_share is None else 1.4 * largest_share * lanes
+    large = _nearest(min(max(4 * small, 2 * balanced), crowded), lanes)
+    if large < 2 * small:
+        return Schedule((Pass(small, 0),))
+    instead = int(cost.over_some(large, device) / cost.over_some(small, device))
+    return Schedule((Pass(large, min(instead * small, large - 1)), Pass(small, 0)))
+
+
+def _sizes(lanes: int) -> Sequence[int]:
+    """Round sizes, which suit matrix units, and which noise in the constants seldom moves between."""
+    steps = {base << k for base in (1, 3) for k in range(lanes.bit_length())}
+    return sorted({size for size in steps if size < lanes and (size % 3 or size > 16)} | {lanes})
+
+
+def _nearest(wanted: float, lanes: int) -> int:
+    return min(_sizes(lanes), key=lambda size: abs(math.log(size / max(wanted, 1))))

@@ -1,0 +1,67 @@
+"""Cuts jaxprs into parts, and joins parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import Var
+
+from statefx._jaxpr import compat, interpreter, jaxprs, table
+from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
+
+
+def inlined(jaxpr: Jaxpr, wanted: Callable[[Eqn], bool]) -> Jaxpr:
+    """The jaxpr with the `wanted` calls of jitted functions opened, at any depth of such calls."""
+
+    def is_opened(eqn: Eqn) -> bool:
+        return table.kind(eqn) is Kind.CALL and wanted(eqn)
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if not is_opened(eqn):
+            return None
+        return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, rule))
+
+    if not any(map(is_opened, jaxpr.eqns)):
+        return jaxpr
+    return compat.trace(lambda *args: interpreter.run(jaxpr, args, rule), jaxpr.in_avals)
+
+
+def with_outputs(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:
+    """The jaxpr that gives these of its values, less the equations that neither they nor an effect need.
+
+    Unlike JAX's removal of dead code, this leaves each equation as it is, so what JAX has compiled for it still serves.
+    """
+    needed, eqns = set(jaxprs.variables(outputs)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(eqn.outvars) or eqn.effects:
+            needed.update(jaxprs.variables(eqn.invars))
+            eqns.append(eqn)
+    return compat.with_signature(jaxpr, jaxpr.jaxpr.invars, outputs, eqns=eqns[::-1])
+
+
+def without(jaxpr: Jaxpr, outputs: Sequence[Atom], is_done: Callable[[Eqn], bool]) -> tuple[list[Var], Jaxpr]:
+    """The values needed from the equations that are done, and `(*those, *inputs) -> outputs` with the others.
+
+    Any equation with an effect that can be observed must be done.
+    """
+    needed, given, eqns = set(jaxprs.variables(outputs)), [], []
+    for eqn in reversed(jaxpr.eqns):
+        if needed.isdisjoint(eqn.outvars):
+            continue
+        if is_done(eqn):
+            given += [var for var in eqn.outvars if var in needed]
+        else:
+            needed.update(jaxprs.variables(eqn.invars))
+            eqns.append(eqn)
+    effects = {effect for eqn in eqns for effect in eqn.effects}
+    return given, compat.with_signature(jaxpr, [*given, *jaxpr.jaxpr.invars], outputs, eqns=eqns[::-1], effects=effects)
+
+
+def feeding(first: Jaxpr, second: Jaxpr) -> Jaxpr:
+    """`second`, with its leading inputs computed by `first`. It takes the inputs of `first`, then the rest."""
+    count = len(first.in_avals)
+
+    def both(*args: Any) -> list[Any]:
+        return jaxprs.run(second, *jaxprs.run(first, *args[:count]), *args[count:])
+
+    return compat.trace(both, [*first.in_avals, *second.in_avals[len(first.out_avals) :]])

@@ -1,0 +1,114 @@
+"""Finds the large operands of which a lane's code touches only a part, such as a cache with one new row."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Literal, Var
+
+from statefx._jaxpr import analysis, arrays, compat, jaxprs, table
+from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
+
+Aliases = Sequence[int | None]  # For each output, the operand that it may overwrite.
+
+_LEAST_BYTES = 1 << 10  # Below this, moving all of a lane's value is as quick as indexing into it.
+_PART = 4  # A read is partial if the buffer is this many times larger.
+
+
+class Use(NamedTuple):
+    partly: bool = False
+    wholly: bool = False
+
+    def __or__(self, other: "Use") -> "Use":
+        return Use(self.partly or other.partly, self.wholly or other.wholly)
+
+
+def is_buffer(aval: Aval) -> bool:
+    """Whether one lane's value is worth indexing into. Indexing a sharded one could move it between devices."""
+    is_static = all(isinstance(d, int) for d in getattr(aval, "shape", ()))
+    return is_static and arrays.nbytes(aval) >= _LEAST_BYTES and not any(aval.sharding.spec)
+
+
+def versions(jaxpr: Jaxpr, aliases: Aliases) -> set[Var]:
+    """The values on the way from an operand to the output that overwrites it, where that way is only writes."""
+    producers, found = jaxprs.producers(jaxpr), set()
+    for output, alias in zip(jaxpr.jaxpr.outvars, aliases):
+        if alias is None or not is_buffer(jaxpr.in_avals[alias]):
+            continue
+        path = [output]
+        while not isinstance(path[-1], Literal) and (eqn := producers.get(path[-1])) is not None:
+            source = analysis.handed_on(eqn, updated=True)[eqn.outvars.index(path[-1])]
+            if source is None:
+                break
+            path.append(eqn.invars[source])
+        if path[-1] is jaxpr.jaxpr.invars[alias]:
+            found.update(jaxprs.variables(path))
+    return found
+
+
+def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
+    """Which outputs are their operand after one or more partial writes."""
+    chained, unchanged = versions(jaxpr, aliases), analysis.sources(jaxpr)
+    return [
+        alias is not None and source is None and not isinstance(output, Literal) and output in chained
+        for output, alias, source in zip(jaxpr.jaxpr.outvars, aliases, unchanged)
+    ]
+
+
+def inner_aliases(eqn: Eqn, chained: set[Var]) -> list[int | None]:
+    """The aliases for the bodies of an equation that lies on the way of some buffers."""
+    skipped = 1 if table.kind(eqn) in table.CONDITIONALS else 0  # The branches do not take the index.
+    sources = analysis.handed_on(eqn, updated=True)
+    return [i - skipped if i is not None and var in chained else None for var, i in zip(eqn.outvars, sources)]
+
+
+def is_partial_read(eqn: Eqn) -> bool:
+    if table.kind(eqn) not in table.READS:
+        return False
+    return arrays.size(eqn.outvars[0].aval) * _PART <= arrays.size(eqn.invars[0].aval)
+
+
+def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:
+    """How each operand is read, before or after the writes that keep it in place."""
+    chained = versions(jaxpr, aliases)
+    found: dict[Var, Use] = {}
+
+    def note(atom: compat.Atom, use: Use) -> None:
+        if not isinstance(atom, Literal):
+            found[atom] = found.get(atom, Use()) | use
+
+    for output, alias in zip(jaxpr.jaxpr.outvars, aliases):
+        if alias is None or isinstance(output, Literal) or output not in chained:
+            note(output, Use(wholly=True))
+    for eqn in reversed(jaxpr.eqns):
+        if not any(is_buffer(compat.aval_of(atom)) for atom in eqn.invars):
+            for atom in eqn.invars:
+                note(atom, Use(wholly=True))
+            continue
+        for atom, use in zip(eqn.invars, _uses_by(eqn, chained)):
+            note(atom, use)
+        # A read of a later version is a read of the buffer.
+        for var, i in zip(eqn.outvars, analysis.handed_on(eqn, updated=lies_on(eqn, chained))):
+            if i is not None:
+                note(eqn.invars[i], found.get(var, Use()))
+    return [found.get(var, Use()) for var in jaxpr.jaxpr.invars]
+
+
+def lies_on(eqn: Eqn, chained: set[Var]) -> bool:
+    return not chained.isdisjoint(eqn.outvars)
+
+
+def _uses_by(eqn: Eqn, chained: set[Var]) -> list[Use]:
+    kind, others = table.kind(eqn), [Use(wholly=True)] * (len(eqn.invars) - 1)
+    if kind is Kind.RETYPE:
+        return [Use()]
+    if is_partial_read(eqn) or (kind in table.WRITES and lies_on(eqn, chained)):
+        return [Use(partly=True), *others]
+    if kind in table.CALLS:
+        return uses(jaxprs.children(eqn)[0], inner_aliases(eqn, chained))
+    if kind is Kind.SCAN:
+        aliases = inner_aliases(eqn, chained)
+        fixed, _ = compat.scan_counts(eqn)
+        inner = uses(jaxprs.children(eqn)[0], aliases)
+        return [use if i < fixed or i in aliases else Use(wholly=True) for i, use in enumerate(inner)]
+    return [Use(wholly=True), *others]

@@ -1,0 +1,47 @@
+"""Runs a lane's code whether or not the lane is live, and keeps its results only if it is.
+
+Choosing between two buffers rewrites all of one. So a partial write is guarded where it happens:
+
+    a = cache.at[i].set(row)             a = cache.at[where(live, i, len(cache))].set(row, mode="drop")
+    b = a.at[j].add(row)          ->     b = a.at[where(live, j, len(cache))].add(row, mode="drop")
+    return where(live, b, cache)         return b
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from statefx._jaxpr import arrays, devices, interpreter, jaxprs, table
+from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
+from statefx._lanes import buffers, writes
+from statefx._xla import ordering
+
+
+def guarded(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buffers.Aliases) -> list[Any]:
+    """One lane's outputs. If not `live`, an output with an alias is that operand, and the others mean nothing."""
+    chained = buffers.versions(jaxpr, aliases)
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if not buffers.lies_on(eqn, chained) or table.kind(eqn) is Kind.RETYPE:
+            return None
+        if table.kind(eqn) in table.WRITES:
+            buffer, *rest = values
+            return [writes.of(eqn, rest).only_if(live & ordering.once_read(buffer)).apply(buffer)]
+        inner = buffers.inner_aliases(eqn, chained)
+        return interpreter.reopen(eqn, values, lambda body: lambda *args: guarded(body, live, args, inner))
+
+    outs = interpreter.run(jaxpr, operands, rule)
+    for j, (output, alias) in enumerate(zip(jaxpr.jaxpr.outvars, aliases)):
+        if alias is not None and chained.isdisjoint(jaxprs.variables([output])):
+            outs[j] = choose(live, arrays.conform(outs[j], jaxpr.out_avals[j]), operands[alias])
+    return outs
+
+
+def choose(live: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new if live else old`, in the type of `new`, which the equations after it count on."""
+    if new is old:
+        return new
+    aval = jax.typeof(new)
+    return arrays.where(devices.retype(live, aval), new, arrays.conform(devices.retype(old, aval), aval))

@@ -1,0 +1,192 @@
+"""A pass runs one lane's code on several lanes, and updates their part of the outputs."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from statefx._jaxpr import analysis, arrays, compat, jaxprs
+from statefx._jaxpr.compat import Aval, Jaxpr
+from statefx._lanes import buffers, guarding, rows, subset, sums, totals
+from statefx._lanes.batch import LANES, Level
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One lane's code, and where its operands and outputs lie in the batch.
+
+    Each method takes the outputs so far and returns them updated. An output with an alias began as that
+    operand, and is read in its place, so that there is only one buffer. A summed output is a running total.
+    """
+
+    jaxpr: Jaxpr
+    level: Level
+    aliases: buffers.Aliases
+    step: Jaxpr  # `jaxpr` as `(live, *operands, *totals) -> outputs`, for use under the pass's vmap.
+
+    def on_all(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        """Every lane runs on its own values, live or not. An output that is None so far is not masked."""
+        in_axes = (0, *self.level.in_axes, *[None] * len(self._totals(outs)))
+        aliases = [_shifted(i) if flag else None for i, flag in zip(self.aliases, self.written)]
+        one_lane = lambda *args: guarding.guarded(self.step, args[0], args, aliases)
+        results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(
+            live, *current(operands, self.aliases, outs), *self._totals(outs)
+        )
+        merged = []
+        for j, (new, old, axis) in enumerate(zip(results, outs, self.level.out_axes)):
+            if axis is None or old is None or self.written[j]:
+                merged.append(new)
+            elif self._unchanged[j]:
+                merged.append(old)
+            else:
+                merged.append(arrays.where(live, arrays.conform(new, jax.typeof(old)), old, axis))
+        return merged
+
+    def on_some(self, live: jax.Array, lanes: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        """Only these lanes run. One that is not live must repeat one that is, so it can neither hang nor fault."""
+        operands, so_far = current(operands, self.aliases, outs), self._totals(outs)
+        fetched = {i: rows.take(operands[i], lanes, axis) for i, axis in self._fetched_axes.items()}
+        aliases = list(map(_shifted, self.aliases))
+
+        def one_lane(live: jax.Array, lane: jax.Array, fetched: dict[int, Any]) -> tuple[dict[int, Any], ...]:
+            args = [fetched[i] if i in fetched else self._view(i, x, lane, live) for i, x in enumerate(operands)]
+            own, shared = {}, {}
+            for j, x in enumerate(subset.run(self.step, [live, *args, *so_far], aliases)):
+                if isinstance(x, subset.View):
+                    shared[j] = x.array
+                elif self.level.out_axes[j] is None:
+                    shared[j] = x
+                elif not self._unchanged[j]:
+                    own[j] = arrays.conform(x, self.jaxpr.out_avals[j])
+            return own, shared
+
+        own, shared = jax.vmap(one_lane, out_axes=(0, None), axis_name=LANES)(live, lanes, fetched)
+        targets = lanes if len(lanes) == 1 else jnp.where(live, lanes, self.level.size)
+        placed = {j: rows.put(outs[j], own[j], targets, axis) for j, axis in self._out_axes.items() if j in own}
+        return _updated(outs, shared | placed)
+
+    def on_all_padded(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        """`on_all`, for code that must not see a lane that is not live. At least one must be."""
+        lanes = jnp.where(live, lax.iota(jnp.int32, len(live)), live.argmax().astype(jnp.int32))
+        return self.on_some(live, lanes, operands, outs)
+
+    def on_one(self, lane: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        """One lane runs with no vmap, so its effects, loops and conditionals are as they were written."""
+        args = [self._view(i, x, lane, None) for i, x in enumerate(current(operands, self.aliases, outs))]
+        args = [x.fetched if i in self._fetched_axes else x for i, x in enumerate(args)]
+        zero, new = analysis.zero_outputs(self.jaxpr), {}
+        for j, x in enumerate(subset.run(self.jaxpr, args, self.aliases)):
+            axis = self.level.out_axes[j]
+            if isinstance(x, subset.View):
+                new[j] = x.array
+            elif axis is None and not zero[j]:
+                new[j] = totals.known(x).added_to(outs[j])
+            elif axis is not None and not self._unchanged[j]:
+                new[j] = lax.dynamic_update_index_in_dim(
+                    outs[j], arrays.conform(x, self.jaxpr.out_avals[j]), lane, axis
+                )
+        return _updated(outs, new)
+
+    def with_shared_work_done(self, operands: Sequence[Any], varies: int | None = None) -> tuple["Task", list[Any]]:
+        """Computes now what no lane's values enter, nor operand `varies`. The results become further operands."""
+        own = [mapped or i == varies for i, mapped in enumerate(self.level.in_mapped)]
+        late = [True, *own, *[True] * self.level.out_mapped.count(False)]
+        once, each = compat.unzip(self.step, late, [True] * len(self.aliases))
+        shared = jaxprs.run(once, *(x for x, flag in zip(operands, own) if not flag))
+        given, rest = each.jaxpr.invars[: len(shared)], each.jaxpr.invars[len(shared) :]
+        invars = arrays.place(rest, late, map(Var, self.step.in_avals))
+        step = compat.with_inputs(each, [*invars[: 1 + len(own)], *given, *invars[1 + len(own) :]])
+        level = self.level._replace(in_axes=(*self.level.in_axes, *[None] * len(shared)))
+        return dataclasses.replace(self, step=step, level=level), [*operands, *shared]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it leaves every output as it is, and has no effect."""
+        zero = analysis.zero_outputs(self.jaxpr)
+        same = (
+            kept if mapped else is_zero for kept, is_zero, mapped in zip(self._unchanged, zero, self.level.out_mapped)
+        )
+        return all(same) and not analysis.has_effects(self.jaxpr)
+
+    @functools.cached_property
+    def written(self) -> list[bool]:
+        """The outputs that are their alias after partial writes."""
+        return buffers.written(self.jaxpr, self.aliases)
+
+    @functools.cached_property
+    def uses(self) -> list[buffers.Use]:
+        return buffers.uses(self.jaxpr, self.aliases)
+
+    @property
+    def moved_bytes(self) -> int:
+        """What `on_some` copies for each lane, beyond what the code itself reads and writes."""
+        taken = [
+            aval
+            for aval, use, mapped in zip(self.jaxpr.in_avals, self.uses, self.level.in_mapped)
+            if mapped and use.wholly
+        ]
+        return sum(map(arrays.nbytes, taken)) + self.replaced_bytes
+
+    @property
+    def replaced_bytes(self) -> int:
+        """The size of a lane's outputs that are new as a whole."""
+        replaced = (j for j in self._out_axes if not self.written[j] and not self._unchanged[j])
+        return sum(arrays.nbytes(self.jaxpr.out_avals[j]) for j in replaced)
+
+    @functools.cached_property
+    def _unchanged(self) -> list[bool]:
+        return [alias is not None and alias == i for alias, i in zip(self.aliases, analysis.sources(self.jaxpr))]
+
+    @functools.cached_property
+    def _fetched_axes(self) -> dict[int, int]:
+        """The lane axes of the operands that are taken out of the batch, and not left there behind a `View`."""
+        mapped = ((i, axis) for i, axis in enumerate(self.level.in_axes) if axis is not None)
+        return {
+            i: axis for i, axis in mapped if not (self.uses[i].partly and buffers.is_buffer(self.jaxpr.in_avals[i]))
+        }
+
+    @property
+    def _out_axes(self) -> dict[int, int]:
+        return {j: axis for j, axis in enumerate(self.level.out_axes) if axis is not None}
+
+    def _view(self, i: int, x: Any, lane: jax.Array, live: jax.Array | None) -> Any:
+        axis = self.level.in_axes[i]
+        return x if axis is None else subset.View(x, axis, lane, live)
+
+    def _totals(self, outs: Sequence[Any]) -> list[Any]:
+        return [x for x, mapped in zip(outs, self.level.out_mapped) if not mapped]
+
+
+def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> Task:
+    summed = [not mapped for mapped in level.out_mapped]
+    if any(summed) and not analysis.calls_out(jaxpr):
+        return Task(jaxpr, level, aliases, sums.accumulating(jaxpr, level.in_mapped, summed))
+    live = Var(jax.core.ShapedArray((), jnp.dtype(bool)))
+    return Task(jaxpr, level, aliases, compat.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]))
+
+
+def starting_outputs(
+    avals: Sequence[Aval], summed: Sequence[bool], aliases: buffers.Aliases, operands: Sequence[Any]
+) -> list[Any]:
+    """The outputs before any lane has run."""
+    avals = [totals.accumulator(aval) if is_sum else aval for aval, is_sum in zip(avals, summed)]
+    return [arrays.zeros(aval) if i is None else arrays.conform(operands[i], aval) for aval, i in zip(avals, aliases)]
+
+
+def current(operands: Sequence[Any], aliases: buffers.Aliases, outs: Sequence[Any]) -> list[Any]:
+    """The operands, with those that live on as outputs taken from there."""
+    return _updated(operands, {i: x for i, x in zip(aliases, outs) if i is not None})
+
+
+def _updated(values: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
+    return [changes.get(i, x) for i, x in enumerate(values)]
+
+
+def _shifted(alias: int | None) -> int | None:
+    """An alias among the inputs of `step`, where `live` comes first."""
+    return None if alias is None else 1 + alias

@@ -1,0 +1,254 @@
+"""Sums an output over the live lanes of a pass, without making a copy of it for each lane.
+
+The gradient of a shared weight is such a sum. Each lane's code makes an outer product, as large as the weight.
+A sum may be moved ahead of any linear equation, and turns the outer product into one matrix product:
+
+    a = outer(x, ct)                     a = masked(xs).T @ masked(cts)
+    b = transpose(a)              ->     b = transpose(a)
+    c = zeros.at[expert].set(b)          total = total.at[expert].add(b)
+    total += sum over lanes of c
+
+The sum moves only through what the table lists as linear. Anywhere else it stops, and adds up the lanes' own
+values. Lanes that are not live are masked out there, so whatever they computed, even NaN, adds nothing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, Primitive, Var
+
+from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
+from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr.table import Kind, Linear
+from statefx._lanes import totals, writes
+from statefx._lanes.totals import Total
+
+# From an equation, `live`, its operands and which results are summed, to its results.
+Nested = Callable[[Eqn, jax.Array, Sequence[Any], Sequence[bool]], list[Any]]
+
+_NESTED: dict[Primitive, Nested] = {}
+
+
+def register(primitive: Primitive, rule: Nested) -> None:
+    """Lets a primitive with lanes of its own do the summing. A lane that is not live may get any results."""
+    _NESTED[primitive] = rule
+
+
+def accumulating(jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool]) -> Jaxpr:
+    """`jaxpr`, for use in a pass, as `(live, *operands, *totals so far) -> outputs` with the summed ones added."""
+    wide = [totals.accumulator(aval) for aval in arrays.pick(jaxpr.out_avals, summed)]
+    plan = _Plan(jaxpr, mapped, summed, hazardous=analysis.hazard(jaxpr) is not None)
+
+    def step(live: jax.Array, *args: Any) -> list[Any]:
+        operands, so_far = args[: len(mapped)], iter(args[len(mapped) :])
+        outs = plan.run(live, operands)
+        return [x.added_to(next(so_far)) if is_sum else x for x, is_sum in zip(outs, summed)]
+
+    return compat.trace(step, [jax.core.ShapedArray((), jnp.dtype(bool)), *jaxpr.in_avals, *wide])
+
+
+class _Move(NamedTuple):
+    """How the sum moves ahead of one equation."""
+
+    takes_total: Sequence[bool]  # The operands that `run` gets as `Total`s.
+    run: Callable[[jax.Array, list[Any]], Sequence[Any]]  # From `live` and the operands, to the results.
+
+
+class _Plan:
+    """Walks back from the summed outputs, and stops at each value that some lane needs for itself."""
+
+    def __init__(self, jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool], *, hazardous: bool) -> None:
+        self.jaxpr, self.summed, self.hazardous = jaxpr, summed, hazardous
+        self.mapped, self.zeros = analysis.dependents(jaxpr, mapped), analysis.zero_values(jaxpr)
+        self.as_total: set[Var] = set()
+        self.by_lane: set[Var] = set()
+        self.moves: dict[Eqn, _Move] = {}
+        self._need(jaxpr.jaxpr.outvars, summed)
+        for eqn in reversed(jaxpr.eqns):
+            flags = list(map(self._only_summed, eqn.outvars))
+            move = self._move(eqn, flags) if any(flags) else None
+            if move is not None:
+                self.moves[eqn] = move
+            self._need(eqn.invars, move.takes_total if move else [False] * len(eqn.invars))
+
+    @property
+    def takes_total(self) -> list[bool]:
+        return list(map(self._only_summed, self.jaxpr.jaxpr.invars))
+
+    def run(self, live: jax.Array, args: Sequence[Any]) -> list[Any]:
+        """The outputs, with a `Total` for each summed one."""
+
+        def rule(eqn: Eqn, values: list[Any]) -> Sequence[Any] | None:
+            move = self.moves.get(eqn)
+            return move and move.run(live, self._with_totals(live, eqn.invars, values, move.takes_total))
+
+        return self._with_totals(live, self.jaxpr.jaxpr.outvars, interpreter.run(self.jaxpr, args, rule), self.summed)
+
+    def _need(self, atoms: Sequence[compat.Atom], as_total: Sequence[bool]) -> None:
+        for atom, flag in zip(atoms, as_total, strict=True):
+            if not isinstance(atom, Literal):
+                (self.as_total if flag else self.by_lane).add(atom)
+
+    def _only_summed(self, var: Var) -> bool:
+        return var in self.mapped and var in self.as_total and var not in self.by_lane
+
+    def _is_mapped(self, atom: compat.Atom) -> bool:
+        return not isinstance(atom, Literal) and atom in self.mapped
+
+    def _with_totals(
+        self, live: jax.Array, atoms: Sequence[compat.Atom], values: Sequence[Any], flags: Sequence[bool]
+    ) -> list[Any]:
+        def total(atom: compat.Atom, value: Any) -> Total:
+            aval = compat.aval_of(atom)
+            if isinstance(value, Total):
+                return value
+            if analysis.is_zero(atom, self.zeros):
+                return Total(aval)
+            value = arrays.conform(value, aval)
+            return totals.over_lanes(live, value) if self._is_mapped(atom) else totals.of_shared(live, value)
+
+        return [total(atom, x) if flag else x for atom, x, flag in zip(atoms, values, flags)]
+
+    def _move(self, eqn: Eqn, summed: list[bool]) -> _Move | None:
+        kind, mapped = table.kind(eqn), list(map(self._is_mapped, eqn.invars))
+        if kind in table.CALLS:
+            return self._into_call(eqn, mapped, summed)
+        if kind is Kind.SCAN:
+            return self._into_scan(eqn, mapped, summed)
+        if kind is Kind.COND and not mapped[0] and interpreter.can_open(eqn):
+            return self._into_cond(eqn, mapped, summed)
+        if eqn.primitive in _NESTED:
+            return self._into_nested(eqn, summed)
+        if not self.by_lane.isdisjoint(eqn.outvars):
+            return None
+        zero = [analysis.is_zero(atom, self.zeros) for atom in eqn.invars]
+        return _as_addition(eqn, mapped, zero) or _as_contraction(eqn, mapped) or _through_linear(eqn, mapped)
+
+    def _into_call(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
+        plan = _Plan(jaxprs.children(eqn)[0], mapped, summed, hazardous=self.hazardous)
+
+        def run(live: jax.Array, values: list[Any]) -> list[Any]:
+            if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
+                # As `jax.checkpoint` lowers: XLA must not merge the recomputation with the first run.
+                own = [not isinstance(x, Total) for x in values]
+                values = arrays.place(lax.optimization_barrier(arrays.pick(values, own)), own, values)
+            return plan.run(live, values)
+
+        return _Move(plan.takes_total, run)
+
+    def _into_cond(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
+        def run(live: jax.Array, values: list[Any]) -> list[Any]:
+            def opened(branch: Jaxpr) -> Callable[..., list[Any]]:
+                plan = _Plan(branch, mapped[1:], summed, hazardous=self.hazardous)
+                return lambda *args: _dense(plan.run(live, args))
+
+            return _as_totals(interpreter.reopen(eqn, values, opened), summed)
+
+        return _Move([False] * len(mapped), run)
+
+    def _into_scan(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
+        """A carry that the body only adds to is carried as a total. So is what the body stacks."""
+        (body,), (fixed, carried) = jaxprs.children(eqn), compat.scan_counts(eqn)
+        mapped, summed = analysis.scan_dependents(eqn, mapped), list(summed)
+        while True:
+            plan = _Plan(body, mapped, summed, hazardous=self.hazardous)
+            carries = body.jaxpr.invars[fixed : fixed + carried]
+            refused = [j for j, var in enumerate(carries) if summed[j] and var in plan.by_lane]
+            if not refused:
+                break
+            for j in refused:
+                summed[j] = False
+        takes_total = [fixed <= i < fixed + carried and summed[i - fixed] for i in range(len(mapped))]
+
+        def run(live: jax.Array, values: list[Any]) -> list[Any]:
+            step = lambda *args: _dense(plan.run(live, _as_totals(args, takes_total)))
+            return _as_totals(interpreter.reopen(eqn, _dense(values), lambda _: step), summed)
+
+        return _Move(takes_total, run)
+
+    def _into_nested(self, eqn: Eqn, summed: list[bool]) -> _Move:
+        def run(live: jax.Array, values: list[Any]) -> list[Any]:
+            outs = _as_totals(_NESTED[eqn.primitive](eqn, live, values, summed), summed)
+            if not self.hazardous:
+                return outs
+            # What follows might hang on made-up results, so padding gets its true ones from a second call.
+            own = [not flag for flag in summed]
+            return arrays.place(arrays.pick(interpreter.bind(eqn, values), own), own, outs)
+
+        return _Move([False] * len(eqn.invars), run)
+
+
+def _dense(values: Sequence[Any]) -> list[Any]:
+    return [x.dense() if isinstance(x, Total) else x for x in values]
+
+
+def _as_totals(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [totals.known(x) if flag else x for x, flag in zip(values, flags)]
+
+
+def _as_addition(eqn: Eqn, mapped: list[bool], zero: list[bool]) -> _Move | None:
+    """Sums, and writes into zeros, become additions to the running total. Their result is never built."""
+    kind, aval = table.kind(eqn), compat.aval_of(eqn.outvars[0])
+    if kind is Kind.ADD and all(compat.aval_of(atom).shape == aval.shape for atom in eqn.invars):
+        return _Move([True, True], lambda _, values: [values[0] + values[1]])
+    if any(aval.sharding.spec):
+        return None
+    if (
+        kind is Kind.PAD
+        and zero[1]
+        and all(min(low, high) >= 0 == gap for low, high, gap in eqn.params["padding_config"])
+    ):
+        starts = [low for low, _, _ in eqn.params["padding_config"]]
+        return _Move([True, False], lambda _, values: [totals.in_window(aval, values[0].dense(), starts)])
+    if kind is Kind.UPDATE_SLICE and zero[0] and not any(mapped[2:]):
+        takes_total = [i == 1 for i in range(len(mapped))]
+        return _Move(takes_total, lambda _, values: [totals.in_window(aval, values[1].dense(), values[2:])])
+    if kind is Kind.SCATTER_ADD and not mapped[1]:
+
+        def add_once(_: jax.Array, values: list[Any]) -> list[Any]:
+            write = writes.of(eqn, [values[1], values[2].dense()])
+            return [values[0] + Total(aval, adders=(write.apply,))]
+
+        return _Move([True, False, True], add_once)
+    if kind is Kind.SCATTER_ADD or (kind is Kind.UPDATE_SLICE and zero[0]):
+
+        def add_for_each_lane(live: jax.Array, values: list[Any]) -> list[Any]:
+            write = dataclasses.replace(writes.of(eqn, values[1:]), primitive=lax.scatter_add_p).only_if(live)
+            return [values[0] + Total(aval, adders=(write.apply_for_all_lanes,))]
+
+        return _Move([i == 0 for i in range(len(mapped))], add_for_each_lane)
+    return None
+
+
+def _as_contraction(eqn: Eqn, mapped: list[bool]) -> _Move | None:
+    """A product of two of a lane's own values contracts over the lanes too."""
+    if mapped != [True, True] or not totals.can_contract(eqn):
+        return None
+    return _Move([False, False], lambda live, values: [totals.contracted(eqn, live, *values)])
+
+
+def _through_linear(eqn: Eqn, mapped: list[bool]) -> _Move | None:
+    inexact = [arrays.is_inexact(atom.aval) for atom in eqn.invars]
+    linear = table.of(eqn).linear
+    if linear is Linear.ALL:
+        takes_total = inexact
+    elif linear is Linear.FIRST or (linear is Linear.EACH and sum(mapped) == 1):
+        takes_total = [flag and (i == 0 if linear is Linear.FIRST else mapped[i]) for i, flag in enumerate(inexact)]
+    else:
+        return None
+    if any(is_mapped and not is_total for is_mapped, is_total in zip(mapped, takes_total)):
+        return None
+    has_factor = inexact != takes_total
+
+    def run(live: jax.Array, values: list[Any]) -> list[Any]:
+        outs = interpreter.bind(eqn, _dense(values))
+        # With no live lane the total is zero, but a shared factor may be infinite.
+        guard: Callable[[Any], Total] = functools.partial(totals.if_any, live) if has_factor else totals.known
+        return list(map(guard, outs))
+
+    return _Move(takes_total, run)

@@ -1,0 +1,122 @@
+"""Sums over the live lanes of a pass, kept as a list of what is still to be added."""
+
+import dataclasses
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from statefx._jaxpr import arrays, compat, devices, table
+from statefx._jaxpr.compat import Aval, Eqn
+from statefx._jaxpr.table import Kind
+from statefx._lanes import collective, guarding
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    aval: Aval
+    terms: tuple[jax.Array, ...] = ()
+    adders: tuple[Callable[[jax.Array], jax.Array], ...] = ()  # Each adds to a part of an array, in place.
+
+    def __add__(self, other: "Total") -> "Total":
+        return Total(self.aval, self.terms + other.terms, self.adders + other.adders)
+
+    def added_to(self, so_far: jax.Array) -> jax.Array:
+        aval = jax.typeof(so_far)
+        for term in self.terms:
+            so_far = so_far + arrays.conform(devices.retype(term, aval), aval)
+        for add in self.adders:
+            so_far = add(so_far)
+        return so_far
+
+    def dense(self) -> jax.Array:
+        if not self.terms:
+            return self.added_to(arrays.zeros(self.aval))
+        first, *rest = self.terms
+        return Total(self.aval, tuple(rest), self.adders).added_to(arrays.conform(first, self.aval))
+
+
+def accumulator(aval: Aval) -> Aval:
+    """The type of a running total. In 16 bits, rounding after each pass would swamp the later ones."""
+    is_narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
+    return aval.update(dtype=jnp.dtype(jnp.float32)) if is_narrow else aval
+
+
+def known(x: jax.Array) -> Total:
+    return Total(jax.typeof(x), (x,))
+
+
+def over_lanes(live: jax.Array, x: jax.Array) -> Total:
+    return known(collective.combine(lambda xs: xs.sum(0), [], [_masked(live, x)], jax.typeof(x)))
+
+
+def of_shared(live: jax.Array, x: jax.Array) -> Total:
+    """The total of a value that every lane has alike."""
+    return if_any(live, x * devices.retype(_count(live), jax.typeof(x)).astype(x.dtype))
+
+
+def if_any(live: jax.Array, x: jax.Array) -> Total:
+    return known(_masked(_count(live) > 0, x))
+
+
+def in_window(aval: Aval, x: jax.Array, starts: Sequence[Any]) -> Total:
+    """Zeros, but for `x` at `starts`."""
+
+    def add(so_far: jax.Array) -> jax.Array:
+        old = lax.dynamic_slice(so_far, starts, x.shape, allow_negative_indices=False)
+        return lax.dynamic_update_slice(so_far, old + x.astype(old.dtype), starts, allow_negative_indices=False)
+
+    return Total(aval, adders=(add,))
+
+
+def can_contract(eqn: Eqn) -> bool:
+    if not all(arrays.is_inexact(atom.aval) for atom in eqn.invars):
+        return False
+    kind = table.kind(eqn)
+    if kind is Kind.MULTIPLY:  # Only an outer product gains: the sum of any other fuses with it.
+        out = compat.aval_of(eqn.outvars[0])
+        return all(arrays.size(atom.aval) < arrays.size(out) for atom in eqn.invars) and not any(out.sharding.spec)
+    return kind is Kind.DOT or (kind is Kind.CONVOLUTION and eqn.params["feature_group_count"] == 1)
+
+
+def contracted(eqn: Eqn, live: jax.Array, a: jax.Array, b: jax.Array) -> Total:
+    """The total of a product that `can_contract`. Both factors are masked, since zero times NaN is NaN."""
+    contract = {Kind.DOT: _dot, Kind.CONVOLUTION: _convolution, Kind.MULTIPLY: _outer}[table.kind(eqn)]
+    factors = [_masked(live, a), _masked(live, b)]
+    return known(collective.combine(lambda a, b: contract(eqn, a, b), [], factors, compat.aval_of(eqn.outvars[0])))
+
+
+def _dot(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
+    summed, paired = eqn.params["dimension_numbers"]
+    numbers = (
+        tuple((0, *(d + 1 for d in dims)) for dims in summed),
+        tuple(tuple(d + 1 for d in dims) for dims in paired),
+    )
+    return eqn.primitive.bind(a, b, **eqn.params | {"dimension_numbers": numbers})
+
+
+def _convolution(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A convolution sums over its input features, so the lanes join those."""
+
+    def joined(x: jax.Array, features: int) -> jax.Array:
+        return lax.collapse(jnp.moveaxis(x, 0, features), features, features + 2)
+
+    numbers = eqn.params["dimension_numbers"]
+    return eqn.primitive.bind(joined(a, numbers.lhs_spec[1]), joined(b, numbers.rhs_spec[1]), **eqn.params)
+
+
+def _outer(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
+    dims = string.ascii_lowercase[: a.ndim - 1]
+    return jnp.einsum(f"L{dims},L{dims}->{dims}", a, b, precision=lax.Precision.HIGHEST)
+
+
+def _masked(live: jax.Array, x: jax.Array) -> jax.Array:
+    return guarding.choose(live, x, arrays.zeros(jax.typeof(x)))
+
+
+def _count(live: jax.Array) -> jax.Array:
+    ones = live.astype(jnp.int32)
+    return collective.combine(lambda xs: xs.sum(dtype=jnp.int32), [], [ones], jax.typeof(ones))
