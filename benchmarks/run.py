@@ -23,6 +23,7 @@ GROUPS = [
     "gradients",
     "skipped_layers",
     "lanes",
+    "sweep",
     "loops",
     "whole_step",
     "optimizers",
@@ -72,6 +73,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {GROUPS} (the default), or {OPTIONAL}")
     parser.add_argument("--write", action="store_true", help="put the tables and plots into docs/benchmarks.md")
+    parser.add_argument("--tuning-half", action="store_true", help="sweep the seeds on which the prices were tuned")
     flags = parser.parse_args()
     if unknown := set(flags.groups) - {*GROUPS, *OPTIONAL}:
         parser.error(f"unknown groups: {sorted(unknown)}")

@@ -1,6 +1,7 @@
 """Seconds that each lowering of a conditional should take, and the passes that `gather` makes."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ def scalar_prices(cond: Conditional, device: Constants) -> dict[str, float]:
 
 
 class LanePrices(NamedTuple):
-    usual: dict[str, float]  # At the rates.
+    usual: dict[str, float]  # At the rates, or with none, the mean over the shares that the dearest branch may have.
     worst: dict[str, float]  # If every lane takes the dearest branch.
 
 
@@ -105,7 +106,11 @@ def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: boo
         return {"gather": gather, "loop": loop, "select": _select_seconds(cond, level, costs)}
 
     dearest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
-    return LanePrices(prices(cond.rates), prices([float(b == dearest) for b in range(len(costs))]))
+    worst = prices([float(b == dearest) for b in range(len(costs))])
+    if cond.has_rates or len(costs) > 2:
+        return LanePrices(prices(cond.rates), worst)
+    each = [prices([share if b == dearest else 1 - share for b in range(len(costs))]) for share in schedule.SHARES]
+    return LanePrices({name: statistics.geometric_mean(p[name] + 1e-15 for p in each) for name in worst}, worst)
 
 
 def _select_seconds(cond: Conditional, level: Level, costs: Sequence[Profile]) -> float:

@@ -14,9 +14,9 @@ from statefx._cond import assembling, residuals
 from statefx._cond.assembling import Part
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import as_eqn, bind, branch_p, prune
-from statefx._cond.residuals import Halves
+from statefx._cond.residuals import Halves, Split
 from statefx._jaxpr import analysis, compat, compat_derivatives
-from statefx._jaxpr.arrays import pick, place
+from statefx._jaxpr.arrays import pick
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -28,10 +28,25 @@ def _partial_eval(
     unknown = [x is None for x in operands]
     if index is None or not any(unknown):
         return stage(later, params)
-    parts, count = list(map(assembling.own_part, cond.branches)), len(cond.out_avals)
-    waits = _any_of([compat_derivatives.waiting(part.jaxpr, [unknown[i] for i in part.reads]) for part in parts])
-    if all(waits) and not any(map(analysis.has_effects, cond.branches)):
+    waits = _waiting(cond, unknown)
+    if all(waits) and not _has_effects(cond):
         return stage(later, params)
+    now, then = _known_first(cond, unknown, waits, compat.varying(jax.typeof(index)))
+    results, count = bind(now, index, operands), waits.count(False)
+    then, used = prune(then, [True] * sum(waits))
+    args = [later[0], *pick([*later[1:], *results[count:]], used)]
+    staged = iter(stage(args, vars(then)) if any(waits) or _has_effects(then) else [])
+    ready = iter(results)
+    return [next(staged if flag else ready) for flag in waits]
+
+
+def _waiting(cond: Conditional, unknown: Sequence[bool]) -> list[bool]:
+    parts = map(assembling.own_part, cond.branches)
+    return _any_of([compat_derivatives.waiting(part.jaxpr, [unknown[i] for i in part.reads]) for part in parts])
+
+
+def _known_first(cond: Conditional, unknown: Sequence[bool], waits: Sequence[bool], varying: frozenset[Any]) -> Split:
+    """A conditional for the outputs that need no unknown operand, and one for those that wait."""
     ready = [not flag for flag in waits]
 
     def halves(part: Part) -> Halves:
@@ -42,50 +57,60 @@ def _partial_eval(
             Part(early, known_reads, range(sum(ready))), Part(late, pick(part.reads, flags), range(sum(waits)))
         )
 
+    pairs = [halves(assembling.own_part(branch)) for branch in cond.branches]
+    outputs = cond.outputs
     now, then = residuals.split(
-        cond,
-        list(map(halves, parts)),
-        early_outputs=pick(cond.outputs, ready),
-        late_inputs=cond.inputs,
-        late_outputs=pick(cond.outputs, waits),
-        saves=residuals.nothing,
-        varying=compat.varying(jax.typeof(index)),
+        cond, pairs, pick(outputs, ready), cond.inputs, pick(outputs, waits), residuals.nothing, varying
     )
-    results = bind(now.replace(role=cond.primal_role), index, operands)
-    then, used = prune(then, [True] * sum(waits))
-    staged = stage([later[0], *pick([*later[1:], *results[sum(ready) :]], used)], vars(then)) if any(waits) else []
-    return place(staged, waits, place(results[: sum(ready)], ready, [None] * count))
+    return Split(now.replace(role=cond.primal_role), then)
 
 
 def _by_policy(
     policy: Any, unknown_in: Sequence[bool], staged_in: Sequence[bool], eqn: Eqn
 ) -> tuple[Eqn | None, Eqn, Sequence[bool], Sequence[bool], list[Var]]:
-    """An equation for the forward pass and one that recomputes, which outputs only the second gives, that it
-    gives them all, and the values that it needs from the forward pass."""
+    """Splits an equation under `jax.checkpoint`.
+
+    Returns an equation for the forward pass and one for the backward pass, the outputs that the first lacks,
+    those that the second gives, and the values that the second needs from the forward pass.
+    """
     cond, every = Conditional(**eqn.params), [True] * len(eqn.outvars)
     needed = [atom for atom, is_staged in zip(eqn.invars, staged_in) if isinstance(atom, Var) and not is_staged]
     if unknown_in[0]:
         return None, eqn, every, every, needed
-    parts, unknown = list(map(assembling.own_part, cond.branches)), unknown_in[1:]
+    unknown, varying = unknown_in[1:], compat.varying(compat.aval_of(eqn.invars[0]))
+    if _has_effects(cond):  # It must run once, whatever the policy.
+        waits = staged_out = _waiting(cond, unknown)
+        now, then = _known_first(cond, unknown, waits, varying)
+    else:
+        waits, (now, then) = _saved_first(cond, unknown, policy, varying)
+        staged_out = every
+    ready = [not flag for flag in waits]
+    saved = [Var(aval) for aval in now.result_avals()[sum(ready) :]]
+    now, used = prune(now, [True] * len(now.out_avals))
+    forward = as_eqn(eqn, now, pick(eqn.invars, [True, *used]), [*pick(eqn.outvars, ready), *saved])
+    backward = as_eqn(eqn, then, [*eqn.invars, *saved], pick(eqn.outvars, staged_out))
+    return forward, backward, waits, staged_out, [*needed, *saved]
+
+
+def _saved_first(
+    cond: Conditional, unknown: Sequence[bool], policy: Any, varying: frozenset[Any]
+) -> tuple[list[bool], Split]:
+    """Which outputs wait. A conditional for the others and for what the policy saves, and one that gives them all."""
+    parts = list(map(assembling.own_part, cond.branches))
 
     def unzip(part: Part, waits: Sequence[bool]) -> tuple[Jaxpr, Jaxpr, Sequence[bool]]:
         return compat_derivatives.unzip_by_policy(part.jaxpr, [unknown[i] for i in part.reads], waits, policy)
 
-    waits = _any_of([unzip(part, [False] * len(every))[2] for part in parts])
+    waits = _any_of([unzip(part, [False] * len(cond.out_avals))[2] for part in parts])
     ready = [not flag for flag in waits]
 
     def halves(part: Part) -> Halves:
         early, late, _ = unzip(part, waits)
-        return Halves(
-            Part(early, [i for i in part.reads if not unknown[i]], range(sum(ready))), part._replace(jaxpr=late)
-        )
+        known_reads = [i for i in part.reads if not unknown[i]]
+        return Halves(Part(early, known_reads, range(sum(ready))), part._replace(jaxpr=late))
 
-    varying = compat.varying(compat.aval_of(eqn.invars[0]))
     now, then = _keeping_saved(cond, list(map(halves, parts)), pick(cond.outputs, ready), varying)
-    saved = [Var(aval) for aval in now.result_avals()[sum(ready) :]]
-    now, used = prune(now.replace(role=cond.primal_role), [True] * len(now.out_avals))
-    forward = as_eqn(eqn, now, pick(eqn.invars, [True, *used]), [*pick(eqn.outvars, ready), *saved])
-    return forward, as_eqn(eqn, then, [*eqn.invars, *saved], eqn.outvars), waits, every, [*needed, *saved]
+    return waits, Split(now.replace(role=cond.primal_role), then)
 
 
 def _rematerialize(
@@ -93,6 +118,9 @@ def _rematerialize(
 ) -> tuple[list[Any], list[Any], Callable[..., list[Any]]]:
     """`_by_policy` under `jax_remat3`: the outputs, what is saved, and a function of that which recomputes them."""
     cond = Conditional(**params)
+    if _has_effects(cond):  # It must run once, so its outputs are what is saved.
+        outs = bind(cond, index, operands)
+        return outs, outs, lambda saved, *_: list(saved)
     parts, count = list(map(assembling.own_part, cond.branches)), len(cond.out_avals)
     halves = [Halves(*(part._replace(jaxpr=half) for half in unzip(part.jaxpr))) for part in parts]
     now, then = _keeping_saved(cond, halves, cond.outputs, compat.varying(jax.typeof(index)))
@@ -102,8 +130,12 @@ def _rematerialize(
 
 def _keeping_saved(
     cond: Conditional, halves: Sequence[Halves], outputs: Sequence[Any], varying: frozenset[Any]
-) -> residuals.Split:
+) -> Split:
     return residuals.split(cond, halves, outputs, cond.inputs, cond.outputs, residuals.of_each_lane(cond), varying)
+
+
+def _has_effects(cond: Conditional) -> bool:
+    return any(map(analysis.has_effects, cond.branches))
 
 
 def _any_of(per_branch: Sequence[Sequence[bool]]) -> list[bool]:

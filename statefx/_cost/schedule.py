@@ -15,7 +15,7 @@ from statefx._cost.calibration import Constants
 # Sizes passes where there is no device to ask: in exports. Never picks a lowering.
 NOMINAL = Constants(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
 
-_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Of live lanes, when nothing is known about them.
+SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Of live lanes, when nothing is known about them.
 _DOUBT = 1.25  # Passes over some lanes must look this much faster than one over all, since prices are rough.
 _HEAVY = 0.12  # A ladder pays if the fixed cost is this much of a pass over all lanes.
 _RUNGS = 3
@@ -76,7 +76,7 @@ def for_branch(cost: Profile, lanes: int, device: Constants, *, share: float | N
         sizes = sorted({size for size in halves if cost.over_some(size, device) * 1.1 < whole}, reverse=True)
         if sizes:
             return Schedule(tuple(map(Pass, sizes, [*sizes[1:], 0])), whole_above=sizes[0])
-    shares = _SHARES if share is None else (share / 2, share, min(2 * share, 1))
+    shares = SHARES if share is None else (share / 2, share, min(2 * share, 1))
 
     def mean_log_seconds(size: int) -> float:
         # Half a pass of padding on average, so that no size wins by dividing these very counts.
