@@ -212,7 +212,6 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
     (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream"),
-    (Row(Kind.OTHER, effort=0), "statefx_stream"),
     (Row(Kind.ORDER, effort=0), "statefx_once_read"),
 ]
 
