@@ -57,7 +57,7 @@ class LoweredSite:
     bytes: float
 
     def __str__(self) -> str:
-        label = f"loop {self.key}" if self.kind == "loop" else self.key
+        label = f"loop {self.key}" if self.kind == "loop" and self.name else self.key
         lanes = "" if self.lanes is None else f" over {self.lanes} lanes"
         has_state = self.role == "forward" and (self.reads or self.writes)
         state = f" Reads {text.some(self.reads)}; writes {text.some(self.writes)}." if has_state else ""

@@ -31,7 +31,7 @@ def location(source: str) -> str:
     return source.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def some(names: Sequence[str], most: int = 3) -> str:
+def some(names: Sequence[str], most: int = 2) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more if names else "nothing"
 

@@ -254,3 +254,20 @@ def test_a_conditional_on_which_a_solver_depends_is_not_forced(clock):
     timed = clock(lambda *_: 1.0)
     assert set(tune(jax.jit(step), jnp.ones((2, 2))).entries) == {"guard"}
     assert {forced for _, forced in timed} == {()}
+
+
+def test_a_batched_loop_is_explained_tuned_and_planned(clock, tmp_path):
+    def lane(n):
+        halve = lambda n: statefx.cond(n > 8, lambda: n // 2, lambda: n - 1, name="within")
+        return statefx.while_loop(lambda n: n > 0, halve, n, name="countdown")
+
+    step, counts = jax.jit(jax.vmap(lane)), jnp.array([3, 40, -2, 9])
+    sites = {site.key: site for site in statefx.explain(step, counts).sites}
+    assert (sites["countdown"].kind, sites["countdown"].lanes, sites["within"].kind) == ("loop", 4, "conditional")
+    assert sites["countdown"].lowering != "gather"
+
+    timed = clock(lambda chosen, _: 2.0 - (chosen["countdown"] == "gather"))
+    tune(step, counts).save(tmp_path / "plan.json")
+    assert {forced for _, forced in timed} == {()}
+    planned = statefx.Plan.load(tmp_path / "plan.json").apply(step)
+    assert lowerings(planned, counts)[0] == "gather" and planned(counts).tolist() == [0, 0, -2, 0]
