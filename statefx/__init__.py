@@ -9,6 +9,7 @@ from statefx._explain.explaining import explain
 from statefx._explain.report import Report
 from statefx._explain.vmap_report import VmapReport, explain_vmap
 from statefx._rewrite.wrapping import rewrite
+from statefx._state import purity as _purity
 from statefx._state.conditionals import cond, switch, when
 from statefx._state.loops import while_loop
 from statefx._state.resets import periodic_reset, reset_if
@@ -44,3 +45,10 @@ def __getattr__(name: str) -> ModuleType:
     if name in ("haiku", "linen", "nnx", "optax", "testing"):
         return importlib.import_module(f"statefx.{name}")
     raise AttributeError(f"module 'statefx' has no attribute {name!r}")
+
+
+# The core refuses a function that writes Haiku or linen state, whether or not the program has imported the adapter.
+_purity.FRAMEWORKS += [
+    _purity.Framework("haiku", "statefx.haiku", lambda: __getattr__("haiku")._store.running_store()),
+    _purity.Framework("flax.linen", "statefx.linen", lambda: __getattr__("linen")._store.running_store()),
+]

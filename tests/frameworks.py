@@ -1,7 +1,7 @@
 """One small model in Haiku, linen and NNX, so that a behaviour is written once for all three.
 
 A program is `program(m, *args)`. `m` has two layers, the state "a", "b" and "n", a random stream,
-and `cond` and `switch`: statefx's, or Python's for the oracle.
+and `cond`, `switch`, `when` and `while_loop`: statefx's, or Python's for the oracle.
 """
 
 import contextlib
@@ -30,6 +30,12 @@ def python_when(pred, fun, *operands):
     return operands[0] if len(operands) == 1 else operands or None
 
 
+def python_while(cond_fun, body_fun, carry):
+    while cond_fun(carry):
+        carry = body_fun(carry)
+    return carry
+
+
 class Framework:
     """`init() -> params, state` and `apply(params, state, *args) -> output, state`, both pure."""
 
@@ -40,12 +46,14 @@ class Framework:
         handle.cond = python_if if self.oracle else functools.partial(adapter.cond, **self.options)
         handle.switch = python_switch if self.oracle else functools.partial(adapter.switch, **self.options)
         handle.when = python_when if self.oracle else functools.partial(adapter.when, **self.options)
+        handle.while_loop = python_while if self.oracle else functools.partial(adapter.while_loop, **self.options)
         return handle
 
 
 class Handle:
-    def __init__(self, layers, get, set, key):
-        self.layers, self.get, self.set, self.key = layers, get, set, key
+    def __init__(self, layers, get, set, key, live=None):
+        """`live` gets the very object that the state holds, where `get` gives a copy."""
+        self.layers, self.get, self.set, self.key, self.live = layers, get, set, key, live or get
 
     def add(self, name, value):
         self.set(name, self.get(name) + value)
@@ -96,6 +104,7 @@ class Linen(Framework):
                     cond = lambda p, t, f, *xs, **kw: statefx.linen.cond(p, lifted(t), lifted(f), self, *xs, **kw)
                     switch = lambda i, fs, *xs, **kw: statefx.linen.switch(i, list(map(lifted, fs)), self, *xs, **kw)
                     when = lambda p, f, *xs, **kw: statefx.linen.when(p, lifted(f), self, *xs, **kw)
+                    while_loop = lambda c, b, x, **kw: statefx.linen.while_loop(lifted(c), lifted(b), self, x, **kw)
 
                 return framework.program(framework.attach(handle, Adapter), *args)
 
@@ -131,7 +140,8 @@ class Nnx(Framework):
         get, put = (lambda name: getattr(model, name).get_value(), lambda name, x: getattr(model, name).set_value(x))
         for name, value in state.items():
             put(name, value)
-        out = self.program(self.attach(Handle(model.layers, get, put, lambda: rngs()), statefx.nnx), *args)
+        handle = Handle(model.layers, get, put, lambda: rngs(), lambda name: getattr(model, name).get_raw_value())
+        out = self.program(self.attach(handle, statefx.nnx), *args)
         return out, {name: get(name) for name in state}
 
 

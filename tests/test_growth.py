@@ -7,6 +7,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import statefx
 
@@ -55,7 +56,19 @@ def in_linen(layers, record):
     return lambda p: Model().apply({"state": state}, p, mutable="state")
 
 
-@pytest.mark.parametrize("model", [in_haiku, in_linen])
+def in_nnx(layers, record):
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.x, self.shape, self.activation = nnx.Variable(X), (2,), jnp.tanh
+
+    def forward(p):
+        model = nnx.List([Layer() for _ in range(layers)])
+        record(calls(lambda: statefx.nnx.cond(p, lambda m: m[0].x.set_value(-X), lambda m: None, model)))
+
+    return forward
+
+
+@pytest.mark.parametrize("model", [in_haiku, in_linen, in_nnx])
 def test_a_conditional_runs_no_code_for_layers_that_it_leaves_alone(model):
     counts = []
     for layers in 1, 1, 1000:

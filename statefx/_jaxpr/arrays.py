@@ -83,7 +83,12 @@ def conform(x: Any, aval: Aval) -> Any:
         x = compat.with_weak_type(x, aval.dtype, aval.weak_type)
     if have.sharding.spec != aval.sharding.spec:
         x = jax.reshard(x, aval.sharding if not aval.sharding.mesh.empty else aval.sharding.spec)
-    return vary(x, compat.varying(aval))
+    return vary(in_memory_of(aval, x), compat.varying(aval))
+
+
+def in_memory_of(aval: Aval, x: Any) -> Any:
+    """`x` in the memory, the host's or the device's, that a type names."""
+    return x if jax.typeof(x).memory_space == aval.memory_space else jax.device_put(x, aval.memory_space)
 
 
 def spread(mask: jax.Array, like: Any, axis: int = 0) -> jax.Array:
@@ -94,7 +99,7 @@ def spread(mask: jax.Array, like: Any, axis: int = 0) -> jax.Array:
 
 
 def where(mask: jax.Array, a: Any, b: Any, axis: int = 0) -> jax.Array:
-    return lax.select(spread(mask, a, axis), a, b)
+    return lax.select(in_memory_of(jax.typeof(a), spread(mask, a, axis)), a, b)
 
 
 def conform_all(values: Sequence[Any], avals: Sequence[Aval]) -> list[Any]:

@@ -1,1 +1,1 @@
-"""`cond`, `switch` and resets: trace branches once, keep what is read and changed, check types."""
+"""Traces the user's functions against a `Store`, keeps what they read and change, and checks types; resets."""

@@ -26,6 +26,7 @@ class Call:
     rates: tuple[float, ...]
     strategy: str
     name: str | None
+    repeated: frozenset[int] = frozenset()  # The positions of the `funs` that the user gave more than once.
 
 
 def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
@@ -39,7 +40,7 @@ def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: floa
             "the conditional; for one choice, reduce it with .any() or .all()."
         )
     if true_fun is false_fun:
-        return Call(np.int32(0), [true_fun], ["true_fun"], [0], (1.0,), strategy, name)
+        return Call(np.int32(0), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0}))
     return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
 
 
@@ -75,7 +76,9 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
         index = jnp.asarray(table)[index] if isinstance(index, jax.core.Tracer) else table[index]
     merged = tuple(map(float, np.bincount(table, shares)))
     funs, labels = [branches[i] for i in firsts.values()], [f"branches[{i}]" for i in firsts.values()]
-    return Call(index if len(funs) > 1 else np.int32(0), funs, labels, range(len(funs)), merged, strategy, name)
+    repeated = frozenset(np.flatnonzero(np.bincount(table) > 1).tolist())
+    index = index if len(funs) > 1 else np.int32(0)
+    return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated)
 
 
 def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
@@ -84,6 +87,14 @@ def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
     if positional:
         raise TypeError("Operands were passed both by position and as operand=. Pass them all by position.")
     return (keyword,)
+
+
+def modern_form(true_fun: Any, false_fun: Any, operands: tuple[Any, ...]) -> tuple[Any, Any, tuple[Any, ...]]:
+    """Translates the older `cond(pred, true_operand, true_fun, false_operand, false_fun)`, which `lax` still takes."""
+    if callable(true_fun) or len(operands) != 2 or not callable(false_fun) or not callable(operands[1]):
+        return true_fun, false_fun, operands
+    true_operand, if_true, false_operand, if_false = true_fun, false_fun, *operands
+    return (lambda x, _: if_true(x)), (lambda _, x: if_false(x)), (true_operand, false_operand)
 
 
 def check_options(strategy: Any, name: Any) -> None:

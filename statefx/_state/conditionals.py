@@ -45,6 +45,7 @@ def cond(
         rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
         name: Identifies the conditional in plans, reports and profiles.
     """
+    true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
     return route(call, arguments.operands(operands, operand), Pure())
 

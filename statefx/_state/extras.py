@@ -1,4 +1,4 @@
-"""The only place with version checks and private imports, in modules named for each dependency."""
+"""Optional dependencies."""
 
 import importlib
 

@@ -30,7 +30,7 @@ def while_loop(
     """`while cond_fun(carry): carry = body_fun(carry)`, under any JAX transform."""
     checked = options(max_steps, checkpoints, strategy, name)
     with Pure().branch():
-        return run(cond_fun, body_fun, init, checked)
+        return prepare(cond_fun, body_fun, init, checked)()
 
 
 def options(max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> _loop.Options:
@@ -43,25 +43,31 @@ def options(max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> _loop
     )
 
 
-def run(
+def prepare(
     cond_fun: Callable[[T], Any],
     body_fun: Callable[[T], T],
     init: T,
     options: _loop.Options,
     names: Sequence[str] | None = None,
-) -> T:
-    """Runs a loop, whatever else its functions do. `names` names the leaves of the carry in errors and reports.
+) -> Callable[[], T]:
+    """Traces a loop, whatever else its functions do, and returns a function that runs it.
+
+    `names` names the leaves of the carry in errors and reports.
 
     `body_fun` is traced once, and again if that changes a weak type. `cond_fun` is called after each
     call of `body_fun`, and at last on `init`.
     """
-    for label, fun in (("cond_fun", cond_fun), ("body_fun", body_fun)):
-        if not callable(fun):
-            raise TypeError(f"{label} must be a function of the carry, but is of type {type(fun).__name__}.")
+    check_functions(cond_fun, body_fun)
     carry = Carry(init, names, "body_fun")
     body = carry.trace(body_fun, lambda new: [_flag(cond_fun(new))])
     going = _flag(cond_fun(carry.treedef.unflatten(body.init)))
-    return carry.treedef.unflatten(_loop.bind(body.jaxpr, going, body.consts, body.init, options, carry.labels))
+    return lambda: carry.treedef.unflatten(_loop.bind(body.jaxpr, going, body.consts, body.init, options, carry.labels))
+
+
+def check_functions(cond_fun: Any, body_fun: Any) -> None:
+    for label, fun in (("cond_fun", cond_fun), ("body_fun", body_fun)):
+        if not callable(fun):
+            raise TypeError(f"{label} must be a function of the carry, but is of type {type(fun).__name__}.")
 
 
 def _flag(value: Any) -> jax.Array:

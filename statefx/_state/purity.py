@@ -1,30 +1,48 @@
-"""Catches a branch of the core conditionals that writes Haiku or linen state."""
+"""Catches a function that must be pure, but writes the state of a framework that is running around it."""
 
 import contextlib
-import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from statefx._state.store import Changes, Store
+from statefx._state.store import Store, Updates
+
+
+class Framework(NamedTuple):
+    """A framework that lets any function write its state. NNX is not one: it refuses a write from another trace."""
+
+    module: str
+    adapter: str
+    running_store: Callable[[], Store | None]  # None outside `init` and `apply`.
+
+
+# The adapters lie above this layer, so the package fills this in when it is imported.
+FRAMEWORKS: list[Framework] = []
 
 
 class Pure(Store):
+    """The store of the core's functions. It carries no state, and refuses a change to any."""
+
     holds_state = False
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[Changes]:
-        # Only frameworks that the program has loaded can be in use.
-        loaded = [name for name, module in (("haiku", "haiku"), ("linen", "flax.linen")) if module in sys.modules]
-        taken = {name: importlib.import_module(f"statefx.{name}._compat").Snapshot.if_active() for name in loaded}
-        snapshots = {name: snapshot for name, snapshot in taken.items() if snapshot is not None}
-        try:
-            yield Changes()
-        finally:
-            changes = {name: snapshot.undo() for name, snapshot in snapshots.items()}
-        for name, changed in changes.items():
-            if changed:
-                raise ValueError(
-                    f"A branch or init function changes {changed}, but those of statefx.cond, switch and the "
-                    f"resets must be pure. Use statefx.{name}.cond or statefx.{name}.switch, which carry state "
-                    "out of a branch, or make the change outside."
-                )
+    def branch(self) -> Iterator[Updates]:
+        with contextlib.ExitStack() as stack:
+            # Only a framework that the program has loaded can be running.
+            for framework in FRAMEWORKS:
+                if framework.module in sys.modules and (store := framework.running_store()) is not None:
+                    stack.enter_context(_unchanged(store, framework.adapter))
+            yield Updates()
+
+
+@contextlib.contextmanager
+def _unchanged(store: Store, adapter: str) -> Iterator[None]:
+    with store.transaction():
+        with store.branch() as updates:
+            yield
+        for key in updates.created | updates.written:
+            raise ValueError(
+                f"A function passed to statefx changes {store.label(key)}, but the functions that statefx.cond, "
+                f"while_loop and the rest of the core take must be pure. Use {adapter}.cond, switch, when or "
+                "while_loop, which carry state, or make the change outside."
+            )

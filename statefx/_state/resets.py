@@ -103,7 +103,9 @@ def reset_leaves(
     leaves = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in state.leaves]
     values = initial if callable(initial) else lambda: initial
     if pred.ndim:
-        axes, outs = _row_axes(pred, axis, state, names), leaves
+        axes = _row_axes(pred, axis, state, names)
+        # JAX cannot index an array in host memory.
+        outs = [x if a is None else _in_device_memory(x) for x, a in zip(leaves, axes)]
         # One vmap for each way in which explicit mesh axes split the rows.
         splits = [None if a is None else jax.typeof(x).sharding.spec[a] for x, a in zip(leaves, axes)]
         for split in dict.fromkeys(split for split, a in zip(splits, axes) if a is not None):
@@ -231,7 +233,7 @@ def _checked(value: Any, leaf: jax.Array, label: str) -> Any:
             f"init gives {types.show(value)} for {label}, which is {types.show(leaf)}. "
             "Give it a value of that shape, or a scalar, that this dtype can hold."
         )
-    return value if arrays.is_key(leaf) else jnp.asarray(value).astype(leaf.dtype)
+    return value if arrays.is_key(leaf) else _in_device_memory(jnp.asarray(value)).astype(leaf.dtype)
 
 
 def _fill(value: Any, leaf: jax.Array, label: str) -> jax.Array:
@@ -241,8 +243,15 @@ def _fill(value: Any, leaf: jax.Array, label: str) -> jax.Array:
     return arrays.conform(lax.broadcast_in_dim(value, leaf.shape, tuple(dims), out_sharding=placed), aval)
 
 
+def _in_device_memory(x: Any) -> Any:
+    if jax.typeof(x).memory_space == jax.memory.Space.Device:
+        return x
+    place = jax.memory.Space.Device if isinstance(x, jax.core.Tracer) else x.sharding.with_memory_kind("device")
+    return jax.device_put(x, place)
+
+
 def _placed_like(new: Any, old: Any) -> Any:
     """Outside `jit` nothing else puts new values where the old ones were."""
-    if isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer) or new.sharding == old.sharding:
-        return new
-    return jax.device_put(new, old.sharding)
+    if isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer):
+        return arrays.in_memory_of(jax.typeof(old), new)
+    return new if new.sharding == old.sharding else jax.device_put(new, old.sharding)

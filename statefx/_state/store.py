@@ -1,8 +1,8 @@
-"""What a framework adapter tells the router about its state."""
+"""What a framework adapter tells conditionals and loops about its state."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,35 +23,30 @@ jax.tree_util.register_static(_Missing)
 
 
 @dataclasses.dataclass
-class Changes:
+class Updates:
     """What one branch did to the state."""
 
-    written: dict[Key, Any] = dataclasses.field(default_factory=dict)  # Holds if the branch is taken.
-    created: dict[Key, Any] = dataclasses.field(default_factory=dict)  # Holds whichever is taken.
+    written: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Holds if the branch is taken.
+    created: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Holds whichever is taken.
+    new_layers: list[str] = dataclasses.field(default_factory=list)  # Unnamed modules that it built and initialised.
 
 
-class Outcome(NamedTuple):
-    """What one branch leaves under a key, as a computation that is safe to run outside it."""
+class Draws(NamedTuple):
+    """How one branch moves a random stream on, as a computation that is safe to run outside the branch."""
 
     jaxpr: Jaxpr
-    value: Callable[[], Any]
+    stream_after: Callable[[], Any]
 
 
 class Store:
-    """State that branches may write. A store serves one conditional. This base class holds none."""
+    """State that branches may write. A store serves one conditional or one loop. This base class holds none."""
 
     holds_state = True  # False for the pure functions of the core, whose results are all that they do.
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[Changes]:
-        """Surrounds a branch, inside its trace. Afterwards it reports the changes and undoes them."""
-        yield Changes()
-
-    def finish(self) -> None:
-        """Called once the conditional has succeeded."""
-
-    def abort(self) -> None:
-        """Puts everything back as it was before the conditional."""
+    def branch(self) -> Iterator[Updates]:
+        """Surrounds a branch or a loop's function, inside its trace. Afterwards it reports its updates, undone."""
+        yield Updates()
 
     def read(self, key: Key) -> Any:
         """The value under a key that a branch has changed, or MISSING."""
@@ -60,11 +55,23 @@ class Store:
     def write(self, key: Key, value: Any) -> None:
         raise KeyError(key)
 
-    def create(self, key: Key, value: Any) -> None:
-        self.write(key, value)
-
     def label(self, key: Key) -> str:
         return str(key)
+
+    def finish(self) -> None:
+        """Called once the conditional or loop has succeeded."""
+
+    def abort(self) -> None:
+        """Puts everything back as it was when the store was made."""
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+        self.finish()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
         """Everything that a branch could read, for reports."""
@@ -74,26 +81,59 @@ class Store:
         """Whether a value keeps its identity on the way into and out of a branch."""
         return False
 
-    def reconcile(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
+    def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         """If branches leave different structures under `key`: a function that gives them one."""
         return None
 
-    def settle(self, key: Key, value: Any, index: Any, outcomes: Callable[[], list[Outcome] | None]) -> Any:
-        """The value to write, once a traced `index` has chosen it."""
-        return value
+    # Random streams.
+
+    def is_stream(self, key: Key) -> bool:
+        return False
+
+    def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
+        """`stream`; but under a `vmap` that batches `index` and shared the stream, one that is past every lane's.
+
+        `draws` has an entry for each branch that draws, or is empty if they are not known.
+        """
+        return stream
+
+    # Loops, whose functions are traced more than once.
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that returns to now what the framework counts in Python, such as the names of modules."""
+        return lambda: None
+
+    def begin_trips(self) -> bool:
+        """Called when a loop's functions have created what they need. Returns whether it is to use `trip`."""
+        return False
+
+    def trip(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a loop's function inside `branch`, for a framework that needs to know the trip."""
+        return contextlib.nullcontext()
 
 
 def pad_log(types: Sequence[Any]) -> Callable[[Any], Any]:
-    """Reconciles sown values: what a branch did not sow reads as zeros."""
+    """The padding for sown values: what a branch did not sow reads as zeros."""
     present = [kind for kind in types if kind is not MISSING]
+
     if all(isinstance(kind, Mapping) for kind in present):
         pads = {name: pad_log([kind.get(name, MISSING) for kind in present]) for kind in present for name in kind}
-        return lambda log: {
-            name: pad(MISSING if log is MISSING else log.get(name, MISSING)) for name, pad in pads.items()
-        }
+
+        def pad_each(log: Any) -> Any:
+            own = {} if log is MISSING else log
+            return {name: pad(own.get(name, MISSING)) for name, pad in pads.items()}
+
+        return pad_each
+
     if all(type(kind) is tuple for kind in present):
         longest = max(present, key=len)
-        return lambda log: (*(own := () if log is MISSING else log), *_zeros(longest[len(own) :]))
+
+        def extend(log: Any) -> Any:
+            own = () if log is MISSING else log
+            return own + _zeros(longest[len(own) :])
+
+        return extend
+
     return lambda log: _zeros(present[0]) if log is MISSING else log
 
 

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from statefx._jaxpr import analysis, compat, jaxprs
+from statefx._jaxpr import analysis, arrays, compat, jaxprs
 from statefx._jaxpr.compat import Aval, Jaxpr
-from statefx._state.store import Key
+from statefx._state.store import Key, Updates
+
+# The results of a trace have keys of the form `(kind, key)`. These kinds hold the updates to a store.
+WRITTEN, CREATED = "written", "created"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +24,23 @@ class Computed:
 
 
 class Flat(NamedTuple):
+    """A flattened pytree."""
+
     leaves: list[Any]
     treedef: Any
+
+    def tree(self) -> Any:
+        """The pytree, in new containers."""
+        return self.treedef.unflatten(self.leaves)
+
+    def is_same(self, other: "Flat") -> bool:
+        return self.treedef == other.treedef and all(x is y for x, y in zip(self.leaves, other.leaves))
+
+    def objects(self, is_object: Callable[[Any], bool]) -> set[tuple[str, int]]:
+        """The path and the identity of each leaf that is an object."""
+        if not any(map(is_object, self.leaves)):
+            return set()
+        return {(path, id(leaf)) for path, leaf in zip(_paths(self.treedef), self.leaves) if is_object(leaf)}
 
     def labels(self, stem: str) -> list[str]:
         """A name for each leaf."""
@@ -42,25 +61,46 @@ class Traced:
     consts: list[Any]  # What the branch closes over: the jaxpr's inputs.
     trees: dict[Key, Flat]  # Each leaf is Computed, or a value from outside the branch.
 
-    def part(self, keys: Iterable[Key]) -> Jaxpr:
-        leaves = (leaf for key in keys for leaf in self.trees[key].leaves)
+    def keys(self, kind: str) -> list[Key]:
+        return [key for own, key in self.trees if own == kind]
+
+    def part(self, kind: str, keys: Iterable[Key]) -> Jaxpr:
+        """The part of the jaxpr that computes some of the results."""
+        leaves = (leaf for key in keys for leaf in self.trees[kind, key].leaves)
         return jaxprs.only(self.jaxpr, [leaf.position for leaf in leaves if isinstance(leaf, Computed)])
 
-    def hoist(self, keys: list[Key]) -> dict[Key, Any]:
-        """Computes some of the branch's results here, outside the conditional."""
-        outs = iter(jaxprs.run(self.part(keys), *self.consts))
-        return {key: self._build(key, lambda _: next(outs)) for key in keys}
+    def hoist(self, kind: str, keys: list[Key]) -> dict[Key, Any]:
+        """Computes some of the results here, outside the conditional."""
+        if not keys:
+            return {}
+        outs = iter(jaxprs.run(self.part(kind, keys), *self.consts))
+        return {key: _built(self.trees[kind, key], lambda _: next(outs)) for key in keys}
 
     def replay(self) -> dict[Key, Any]:
+        """Computes all of the results here."""
         outs = jaxprs.run(self.jaxpr, *self.consts)
-        return {key: self._build(key, lambda leaf: outs[leaf.position]) for key in self.trees}
+        return {key: _built(flat, lambda leaf: outs[leaf.position]) for key, flat in self.trees.items()}
 
-    def _build(self, key: Key, value_of: Callable[[Computed], Any]) -> Any:
-        leaves, treedef = self.trees[key]
-        return treedef.unflatten([value_of(leaf) if isinstance(leaf, Computed) else leaf for leaf in leaves])
+
+def _built(flat: Flat, value_of: Callable[[Computed], Any]) -> Any:
+    def array(leaf: Any) -> Any:
+        # JAX keeps the constants of a jaxpr in types of its own, which are not `jax.Array`s.
+        if isinstance(leaf, Computed):
+            value = value_of(leaf)
+            return value if isinstance(value, jax.Array | jax.Ref) else arrays.conform(jnp.asarray(value), leaf.aval)
+        return jnp.asarray(leaf) if compat.is_literal_array(leaf) else leaf
+
+    return flat.treedef.unflatten(list(map(array, flat.leaves)))
+
+
+def keyed(updates: Updates) -> dict[Key, Any]:
+    """A store's updates, as results of a trace."""
+    written = {(WRITTEN, key): value for key, value in updates.written.items()}
+    return written | {(CREATED, key): value for key, value in updates.created.items()}
 
 
 def trace(body: Callable[[], dict[Key, Any]], is_object: Callable[[Any], bool], label: str) -> Traced:
+    """`body` gives pytrees by key."""
     trees: dict[Key, Flat] = {}
 
     def flat() -> list[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from statefx._jaxpr import compat
 from statefx._jaxpr.compat import Aval
-from statefx._state.tracing import Computed
+from statefx._state.tracing import Computed, Flat
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -29,6 +29,11 @@ def type_of(x: Any) -> Aval:
     if is_scalar(x):
         return jax.typeof(next(kind for kind in (bool, int, float, complex) if isinstance(x, kind))())
     return x.aval if isinstance(x, Computed) else jax.typeof(x)
+
+
+def tree_of(flat: Flat) -> Any:
+    """The pytree, with types in place of its arrays."""
+    return flat.treedef.unflatten([type_of(x) if is_array(x) else x for x in flat.leaves])
 
 
 def rank(dtype: Any) -> int:
@@ -98,6 +103,8 @@ def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Cal
     placed = [aval for aval in (old, *avals) if aval is not None and aval.shape == joined.shape]
     if sharded := next((aval for aval in placed if any(aval.sharding.spec)), None):
         joined = joined.update(sharding=sharded.sharding)
+    if old is not None:
+        joined = joined.update(memory_space=old.memory_space)
     return compat.with_varying(joined, frozenset().union(*map(compat.varying, avals)))
 
 

@@ -1,14 +1,14 @@
 """Haiku's frame. Its public hooks cannot roll state back, and are stale inside `hk.scan` and `hk.remat`."""
 
 import collections
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import haiku as hk
 from haiku._src import base, config
 from haiku._src.lift import LiftingModule
 
-from statefx._state import ledger
+from statefx._state import containers
 
 Name = tuple[str, str]  # A module's name, and one of its own.
 
@@ -17,48 +17,14 @@ enter_trace = base.push_jax_trace_level
 current_context = base.current_context
 
 
-def _rewound(tree: ledger.Tree | None) -> dict[Any, ledger.Change]:
-    return {} if tree is None else tree.rewind()
+def param_dicts() -> Any:
+    """The live `{module: {name: value}}`."""
+    return base.current_frame().params
 
 
-class Changed(NamedTuple):
-    params: dict[Name, Any]  # Those that are new.
-    state: dict[Name, ledger.Change]  # Pairs of `initial` and `current`.
-    rng: Any  # None if no key was drawn.
-
-
-class Snapshot:
-    """The parameters, state and random stream of the running transform."""
-
-    def __init__(self) -> None:
-        frame = base.current_frame()
-        self.params = None if frame.params_frozen else ledger.Tree(frame.params)
-        self.state = ledger.Tree(frame.state)
-        self.rng: Any = hk.maybe_get_rng_sequence_state()
-
-    @classmethod
-    def if_active(cls) -> "Snapshot | None":
-        return cls() if inside_transform() else None
-
-    def new_state(self) -> set[Any]:
-        return {name for name, (old, _) in self.state.changes().items() if old is ledger.ABSENT}
-
-    def restore(self) -> Changed:
-        """Undoes what has happened since, and returns it."""
-        params = {name: new for name, (old, new) in _rewound(self.params).items() if old is ledger.ABSENT}
-        rng = hk.maybe_get_rng_sequence_state()
-        drew = rng is not None and list(map(id, (rng[0], *rng[1]))) != list(map(id, (self.rng[0], *self.rng[1])))
-        if drew:
-            set_rng(self.rng)
-        return Changed(params, _rewound(self.state), rng if drew else None)
-
-    def undo(self) -> str | None:
-        """Restores, and names something that had changed."""
-        params, state, rng = self.restore()
-        written = (name for name, (old, new) in state.items() if old is ledger.ABSENT or new.current is not old.current)
-        for module, name in (*params, *written):
-            return f"Haiku's {module}/{name}"
-        return None if rng is None else "Haiku's random stream"
+def state_dicts() -> Any:
+    """The live `{module: {name: pair}}`, where a pair has the `initial` and the `current` value."""
+    return base.current_frame().state
 
 
 class Names:
@@ -71,8 +37,8 @@ class Names:
 
     def restore(self, depth: int = 1) -> None:
         frame = base.current_frame()
-        ledger.refill(frame.counter_stack.peek(-depth), self.counts)
-        ledger.refill(frame.used_names_stack.peek(-depth), self.used)
+        containers.refill(frame.counter_stack.peek(-depth), self.counts)
+        containers.refill(frame.used_names_stack.peek(-depth), self.used)
 
 
 def module_stack() -> list[Any]:
@@ -87,15 +53,6 @@ def is_named_by_haiku(module: Any, name: str) -> bool:
 def lift_prefix(module: Any) -> list[str]:
     """What a lift puts before the names of its modules; nothing if this is no lift."""
     return [f"{module.prefix_name}/".lstrip("/")] if isinstance(module, LiftingModule) else []
-
-
-def all_params() -> Iterator[tuple[Any, Any]]:
-    return ledger.leaves(base.current_frame().params)
-
-
-def all_state() -> Iterator[tuple[Any, Any]]:
-    """Pairs of `initial` and `current`."""
-    return ledger.leaves(base.current_frame().state)
 
 
 def get_state(name: Name, default: Any = None) -> Any:

@@ -28,14 +28,29 @@ def cond(
     >>> list(hk.transform(model).init(jax.random.key(0), jnp.ones(2)))
     ['linear', 'linear_1']
 
-    Modules are named and initialised as if the branches ran in order; one explicit name in two
-    branches is one module. The keyword arguments, `vmap` and `grad` are as for `statefx.cond`.
+    Modules are named and initialised as if the branches ran in order; one explicit name in two branches is one module.
+
+    Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        true_fun: Called with the operands. It is traced once, whatever `pred` is.
+        false_fun: Likewise, and must return the same types.
+        *operands: Pytrees.
+        operand: A single operand, as `lax.cond` takes it.
+        strategy: As for `statefx.cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If the branches give the output, or some state, different structures or types.
+        ValueError: Outside a transform, or if only some branches set state that has no value yet.
     """
     store = HaikuStore("cond")
-    if not callable(true_fun) and len(operands) == 2 and callable(false_fun) and callable(operands[1]):
-        # hk.cond's older form: (pred, true_operand, true_fun, false_operand, false_fun).
-        first, second, operands = false_fun, operands[1], (true_fun, operands[0])
-        true_fun, false_fun = (lambda x, _: first(x)), (lambda _, x: second(x))
+    true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
     return route(call, arguments.operands(operands, operand), store)
 
@@ -48,7 +63,32 @@ def switch(
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
-    """`hk.switch`, with all that `cond` adds to `hk.cond`."""
+    """`hk.switch`, whose branches may also create parameters and state.
+
+    >>> import haiku as hk, jax, jax.numpy as jnp, statefx.haiku
+    >>> def model(i, x):
+    ...     return statefx.haiku.switch(i, [lambda x: hk.Linear(2)(x) for _ in range(3)], x)
+    >>> list(hk.transform(model).init(jax.random.key(0), 0, jnp.ones(2)))
+    ['linear', 'linear_1', 'linear_2']
+
+    All that `cond` says holds here, under `vmap` and `grad` too. One function that is listed several times builds
+    one layer, and gets a warning for it.
+
+    Args:
+        index: A scalar integer, clamped into range.
+        branches: Called with the operands. Each function is traced once, and all must return the same types.
+        *operands: Pytrees.
+        strategy: As for `statefx.cond`.
+        rates: Each branch's share of the calls. They add up to 1.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If the branches give the output, or some state, different structures or types.
+        ValueError: Outside a transform, or if only some branches set state that has no value yet.
+    """
     store = HaikuStore("switch")
     return route(arguments.for_switch(index, branches, strategy, rates, name), operands, store)
 
@@ -61,6 +101,30 @@ def when(
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
-    """`statefx.when` with state."""
+    """An `if` with no `else`, whose body may change state and create parameters.
+
+    >>> import haiku as hk, jax.numpy as jnp, statefx.haiku
+    >>> def model(x):
+    ...     statefx.haiku.when(x > 0, lambda: hk.set_state("n", hk.get_state("n", (), init=jnp.zeros) + 1))
+    >>> [int(hk.transform_with_state(model).apply({}, {}, None, x)[1]["~"]["n"]) for x in (1.0, -1.0)]
+    [1, 0]
+
+    All that `cond` says holds here, under `vmap` and `grad` too.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        fun: Called with the operands. It returns new operands of the same types, or None if it only changes state.
+        *operands: Pytrees.
+        strategy: As for `statefx.cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        None if `fun` returns None. Otherwise its result, or the operands: one as itself, several as a tuple.
+
+    Raises:
+        TypeError: If `fun` changes the structure or type of an operand or of state.
+        ValueError: Outside a transform, or if `fun` sets state that has no value yet.
+    """
     store = HaikuStore("when")
     return route(arguments.for_when(pred, fun, strategy, rate, name), operands, store)

@@ -8,9 +8,12 @@ import haiku as hk
 import jax
 
 from statefx._jaxpr import compat
-from statefx._state import ledger, reach, resettable
+from statefx._state import containers, nested, resettable
 from statefx._state.resettable import Constant, Path
+from statefx._state.search import Search
+from statefx._state.snapshot import Snapshot
 from statefx.haiku import _compat as frame
+from statefx.haiku._store import HaikuStore
 
 _CALLS = "statefx_calls"
 _RECORD = "statefx_initial:"
@@ -61,18 +64,15 @@ class Resettable(hk.Module):
     def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         policy, counter = self._policy, (self.module_name, _CALLS)
-        before, names = frame.Snapshot(), frame.Names()
-        try:
+        store = HaikuStore("Resettable")
+        before = {module: set(names) for module, names in frame.state_dicts().items()}
+        with store.transaction():
             if policy.every is not None and frame.get_state(counter) is None:
                 frame.set_state(counter, resettable.new_counter())
             if not hk.running_init() and policy.may_fire(reset, advance):
                 self._reset(lambda: self.inner(*args, **kwargs), reset, advance)
             with _Survey(self).watching() as survey:
                 output = self.inner(*args, **kwargs)
-        except BaseException:
-            before.restore()
-            names.restore()
-            raise
         if policy.needs_initialisers:
             self._record(survey, before)
         return output
@@ -82,11 +82,10 @@ class Resettable(hk.Module):
         survey, counter = _Survey(self), (self.module_name, _CALLS)
 
         def rehearse() -> list[Any]:
-            snapshot, names = frame.Snapshot(), frame.Names()
-            with _objects_restored(call), frame.enter_trace(), survey.watching():
+            store = HaikuStore("Resettable")
+            with _objects_restored(call), store.state.branch(), frame.enter_trace(), survey.watching():
                 call()
-            snapshot.restore()
-            names.restore()
+            store.abort()
             return []
 
         # Only running the module shows which state is its own, and how that is initialised.
@@ -106,13 +105,12 @@ class Resettable(hk.Module):
             frame.set_state(counter, calls)
 
     @hk.transparent
-    def _record(self, survey: "_Survey", before: frame.Snapshot) -> None:
-        new = before.new_state()
+    def _record(self, survey: "_Survey", before: dict[str, set[str]]) -> None:
         unrecorded: dict[Path, Any] = {
             name: pair.initial
             for name, pair in survey.state()
             if name[1] != _CALLS
-            and (hk.running_init() or name in new)
+            and (hk.running_init() or name[1] not in before.get(name[0], ()))
             and frame.get_state(self._record_name(name)) is None
         }
         for path, value in resettable.to_record(unrecorded, survey.constants).items():
@@ -170,7 +168,7 @@ class _Survey:
     def state(self) -> Iterator[tuple[frame.Name, Any]]:
         prefixes = tuple(f"{module}/" for module in self.modules)
         prefixes += tuple(f"{lift}{module}/" for lift in self.lifts for module in self.lifted)
-        for (module, name), pair in frame.all_state():
+        for (module, name), pair in nested.leaves(frame.state_dicts()):
             if module == self.wrapper or name.startswith(_RECORD):
                 continue
             if f"{module}/".startswith(prefixes) or (module, name) in self.touched:
@@ -180,21 +178,13 @@ class _Survey:
 @contextlib.contextmanager
 def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
     """Undoes what a call assigns to modules and draws from PRNGSequences, such as a child made on first use."""
-
-    def inside(found: Any) -> Any:
-        return vars(found) if isinstance(found, hk.Module) else None
-
-    found = reach.Search({"call": call}, (hk.Module, hk.PRNGSequence), inside).found
-    sequences = [(x, x.internal_state) for x in found if isinstance(x, hk.PRNGSequence)]
-    modules = [(vars(x), dict(vars(x))) for x in found if isinstance(x, hk.Module)]
-    held = [(x, x.copy()) for _, fields in modules for x in fields.values() if type(x) in (list, dict)]
+    kinds = hk.Module, hk.PRNGSequence
+    search = Search({"call": call}, {hk.Module: containers.ATTRIBUTES, hk.PRNGSequence: containers.FIELDS})
+    snapshot = Snapshot(search, lambda found: isinstance(found, kinds), is_data=lambda module, name: False)
     try:
         yield
     finally:
-        for sequence, state in sequences:
-            sequence.replace_internal_state(state)
-        for live, saved in (*modules, *held):
-            ledger.refill(live, saved)
+        snapshot.undo()
 
 
 def _constant(initialiser: Callable[[], Any]) -> Constant | None:

@@ -9,111 +9,194 @@ from typing import Any
 
 import haiku as hk
 import jax
+from jax.extend.core import get_opaque_trace_state
 
-from statefx._jaxpr import jaxprs
-from statefx._state import ledger, streams
-from statefx._state.store import MISSING, Changes, Key, Outcome, Store
+from statefx._jaxpr import jaxprs, table
+from statefx._state import nested, snapshot, streams
+from statefx._state.nested import NestedDicts
+from statefx._state.store import MISSING, Draws, Key, Store, Updates
 from statefx.haiku import _compat as frame
 
-_RNG = "rng", None
+_STREAM = "rng", None
 _FRESH = 2**32 - 1  # No split reaches this index, so folding it in starts a stream of its own.
 
 
+def running_store() -> "HaikuStore | None":
+    return HaikuStore("cond") if frame.inside_transform() else None
+
+
 class HaikuStore(Store):
+    """A key is `("params", name)`, `("state", name)` or `_STREAM`."""
+
     def __init__(self, function: str) -> None:
         if not frame.inside_transform():
             raise ValueError(
                 f"statefx.haiku.{function} must be called inside hk.transform or hk.transform_with_state. "
                 f"Outside one, call statefx.{function}."
             )
-        self.start, self.names = frame.Snapshot(), frame.Names()
-        self.before: frame.Snapshot | None = self.start  # None once a branch has added to the frame.
-        self.depth = len(frame.module_stack())
-        self.context = frame.current_context()
-        self.claims: dict[tuple[str, int], frame.Names] = {}
+        self._initialising = hk.running_init()
+        self.params = NestedDicts(frame.param_dicts() if self._initialising else {})
+        self.state = NestedDicts(frame.state_dicts())
+        self._first_stream = hk.maybe_get_rng_sequence_state()
+        self._stream_after_loop: Any = None  # At init only.
+        self._naming = _Naming()
+        self._restore_first_names = self._naming.bookmark()
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[Changes]:
-        before = self.before or frame.Snapshot()
-        changes, declared = Changes(), set()
+    def branch(self) -> Iterator[Updates]:
+        updates, stream = Updates(), self.read(_STREAM)
+        declared: set[str] = set()
+        # Haiku keeps the very object that an initialiser gives as the initial value, and the branch may edit it.
+        unedited: dict[int, tuple[Any, Any]] = {}
+        trace = get_opaque_trace_state()
 
         def creator(create: Callable[..., Any], shape: Any, dtype: Any, init: Any, context: Any) -> Any:
             declared.add(context.full_name)
-            return create(shape, dtype, init)
+            value = create(shape, dtype, init)
+            if get_opaque_trace_state() == trace:  # Another trace's value must not outlive it.
+                unedited[id(value)] = value, snapshot.apart(value)
+            return value
 
-        share = functools.partial(self._share_names, collections.Counter())
-        with frame.enter_trace(), hk.intercept_methods(share), hk.custom_creator(creator, params=False, state=True):
-            yield changes
-        initialising, (params, state, rng) = hk.running_init(), before.restore()
-        changes.created = {("params", name): value for name, value in params.items()}
-        for name, (old, pair) in state.items():
-            if old is ledger.ABSENT and (initialising or "/".join(name) in declared):
-                changes.created["state", name] = pair.initial
-                if pair.current is pair.initial:
+        with (
+            self.params.branch(),
+            self.state.branch(),
+            frame.enter_trace(),
+            self._naming.branch() as unnamed,
+            hk.custom_creator(creator, params=False, state=True),
+        ):
+            yield updates
+
+        updates.created = {("params", name): new for name, (old, new) in self.params.undo().items() if old is MISSING}
+        for name, (old, pair) in self.state.undo().items():
+            if old is MISSING and (self._initialising or nested.label(name) in declared):
+                _, initial = unedited.get(id(pair.initial), (None, pair.initial))
+                updates.created["state", name] = initial
+                if pair.current is initial:
                     continue
-            changes.written["state", name] = pair.current
-        if rng is not None:
-            (changes.created if initialising else changes.written)[_RNG] = rng
-        self.before = None if changes.created else before
-
-    def _share_names(self, uses: Any, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        """Gives a module the name that the same explicit name got in an earlier branch."""
-        own_scope = len(frame.module_stack()) == self.depth + 1 if context.method_name == "__init__" else False
-        name = own_scope and frame.current_context() is self.context and _explicit_name(context, args, kwargs)
-        if not name:
-            return call(*args, **kwargs)
-        uses[name] += 1
-        now = frame.Names(depth=2)
-        then = self.claims.setdefault((name, uses[name]), now)
-        if then is now:
-            return call(*args, **kwargs)
-        then.restore(depth=2)
-        try:
-            return call(*args, **kwargs)
-        finally:
-            now.restore(depth=2)
-
-    def abort(self) -> None:
-        self.start.restore()
-        self.names.restore()
+            if old is MISSING or pair.current is not old.current:
+                updates.written["state", name] = pair.current
+        if updates.created:
+            self.params.keep_additions()
+            self.state.keep_additions()
+            prefixes = [f"{module}/" for _, (module, _) in updates.created]  # type: ignore[misc]
+            updates.new_layers = [name for name in unnamed if any(p.startswith(f"{name}/") for p in prefixes)]
+        if list(map(id, jax.tree.leaves(self.read(_STREAM)))) != list(map(id, jax.tree.leaves(stream))):
+            # At init every branch's draws count, so that the parameters after it do not depend on the predicate.
+            always = self._initialising and self._stream_after_loop is None
+            (updates.created if always else updates.written)[_STREAM] = self.read(_STREAM)
+            frame.set_rng(stream)
 
     def read(self, key: Key) -> Any:
-        return hk.maybe_get_rng_sequence_state() if key == _RNG else frame.get_state(key[1], MISSING)
+        return hk.maybe_get_rng_sequence_state() if key == _STREAM else frame.get_state(key[1], MISSING)
 
     def write(self, key: Key, value: Any) -> None:
         kind, name = key
-        if key == _RNG:
+        if key == _STREAM:
             frame.set_rng(value)
+        elif kind == "params":
+            frame.set_param(name, value)
         else:
-            (frame.set_param if kind == "params" else frame.set_state)(name, value)
+            frame.set_state(name, self.state.merged(self.read(key), value))
 
     def label(self, key: Key) -> str:
-        return "the random stream" if key == _RNG else "/".join(key[1])
+        return "the random stream" if key == _STREAM else nested.label(key[1])
+
+    def finish(self) -> None:
+        if self._stream_after_loop is not None:
+            frame.set_rng(self._stream_after_loop)
+
+    def abort(self) -> None:
+        self.params.rewind()
+        self.state.rewind()
+        self._restore_first_names()
+        if self._first_stream is not None:
+            frame.set_rng(self._first_stream)
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        yield from (("/".join(name), value) for name, value in frame.all_params())
-        yield from (("/".join(name), pair.current) for name, pair in frame.all_state())
-        yield self.label(_RNG), self.read(_RNG)
+        yield from ((nested.label(name), value) for name, value in nested.leaves(frame.param_dicts()))
+        yield from ((nested.label(name), pair.current) for name, pair in nested.leaves(frame.state_dicts()))
+        yield self.label(_STREAM), self.read(_STREAM)
 
-    def reconcile(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
-        if key != _RNG:
+    def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
+        if key != _STREAM:
             return None
         return functools.partial(frame.with_reserve, count=max(len(reserved) for _, reserved in types))
 
-    def settle(self, key: Key, value: Any, index: Any, outcomes: Callable[[], list[Outcome] | None]) -> Any:
-        if key != _RNG:
-            return value
-        before = self.read(_RNG)
-        if not value[1] and (known := outcomes()):
+    def is_stream(self, key: Key) -> bool:
+        return key == _STREAM
+
+    def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
+        (root, _), (_, reserved) = self.read(_STREAM), stream
+        if draws and not reserved:
             # All branches walk one chain of splits, so the longest walk is past every draw.
-            shared = max(known, key=_splits).value()
+            shared = max(draws, key=_splits).stream_after()
         else:
-            shared = frame.with_reserve((jax.random.fold_in(before[0], _FRESH), ()), len(value[1]))
-        return jax.tree.map(functools.partial(streams.keep_shared, index, before[:1]), value, shared)
+            shared = frame.with_reserve((jax.random.fold_in(root, _FRESH), ()), len(reserved))
+        return jax.tree.map(functools.partial(streams.keep_shared, index, [root]), stream, shared)
+
+    def bookmark(self) -> Callable[[], None]:
+        return self._naming.bookmark()
+
+    def begin_trips(self) -> bool:
+        if self._initialising and (stream := self.read(_STREAM)) is not None:
+            # The trips draw from a stream of their own, so that later parameters do not depend on their number.
+            self._stream_after_loop = stream
+            frame.set_rng((jax.random.fold_in(stream[0], _FRESH), ()))
+        return False
 
 
-def _splits(outcome: Outcome) -> int:
-    return sum(eqn.primitive.name == "random_split" for eqn in jaxprs.walk(outcome.jaxpr))
+class _Naming:
+    """Names modules as if the branches ran in order, except that an explicit name means one module in all of them."""
+
+    def __init__(self) -> None:
+        self._depth, self._context = len(frame.module_stack()), frame.current_context()
+        # For the first, second... use of an explicit name in a branch: the names that were taken before it.
+        self._claims: dict[tuple[str, int], frame.Names] = {}
+
+    def bookmark(self) -> Callable[[], None]:
+        names, claims = frame.Names(), dict(self._claims)
+
+        def restore() -> None:
+            names.restore()
+            self._claims = dict(claims)
+
+        return restore
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[list[str]]:
+        """Gives the full names of the modules that the branch builds without naming them."""
+        uses: collections.Counter[str] = collections.Counter()
+        unnamed: list[str] = []
+
+        def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if not self._builds_in_own_scope(context):
+                return call(*args, **kwargs)
+            if (name := _explicit_name(context, args, kwargs)) is None:
+                call(*args, **kwargs)
+                unnamed.append(context.module.module_name)
+                return None
+            uses[name] += 1
+            now = frame.Names(depth=2)
+            then = self._claims.setdefault((name, uses[name]), now)
+            if then is now:
+                return call(*args, **kwargs)
+            then.restore(depth=2)
+            try:
+                return call(*args, **kwargs)
+            finally:
+                now.restore(depth=2)
+
+        with hk.intercept_methods(on_method):
+            yield unnamed
+
+    def _builds_in_own_scope(self, context: Any) -> bool:
+        if context.method_name != "__init__" or frame.current_context() is not self._context:
+            return False
+        return len(frame.module_stack()) == self._depth + 1
+
+
+def _splits(draws: Draws) -> int:
+    return sum(table.kind(eqn) is table.Kind.RANDOM for eqn in jaxprs.walk(draws.jaxpr))
 
 
 def _explicit_name(context: Any, args: Any, kwargs: Any) -> str | None:

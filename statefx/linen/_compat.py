@@ -1,72 +1,49 @@
-"""Linen's variables and key counters, which a branch changes in place."""
+"""All that statefx needs of linen's private parts: how it runs a module, and what a module remembers between calls."""
 
-from collections.abc import Iterable
-from typing import Any
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+import flax.linen as nn
+from flax import ids
 from flax.core import FrozenDict, Scope
+from flax.core import scope as scopes
 from flax.linen import module as modules
+from flax.linen import transforms
 
-from statefx._state import ledger
+from statefx._state import containers
+from statefx.linen._hooks import hooked
 
-Path = tuple[str, ...]  # A collection, the modules from the top down, and a variable.
+_fresh = itertools.count()
+
+
+# What every module holds beside its fields and what `setup` assigns.
+BOOKKEEPING = (modules._ModuleInternalState, ids.FlaxId)
 
 
 def running_modules() -> list[Any]:
     return [m for m in modules._context.module_stack if m is not None and m.scope is not None]
 
 
-def entries(value: Any) -> dict[Path, Any]:
-    """The entries of a variable that holds a dict, by path; any other value has the empty path."""
-    return dict(ledger.leaves(value)) if isinstance(value, dict) else {(): value}
+def serial(module: Any) -> int:
+    """Linen numbers modules in the order in which they are made."""
+    return module._id.id
 
 
-class Root:
-    """The variables under one root scope."""
+def next_serial() -> int:
+    return ids.uuid().id
 
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope.root
 
-    def _relative(self, path: Path) -> Path:
-        return (path[0], *path[1 + len(self.scope.path) :])
+def children_of(module: Any) -> dict[str, Any]:
+    """The live dict in which a module keeps all that it has built, for its `repr`."""
+    return module._state.children
 
-    def _absolute(self, path: Path) -> Path:
-        return (path[0], *self.scope.path, *path[1:])
 
-    def holds(self, scope: Scope) -> bool:
-        return scope.root._variables is self.scope._variables
-
-    def copy(self) -> ledger.Tree:
-        return ledger.Tree(self.scope._variables, self.scope.is_mutable_collection)
-
-    def restore(self, then: ledger.Tree) -> dict[Path, ledger.Change]:
-        """Returns what had changed. Dicts made since stay, empty, because child scopes hold them."""
-        return {self._absolute(path): change for path, change in then.rewind(keep=lambda _: ledger.ABSENT).items()}
-
-    def under(self, scope: Scope, skip: Iterable[str] = ()) -> dict[Path, Any]:
-        """Every variable of a scope and its children."""
-        found: dict[Path, Any] = {}
-        for collection in self.scope._variables.keys() - set(skip):
-            tree = self.get((collection, *scope.path), {})
-            tree = tree.unfreeze() if isinstance(tree, FrozenDict) else tree
-            found.update(ledger.leaves(tree, (collection, *scope.path)))
-        return dict(sorted(found.items()))
-
-    def get(self, path: Path, default: Any) -> Any:
-        tree: Any = self.scope._variables
-        for part in self._relative(path):
-            if not isinstance(tree, dict | FrozenDict) or part not in tree:
-                return default
-            tree = tree[part]
-        return tree
-
-    def put(self, path: Path, value: Any) -> None:
-        *parents, name = self._relative(path)
-        tree = self.scope._variables
-        for part in parents:
-            if not isinstance(tree.get(part), dict):
-                tree[part] = {}
-            tree = tree[part]
-        tree[name] = value
+def collections_of(scope: Scope) -> dict[str, Any]:
+    """The live dicts, by collection."""
+    return scope._variables  # type: ignore[return-value]
 
 
 def forget_dicts(children: Iterable[Scope]) -> None:
@@ -77,31 +54,134 @@ def forget_dicts(children: Iterable[Scope]) -> None:
             scope = scope.parent
 
 
-def roots_of(found: Iterable[Scope]) -> list[Root]:
-    return list({id(scope.root._variables): Root(scope) for scope in found}.values())
+def set_up(module: Any) -> None:
+    module._try_setup()
 
 
-class Snapshot:
-    """The variables of the running modules, for telling whether a function is pure."""
+class Bookkeeping:
+    """What a module remembers between calls: how it numbers unnamed children, and what `setup` assigned."""
 
-    def __init__(self, running: list[Any]) -> None:
-        self.copies = [(root, root.copy()) for root in roots_of(module.scope for module in running)]
+    def __init__(self, module: Any) -> None:
+        self.module, state = module, module._state
+        self._numbering, self._setup_called = dict(state.autoname_cursor), state.setup_called
+        # Once `setup` has run there is nothing of it to undo, and a large module is spared the copies.
+        is_set_up = state.setup_called == modules.SetupState.DONE
+        self._fields = {} if is_set_up else dict(vars(module))
+        self._children = {} if is_set_up else dict(state.children)
 
-    @classmethod
-    def if_active(cls) -> "Snapshot | None":
-        return cls(running) if (running := running_modules()) else None
+    def undo_setup(self) -> bool:
+        """If `setup` has run since, forgets it: its attributes may hold tracers. It will run again."""
+        state = self.module._state
+        if state.setup_called == self._setup_called:
+            return False
+        containers.refill(vars(self.module), self._fields)
+        state.setup_called, state.children = self._setup_called, dict(self._children)
+        return True
 
-    def undo(self) -> str | None:
-        """Restores, and names something that had changed."""
-        paths = [path for root, then in self.copies for path in root.restore(then)]
-        return f"the linen variable {'/'.join(paths[0])}" if paths else None
+    def unnamed_children(self) -> Iterator[str]:
+        """The names that the module has made up for children since."""
+        for prefix, count in self.module._state.autoname_cursor.items():
+            yield from (f"{prefix}_{i}" for i in range(self._numbering.get(prefix, 0), count))
+
+    def restore_numbering(self) -> None:
+        self.module._state.autoname_cursor = dict(self._numbering)
 
 
-class Draws:
-    """How many keys each scope under a root has drawn."""
+@contextlib.contextmanager
+def uncached(found: Iterable[Scope]) -> Iterator[None]:
+    """Makes `nn.jit` trace again under these scopes, so that interceptors see what it declares."""
+    saved = [(scope, scope.flags) for scope in found]
+    for scope, flags in saved:
+        scope.flags = FrozenDict({**flags, "statefx": next(_fresh)})
+    try:
+        yield
+    finally:
+        for scope, flags in saved:
+            scope.flags = flags
 
-    def __init__(self, root: Root) -> None:
-        self.saved = ledger.Tree(root.scope.rng_counters)
 
-    def restore(self) -> None:
-        self.saved.rewind(keep=lambda _: 0)
+def fresh_copy(module: Any) -> Any:
+    """The module and those in its fields, on the same variables, with `setup` yet to run."""
+    found, _, _ = transforms.get_module_scopes(module)
+    return transforms.set_module_scopes(module, None, None, [scope.rewound() for scope in found])[0]
+
+
+class Filters(NamedTuple):
+    """What a function sees through its module argument, as Flax's filters of collections and streams."""
+
+    readable: Any = True
+    writable: Any = True
+    streams: Any = True
+
+
+class _View(Scope):
+    """A scope's own variables and keys, less those outside the filters."""
+
+    def __init__(self, scope: Scope, filters: Filters) -> None:
+        streams = {name: rng for name, rng in scope.rngs.items() if scopes.in_filter(filters.streams, name)}
+        mutable = scopes.intersect_filters(scope.mutable, filters.writable)
+        super().__init__({}, streams, scope.name, mutable, None, scope.path, scope.debug_path, scope.flags)
+        self.rng_counters, self._root = scope.rng_counters, scope.root
+        self.whole: Any = scope
+        self.filters = filters
+
+    def _collection(self, col: str) -> Any:
+        if not scopes.in_filter(self.filters.readable, col):
+            return FrozenDict()
+        if tree := self.whole._collection(col):
+            self._variables[col] = tree
+        return tree
+
+    def _mutable_collection(self, col: str) -> Any:
+        self._variables[col] = self.whole._mutable_collection(col)
+        return self._variables[col]
+
+    def rewound(self, rewind_rngs: bool = False) -> Scope:
+        return _View(self.whole.rewound(rewind_rngs), self.filters)
+
+
+def as_method(fun: Callable[..., Any], filters: Filters) -> Callable[..., Any]:
+    """`fun(module, ...)`, run as `nn.cond` runs a branch: new modules are children of `module`."""
+    fun = modules._get_unbound_fn(fun)
+    if all(each is True for each in filters):
+        return modules.wrap_method_once(fun)
+
+    def transform(inner: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda found, *args: inner([_View(scope, filters) for scope in found], *args)
+
+    return transforms.decorator_lift_transform(transform, fun)
+
+
+class Wrapper(nn.Module):
+    """A module whose field `inner`, unless it is bound already, lives in the wrapper's own scope.
+
+    Its constructor takes the field `initial` as `init=`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        construct = cls.__init__
+
+        @functools.wraps(construct)
+        def renaming(self: Any, *args: Any, init: Any = None, **fields: Any) -> None:
+            construct(self, *args, **{"initial": init, **fields})
+
+        cls.__init__ = renaming  # type: ignore[method-assign]
+
+    @nn.nowrap
+    def _register_submodules(self, name: str, val: Any) -> None:
+        if name in ("initial", "axis"):
+            return  # Linen would freeze their dicts.
+        if name != "inner" or val.scope is not None:
+            super()._register_submodules(name, val)
+            return
+        # Linen adopts it as usual, which keeps a shared module shared. But a scope of its own would put
+        # "inner" into the path, and so into the keys, of every parameter.
+        with contextlib.ExitStack() as stack:
+
+            def own_scope_once(*args: Any, **kwargs: Any) -> Any:
+                stack.close()
+                return self.scope
+
+            stack.enter_context(hooked(self.scope, "push", own_scope_once))
+            super()._register_submodules(name, val)

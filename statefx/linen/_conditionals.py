@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from statefx._state import arguments
 from statefx._state.routing import route
-from statefx.linen import _modules as modules
+from statefx.linen import _compat as compat
 from statefx.linen._store import LinenStore
 
 
@@ -36,12 +36,30 @@ def cond(
     >>> list(Model().init(jax.random.key(0), -jnp.ones(2))["params"])
     ['Dense_0']
 
-    Each branch is called as `branch(mdl, *operands)`, and through `mdl` sees only the collections in
-    `variables` and the streams in `rngs`. Modules are named and initialised as if the branches ran
-    in order; one explicit name in two branches is one module. The other keyword arguments, `vmap` and
-    `grad` are as for `statefx.cond`.
+    Modules are named and initialised as if the branches ran in order; one explicit name in two branches is one module.
+
+    Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        true_fun: Called with `mdl` and the operands. It is traced once, whatever `pred` is.
+        false_fun: Likewise, and must return the same types.
+        mdl: A bound module, usually `self`.
+        *operands: Pytrees.
+        variables: The collections that a function sees through `mdl`.
+        rngs: The streams that it sees through `mdl`.
+        strategy: As for `statefx.cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If the branches give the output, or some state, different structures or types.
+        ValueError: If `mdl` is not bound, or if only some branches put a variable that has no value yet.
     """
-    _check_module(mdl, "cond")
+    check_module(mdl, "cond")
     return _route(arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name), mdl, operands, variables, rngs)
 
 
@@ -56,8 +74,38 @@ def switch(
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
-    """`nn.switch`, with all that `cond` adds to `nn.cond`."""
-    _check_module(mdl, "switch")
+    """`nn.switch`, whose branches may also create variables and use modules that they close over.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, statefx.linen
+    >>> class Model(nn.Module):
+    ...     @nn.compact
+    ...     def __call__(self, i, x):
+    ...         return statefx.linen.switch(i, [lambda m, x: nn.Dense(2)(x) for _ in range(3)], self, x)
+    >>> list(Model().init(jax.random.key(0), 0, jnp.ones(2))["params"])
+    ['Dense_0', 'Dense_1', 'Dense_2']
+
+    All that `cond` says holds here, under `vmap` and `grad` too. One function that is listed several times builds
+    one layer, and gets a warning for it.
+
+    Args:
+        index: A scalar integer, clamped into range.
+        branches: Called with `mdl` and the operands. Each function is traced once, and all must return the same types.
+        mdl: A bound module, usually `self`.
+        *operands: Pytrees.
+        variables: The collections that a function sees through `mdl`.
+        rngs: The streams that it sees through `mdl`.
+        strategy: As for `statefx.cond`.
+        rates: Each branch's share of the calls. They add up to 1.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If the branches give the output, or some state, different structures or types.
+        ValueError: If `mdl` is not bound, or if only some branches put a variable that has no value yet.
+    """
+    check_module(mdl, "switch")
     return _route(arguments.for_switch(index, branches, strategy, rates, name), mdl, operands, variables, rngs)
 
 
@@ -72,30 +120,59 @@ def when(
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
-    """`statefx.when` with state."""
-    _check_module(mdl, "when")
+    """An `if` with no `else`, whose body may change and create variables.
+
+    >>> import flax.linen as nn, jax.numpy as jnp, statefx.linen
+    >>> class Model(nn.Module):
+    ...     @nn.compact
+    ...     def __call__(self, x):
+    ...         def count(m):
+    ...             m.variable("stats", "n", jnp.zeros, ()).value += 1
+    ...         statefx.linen.when(x > 0, count, self)
+    >>> [int(Model().apply({}, x, mutable="stats")[1]["stats"]["n"]) for x in (1.0, -1.0)]
+    [1, 0]
+
+    All that `cond` says holds here, under `vmap` and `grad` too.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        fun: Called with `mdl` and the operands. It returns new operands of the same types, or None if it
+            only changes state.
+        mdl: A bound module, usually `self`.
+        *operands: Pytrees.
+        variables: The collections that a function sees through `mdl`.
+        rngs: The streams that it sees through `mdl`.
+        strategy: As for `statefx.cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        None if `fun` returns None. Otherwise its result, or the operands: one as itself, several as a tuple.
+
+    Raises:
+        TypeError: If `fun` changes the structure or type of an operand or of state.
+        ValueError: If `mdl` is not bound, or if `fun` puts a variable that has no value yet.
+    """
+    check_module(mdl, "when")
     return _route(arguments.for_when(pred, fun, strategy, rate, name), mdl, operands, variables, rngs)
 
 
-def _check_module(mdl: Any, function: str) -> None:
+def check_module(mdl: Any, function: str) -> None:
     if not isinstance(mdl, nn.Module) or mdl.scope is None:
         given = "an unbound module" if isinstance(mdl, nn.Module) else f"a value of type {type(mdl).__name__}"
         raise ValueError(
             f"statefx.linen.{function} needs a module that is bound by init or apply, usually `self`, after the "
-            f"branches, but got {given}. Outside a module, call statefx.{function}."
+            f"functions, but got {given}. Outside a module, call statefx.{function}."
         )
 
 
 def _route(call: arguments.Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
-    modules.set_up(mdl)
+    compat.set_up(mdl)
     store = LinenStore(mdl, call.funs, operands)
 
     def bound(fun: Callable[..., Any]) -> Callable[..., Any]:
         if fun is arguments.unchanged:
             return fun
-        if variables is True and rngs is True:
-            return functools.partial(modules.as_method(fun), mdl)
-        return functools.partial(modules.filtered(fun, variables, rngs), mdl)
+        return functools.partial(compat.as_method(fun, compat.Filters(variables, variables, rngs)), mdl)
 
-    call = dataclasses.replace(call, funs=list(map(bound, call.funs)))
-    return route(call, operands, store)
+    return route(dataclasses.replace(call, funs=list(map(bound, call.funs))), operands, store)

@@ -1,5 +1,6 @@
 """A linen module whose variables return to their initial values."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,10 @@ from flax.core import FrozenDict
 from statefx._jaxpr import compat
 from statefx._state import resettable
 from statefx._state.store import MISSING
-from statefx.linen import _compat as scopes
-from statefx.linen import _modules as modules
+from statefx.linen import _compat as modules
 from statefx.linen import _watch
-from statefx.linen._compat import Path
 from statefx.linen._store import LinenStore
+from statefx.linen._variables import Path, Root
 
 COLLECTION = "statefx"
 _CALLS, _RECORD = "calls", "initial:"
@@ -65,7 +65,7 @@ class Resettable(modules.Wrapper):
         policy, initialising = self._policy(), self.is_initializing()
         store = LinenStore(self)
         owned = _Owned(self, store)
-        try:
+        with store.transaction():
             if policy.every is not None and (initialising or policy.counts(advance)):
                 self._keep(self._counter(), self.get_variable(COLLECTION, self._counter(), resettable.new_counter()))
             rehearse = lambda: owned.rehearse(lambda inner: inner(*args, **kwargs))
@@ -75,14 +75,11 @@ class Resettable(modules.Wrapper):
             watch = _watch.Watch(store.roots)
             if initialising and old and policy.needs_initialisers:
                 # A setup that has run already declares nothing now.
-                watch.declared = {path: found for path, found in rehearse().items() if path in old}
+                watch.declared = {path: found for path, found in rehearse().declared.items() if path in old}
             with modules.uncached(owned.scopes if initialising else ()), watch.over(()):
                 output = self.inner(*args, **kwargs)
             if policy.needs_initialisers:
                 self._record(owned, watch, old)
-        except BaseException:
-            store.abort()
-            raise
         return output
 
     @nn.nowrap
@@ -107,22 +104,25 @@ class Resettable(modules.Wrapper):
         self.put_variable(COLLECTION, name, value)
 
     @nn.nowrap
-    def _reset(self, owned: "_Owned", rehearse: Callable[[], Any], reset: Any, advance: Any) -> None:
+    def _reset(self, owned: "_Owned", rehearse: Callable[[], _watch.Watch], reset: Any, advance: Any) -> None:
         variables = owned.variables()
         if not variables and (frozen := owned.frozen_collections()):
             raise ValueError(
                 f"Resettable cannot reset its module, whose collections {frozen} are not mutable. Add them to "
                 "mutable=[...], or pass advance=False and no reset to evaluate."
             )
-        declared = rehearse() if variables else {}
-        # Tuples that nothing declares have been sown.
-        paths = {owned.relative(p): p for p, x in variables.items() if p in declared or type(x) is not tuple}
+        watch = rehearse() if variables else _watch.Watch(owned.roots)
+        paths = {
+            owned.relative(path): path
+            for path, value in variables.items()
+            if not watch.is_log(path, value) or self.has_variable(COLLECTION, _record_name(owned.relative(path)))
+        }
 
         def initial(relative: Path) -> Sequence[Any] | None:
             path = paths[relative]
-            if constant := declared.get(path):
+            if constant := watch.declared.get(path):
                 return constant()
-            return jax.tree.leaves(self.get_variable(COLLECTION, _RECORD + ":".join(relative))) or None
+            return jax.tree.leaves(self.get_variable(COLLECTION, _record_name(relative))) or None
 
         state = {relative: variables[path] for relative, path in paths.items()}
         policy = self._policy()
@@ -138,8 +138,8 @@ class Resettable(modules.Wrapper):
     def _record(self, owned: "_Owned", watch: _watch.Watch, old: dict[Path, Any]) -> None:
         values, constants = {}, {}
         for path, final in owned.variables().items():
-            name = _RECORD + ":".join(owned.relative(path))
-            is_sown = path not in watch.declared and type(final) is tuple
+            name = _record_name(owned.relative(path))
+            is_sown = watch.is_log(path, final)
             is_due = self.is_initializing() or path not in old
             if is_due and not is_sown and path[0] != COLLECTION and not self.has_variable(COLLECTION, name):
                 constants[name,] = constant = watch.declared.get(path)
@@ -153,6 +153,10 @@ class Resettable(modules.Wrapper):
             self._keep(name, value)
 
 
+def _record_name(path: Path) -> str:
+    return _RECORD + ":".join(path)
+
+
 class _Owned:
     """The variables of a wrapped module and of the modules in its fields."""
 
@@ -160,12 +164,12 @@ class _Owned:
         self.inner, self.roots = wrapper.inner, store.roots
         self.scopes = [_watch.scope_of(found) for found in _watch.find({"inner": self.inner}, children=True)]
         self.counter = (COLLECTION, *wrapper.path, wrapper._counter())
-        self.holders: dict[Path, scopes.Root] = {}
+        self.holders: dict[Path, Root] = {}
 
     def _under(self, *, mutable: bool) -> dict[Path, Any]:
         found = {}
         for scope in {(id(scope.root), scope.path): scope for scope in self.scopes}.values():
-            root = scopes.Root(scope)
+            root = Root(scope)
             for path, value in root.under(scope, skip=_NOT_STATE).items():
                 is_own = path == self.counter or path[-1].startswith(_RECORD)
                 if not is_own and scope.is_mutable_collection(path[0]) == mutable:
@@ -185,23 +189,22 @@ class _Owned:
         own = self.inner.path
         return (path[0], *path[1 + len(own) :]) if path[1 : 1 + len(own)] == own else path
 
-    def rehearse(self, call: Callable[[Any], Any]) -> dict[Path, resettable.Constant | None]:
+    def rehearse(self, call: Callable[[Any], Any]) -> _watch.Watch:
         """Traces a call and undoes it. Only running a module shows how its variables are initialised."""
-        declared: dict[Path, resettable.Constant | None] = {}
-        saved = [(root, root.copy(), scopes.Draws(root)) for root in self.roots]
+        watch = _watch.Watch(self.roots, existing=True)
+        variables = [root.note_variables() for root in self.roots]
+        draws = [root.note_draws() for root in self.roots]
 
         def body() -> list[Any]:
-            watch = _watch.Watch(self.roots, existing=True)
-            try:
+            with contextlib.ExitStack() as stack:
+                for noted in (*variables, *draws):
+                    stack.callback(noted.rewind, keep_new_dicts=True)
+                    stack.enter_context(noted.branch())
+                stack.callback(watch.unwind)
                 with modules.uncached(self.scopes), watch.over(()):
                     call(modules.fresh_copy(self.inner))
-            finally:
-                watch.unwind()
-                declared.update(watch.declared)
-                for root, then, draws in saved:
-                    root.restore(then)
-                    draws.restore()
+            watch.forget_values()
             return []
 
         compat.trace_open(body, (), "Resettable")
-        return declared
+        return watch

@@ -5,81 +5,122 @@ what it writes through a closure.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 
-from statefx._state import ledger
-from statefx._state.store import MISSING, Changes, Key, Store, pad_log
-from statefx.linen import _compat as scopes
-from statefx.linen import _modules as modules
-from statefx.linen import _watch
+from statefx._state import nested
+from statefx._state.store import MISSING, Key, Store, Updates, pad_log
+from statefx.linen import _compat as compat
+from statefx.linen import _trips, _variables, _watch
+from statefx.linen._names import Names
+from statefx.linen._variables import Path
+
+
+def running_store() -> "LinenStore | None":
+    running = compat.running_modules()
+    return LinenStore(running[-1]) if running else None
 
 
 class LinenStore(Store):
-    def __init__(self, module: nn.Module, *users: Any) -> None:
-        """`users` are functions and values through which other modules can be reached."""
-        self.initialising = module.is_initializing()
-        self.running = [module, *scopes.running_modules()]
-        found = _watch.find({"module": module, "users": users}, children=self.initialising)
-        self.scopes = [_watch.scope_of(each) for each in (*self.running, *found)]
-        self.roots = scopes.roots_of(self.scopes)
-        self.start = [root.copy() for root in self.roots]
-        self.draws = [scopes.Draws(root) for root in self.roots]
-        self.books = [modules.Bookkeeping(each) for each in self.running]
-        self.names: list[tuple[Any, Any]] = []
-        self.before: list[ledger.Tree] | None = self.start  # None once a branch has added variables.
+    """A key is the position of a root and the path of a variable."""
+
+    def __init__(self, module: nn.Module, *users: Any, children: bool = False) -> None:
+        """`users` are functions and values that may lead to other modules; with `children`, those of `setup` too."""
+        self._initialising = module.is_initializing()
+        self._running = [module, *compat.running_modules()]
+        found = _watch.find({"module": module, "users": users}, children=children or self._initialising)
+        self._found = [*self._running, *found]
+        self._scopes = list(map(_watch.scope_of, self._found))
+        self.roots = _variables.roots_of(self._scopes)
+        self._variables = [root.note_variables() for root in self.roots]
+        self._restore_first_counts = self.bookmark()
+        self._names: list[Names] = []
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[Changes]:
-        before = self.before or [root.copy() for root in self.roots]
-        changes, watch = Changes(), _watch.Watch(self.roots)
-        try:
-            with modules.uncached(self.scopes if self.initialising else ()), watch.over(self.running):
-                yield changes
-        finally:
+    def branch(self) -> Iterator[Updates]:
+        updates, watch = Updates(), _watch.Watch(self.roots)
+        with contextlib.ExitStack() as stack:
             # Freeing the names makes an explicit one in the next branch mean the same module.
-            self.names += watch.unwind()
-        for r, (root, then) in enumerate(zip(self.roots, before)):
-            for path, (old, value) in root.restore(then).items():
-                first = self._first_value(watch, path, value) if old is ledger.ABSENT else MISSING
+            stack.callback(lambda: self._names.extend(watch.unwind()))
+            for variables in self._variables:
+                stack.enter_context(variables.branch())
+            stack.enter_context(compat.uncached(self._scopes if self._initialising else ()))
+            stack.enter_context(watch.over(self._running))
+            yield updates
+        for r, (root, variables) in enumerate(zip(self.roots, self._variables)):
+            for relative, (old, value) in variables.undo().items():
+                path = root.absolute(relative)
+                first = self._first_value(watch, path, value) if old is MISSING else MISSING
                 if first is not MISSING:
-                    changes.created[r, path] = first
+                    updates.created[r, path] = first
+                    variables.keep_additions()
                 if first is not value:
-                    changes.written[r, path] = value
-        self.before = None if changes.created else before
+                    updates.written[r, path] = value
+        if updates.created:
+            created = [path[1:] for _, path in updates.created]  # type: ignore[misc]
+            built = (module for module in watch.unnamed() if any(path[: len(module)] == module for path in created))
+            updates.new_layers = list(map(nested.label, built))
 
-    def _first_value(self, watch: _watch.Watch, path: scopes.Path, final: Any) -> Any:
-        if path in watch.declared or path[0] == "params" or (self.initialising and type(final) is not tuple):
+    def _first_value(self, watch: _watch.Watch, path: Path, final: Any) -> Any:
+        """What a new variable holds if its branch is not taken, or MISSING."""
+        if path in watch.declared or path[0] == "params" or (self._initialising and not watch.is_log(path, final)):
             return watch.first_value(path, final)
         return MISSING
 
-    def finish(self) -> None:
-        for scope, taken in self.names:
-            modules.take_names(scope, taken)
-
-    def abort(self) -> None:
-        for then in self.start:
-            then.rewind()
-        scopes.forget_dicts([*self.scopes, *(scope for scope, _ in self.names)])
-        for draws in self.draws:
-            draws.restore()
-        for book in self.books:
-            book.rewind_numbering()
-
     def read(self, key: Key) -> Any:
-        return self.roots[key[0]].get(key[1], MISSING)
+        r, path = key
+        return self.roots[r].get(path, MISSING)
 
     def write(self, key: Key, value: Any) -> None:
-        self.roots[key[0]].put(key[1], value)
+        r, path = key
+        self.roots[r].put(path, self._variables[r].merged(self.read(key), value))
 
     def label(self, key: Key) -> str:
-        return "/".join(key[1])
+        return nested.label(key[1])
+
+    def finish(self) -> None:
+        for names in self._names:
+            names.take_for_good()
+
+    def abort(self) -> None:
+        for variables in self._variables:
+            variables.rewind()
+        compat.forget_dicts([*self._scopes, *(names.scope for names in self._names)])
+        self._restore_first_counts()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
         for root in self.roots:
-            yield from (("/".join(path), value) for path, value in root.under(root.scope).items())
+            yield from ((nested.label(path), value) for path, value in root.under(root.scope).items())
 
-    def reconcile(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
+    def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         return pad_log(types) if all(kind is MISSING or type(kind) is tuple for kind in types) else None
+
+    def bookmark(self) -> Callable[[], None]:
+        draws = [root.note_draws() for root in self.roots]
+        modules = list(map(compat.Bookkeeping, self._running))
+
+        def restore() -> None:
+            for counts in draws:
+                counts.rewind(keep_new_dicts=True)
+            for module in modules:
+                module.restore_numbering()
+
+        return restore
+
+
+class LinenLoopStore(LinenStore):
+    def __init__(self, module: nn.Module, split_rngs: Mapping[Any, bool], *users: Any) -> None:
+        super().__init__(module, *users, children=True)
+        self._split_rngs, self._first_draws = split_rngs, self._draws()
+
+    def _draws(self) -> int:
+        return sum(count for root in self.roots for _, count in nested.leaves(root.scope.rng_counters))
+
+    def begin_trips(self) -> bool:
+        return self._draws() != self._first_draws
+
+    def trip(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
+        return _trips.folded_in(number, self._found, self._split_rngs)

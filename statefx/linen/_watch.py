@@ -12,24 +12,29 @@ import jax.numpy as jnp
 from flax.core import Scope
 from flax.core.scope import Variable
 
-from statefx._state import reach, resettable
+from statefx._state import containers, nested, resettable, snapshot
+from statefx._state.search import Search
 from statefx._state.store import MISSING
-from statefx.linen import _compat as scopes
-from statefx.linen import _modules as modules
-from statefx.linen._compat import Path
+from statefx.linen import _compat as compat
+from statefx.linen._hooks import hooked
+from statefx.linen._names import Names
+from statefx.linen._variables import Path, Root, entries
+
+_CURSOR = containers.empty()  # Variables and scopes, which point into a root's dicts.
+
+
+def _fields(module: nn.Module) -> dict[str, Any]:
+    return {field.name: vars(module).get(field.name) for field in dataclasses.fields(module) if field.name != "parent"}
+
+
+_FIELDS, _ALL_ATTRIBUTES = containers.through(_fields), containers.through(vars)
 
 
 def find(roots: dict[str, Any], *, children: bool) -> list[Any]:
     """The bound modules, variables and scopes within reach; with `children`, those of `setup` too."""
-
-    def inside(found: Any) -> dict[str, Any] | None:
-        if not isinstance(found, nn.Module):
-            return None
-        names = vars(found) if children else [field.name for field in dataclasses.fields(found)]
-        return {n: vars(found).get(n) for n in names if n not in ("scope", "_state", "_parent_ref", "parent")}
-
-    everything = reach.Search(roots, (nn.Module, Variable, Scope), inside).found
-    return [found for found in everything if scope_of(found) is not None]
+    layout = _ALL_ATTRIBUTES if children else _FIELDS
+    search = Search(roots, {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(compat.BOOKKEEPING)})
+    return [found for found in (*search.found(layout), *search.found(_CURSOR)) if scope_of(found) is not None]
 
 
 def scope_of(found: Any) -> Any:
@@ -39,13 +44,17 @@ def scope_of(found: Any) -> Any:
 class Watch:
     """A variable that holds a dict counts as one variable for each entry, as scopes store it."""
 
-    def __init__(self, roots: Sequence[scopes.Root], *, existing: bool = False) -> None:
+    def __init__(self, roots: Sequence[Root], *, existing: bool = False) -> None:
         """With `existing`, declarations of variables that already have a value count too."""
         self.roots, self.existing = roots, existing
         self.declared: dict[Path, resettable.Constant | None] = {}
-        self.modules: dict[int, modules.Bookkeeping] = {}
-        self._hooked: dict[int, Scope] = {}
+        self.written: set[Path] = set()  # Put or declared, rather than sown.
+        self._modules: dict[int, compat.Bookkeeping] = {}
+        self._names: list[tuple[compat.Bookkeeping, Names]] = []
+        self._hooked: set[int] = set()
         self._first: dict[Path, Any] = {}
+        self._mark = compat.next_serial()
+        self._missed: list[Root] = []  # Older than the watch, and not among `roots`.
         self._sown: set[Path] = set()
         # Made inside a lifted transform, whose values cannot be kept: whether it was written again.
         self._lifted: dict[Path, bool] = {}
@@ -53,27 +62,53 @@ class Watch:
     @contextlib.contextmanager
     def over(self, running: Sequence[Any]) -> Iterator["Watch"]:
         """`running` are the modules whose methods have been entered already."""
-        with contextlib.ExitStack() as stack:
+        stacks = [contextlib.ExitStack()]  # Hooks go on the last: that of the innermost lifted transform, if any.
+        lifts: list[Root] = []
 
-            def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-                self._adopt(context.module, stack)
+        def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            module, scope = context.module, context.module.scope
+            if scope is None:
+                return call(*args, **kwargs)
+            if compat.serial(module) < self._mark and not _holds([*self.roots, *self._missed], scope):
+                self._missed.append(Root(scope))
+            if _holds([*self.roots, *self._missed], scope):
+                self._adopt(module, stacks[0], lasting=True)
+                return call(*args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                if not _holds(lifts, scope):
+                    # The scopes of a lifted transform hold its tracers, and must be let go before its trace ends.
+                    lifts.append(Root(scope))
+                    stacks.append(stack)
+                    stack.callback(lambda: (lifts.pop(), stacks.pop()))
+                self._adopt(module, stacks[-1], lasting=False)
                 return call(*args, **kwargs)
 
+        with stacks[0], nn.intercept_methods(on_method):
             for module in running:
-                self._adopt(module, stack)
-            with nn.intercept_methods(on_method):
-                yield self
+                self._adopt(module, stacks[0], lasting=True)
+            yield self
 
-    def _adopt(self, module: Any, stack: contextlib.ExitStack) -> None:
-        if (scope := module.scope) is None:
-            return
-        if id(module) not in self.modules:
-            self.modules[id(module)] = modules.Bookkeeping(module)
-            stack.enter_context(modules.hooked(module, "sow", functools.partial(self._on_sow, module)))
-        if id(scope) not in self._hooked:
-            self._hooked[id(scope)] = scope
-            stack.enter_context(modules.hooked(scope, "variable", functools.partial(self._on_variable, scope)))
-            stack.enter_context(modules.hooked(scope, "put_variable", functools.partial(self._on_put, scope)))
+    def _adopt(self, module: Any, stack: contextlib.ExitStack, *, lasting: bool) -> None:
+        """Hooks a module and its scope. `lasting` ones outlive the trace, and have to be unwound."""
+        scope = module.scope
+        if lasting and id(module) not in self._modules:
+            self._modules[id(module)] = compat.Bookkeeping(module)
+        if self._claim(module, stack):
+            stack.enter_context(hooked(module, "sow", functools.partial(self._on_sow, module)))
+        if self._claim(scope, stack):
+            stack.enter_context(hooked(scope, "variable", functools.partial(self._on_variable, scope)))
+            stack.enter_context(hooked(scope, "put_variable", functools.partial(self._on_put, scope)))
+            if lasting:
+                self._names.append((self._modules[id(module)], names := Names(scope)))
+                stack.enter_context(names.watching())
+
+    def _claim(self, target: object, stack: contextlib.ExitStack) -> bool:
+        """Whether something is yet to be hooked. It counts as hooked until the stack closes."""
+        if id(target) in self._hooked:
+            return False
+        self._hooked.add(id(target))
+        stack.callback(self._hooked.remove, id(target))
+        return True
 
     def _on_variable(
         self, scope: Scope, declare: Any, col: str, name: str, init_fn: Any = None, *args: Any, **kwargs: Any
@@ -94,25 +129,33 @@ class Watch:
         return stored
 
     def _on_put(self, scope: Scope, put: Any, col: str, name: str, value: Any) -> None:
+        path = (col, *scope.path, name)
+        if _holds(self._missed, scope) and scope.is_mutable_collection(col):
+            raise ValueError(
+                f"{nested.label(path)} is written under a traced predicate, but belongs to a bound module that "
+                "statefx did not find, so the write could not be undone. Use statefx.linen's cond, switch, when or "
+                "while_loop, and close over that module directly."
+            )
         # The scope would adopt the caller's dicts, and rolling back would empty them.
         value = jax.tree.map(lambda x: x, value, is_leaf=lambda x: not isinstance(x, dict))
-        path = (col, *scope.path, name)
         if col != "params" and path not in self._sown:
-            old = scopes.entries(scope.get_variable(col, name, {}))
-            is_tracked = any(root.holds(scope) for root in self.roots)
-            for inner, leaf in scopes.entries(value).items():
-                if (key := (*path, *inner)) in self._lifted:
-                    self._lifted[key] |= inner in old and old[inner] is not leaf
-                elif inner not in old and is_tracked:
-                    self._first.setdefault(key, leaf)
-                elif inner not in old:
+            old, is_tracked = entries(scope.get_variable(col, name, {})), _holds(self.roots, scope)
+            for inner, leaf in entries(value).items():
+                key, is_new = (*path, *inner), inner not in old
+                if is_new or old[inner] is not leaf:
+                    self.written.add(key)
+                if key in self._lifted:
+                    self._lifted[key] |= not is_new and old[inner] is not leaf
+                elif is_new and is_tracked:
+                    self._first.setdefault(key, snapshot.apart(leaf))
+                elif is_new:
                     self._lifted[key] = False
         put(col, name, value)
 
     def _declare(self, scope: Scope, col: str, name: str, initialiser: Callable[[], Any]) -> None:
         draws = dict(scope.rng_counters)  # Some initialisers draw a key, and looking at one must not.
-        for inner in scopes.entries(scope.get_variable(col, name)):
-            entry = functools.partial(lambda inner: scopes.entries(initialiser())[inner], inner)
+        for inner in entries(scope.get_variable(col, name)):
+            entry = functools.partial(lambda inner: entries(initialiser())[inner], inner)
             self.declared.setdefault((col, *scope.path, name, *inner), resettable.constant_of(entry))
         scope.rng_counters.update(draws)
 
@@ -126,9 +169,30 @@ class Watch:
                 return treedef.unflatten([jnp.full_like(x, scalar) for x, scalar in zip(leaves, scalars)])
         return MISSING if self._lifted.get(path) or (path in self._sown and path in self.declared) else final
 
-    def unwind(self) -> list[tuple[Scope, Any]]:
-        """Makes the modules forget a trace that is ending. Returns the names that they took."""
-        books = list(self.modules.values())[::-1]
-        taken = [(book.scope, book.free_names()) for book in books]
-        kept = [not book.undo_setup() and any(root.holds(book.scope) for root in self.roots) for book in books]
-        return [names for names, keep in zip(taken, kept) if keep]
+    def is_log(self, path: Path, value: Any) -> bool:
+        """Whether a variable is a tuple that `sow` appends to, as far as the watch has seen."""
+        if type(value) is not tuple or path in self.declared:
+            return False
+        return path in self._sown or path not in self.written
+
+    def unnamed(self) -> Iterator[tuple[str, ...]]:
+        """The paths of the modules that modules which are still running have built without a name."""
+        for book in self._modules.values():
+            yield from ((*book.module.path, name) for name in book.unnamed_children())
+
+    def forget_values(self) -> None:
+        """Lets go of all that may hold a tracer, so that the watch can outlive its trace."""
+        self._modules, self._names, self._first, self._missed = {}, [], {}, []
+
+    def unwind(self) -> list[Names]:
+        """Makes the modules forget a trace that is ending. Returns the names that older ones took, now free again."""
+        set_up = {id(book) for book in reversed(self._modules.values()) if book.undo_setup()}
+        for _, names in self._names:
+            names.free()
+        older = ((book, names) for book, names in self._names if compat.serial(book.module) < self._mark)
+        lasting = (names for book, names in older if id(book) not in set_up)
+        return [names for names in lasting if _holds(self.roots, names.scope)]
+
+
+def _holds(roots: Sequence[Root], scope: Scope) -> bool:
+    return any(root.holds(scope) for root in roots)

@@ -38,13 +38,33 @@ def cond(
     >>> int(counter.count[...])
     1
 
-    A branch gets the objects themselves, so sharing always holds, and `graph` and `graph_updates`
-    change nothing. It may assign to Variables and sow; any other change to a module is refused. The
-    other keyword arguments, `vmap` and `grad` are as for `statefx.cond`.
+    A branch gets the objects themselves. It may assign to Variables and data attributes, and sow. An object that all
+    branches return comes out as itself; where they return different ones, the result is a copy.
+
+    Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        true_fun: Called with the operands. It is traced once, whatever `pred` is.
+        false_fun: Likewise, and must return the same types.
+        *operands: Pytrees, modules and Variables.
+        operand: A single operand, as `lax.cond` takes it.
+        graph: Changes nothing, since sharing always holds.
+        graph_updates: Likewise.
+        strategy: As for `statefx.cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If the branches give the output, or some state, different structures or types.
+        ValueError: If a branch changes the structure, static attributes or metadata of a module.
     """
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
     operands = arguments.operands(operands, operand)
-    return route(call, operands, NnxStore(call, operands))
+    return _route(call, operands)
 
 
 def switch(
@@ -57,9 +77,35 @@ def switch(
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
-    """`nnx.switch`, with all that `cond` adds to `nnx.cond`."""
+    """`nnx.switch`, whose branches may also change modules that they close over.
+
+    >>> from flax import nnx
+    >>> import jax.numpy as jnp, statefx.nnx
+    >>> experts = [nnx.Linear(2, 3, rngs=nnx.Rngs(i)) for i in range(3)]
+    >>> statefx.nnx.switch(jnp.int32(1), experts, jnp.ones(2)).shape
+    (3,)
+
+    All that `cond` says holds here, under `vmap` and `grad` too.
+
+    Args:
+        index: A scalar integer, clamped into range.
+        branches: Called with the operands. Each function is traced once, and all must return the same types.
+        *operands: Pytrees, modules and Variables.
+        graph: Changes nothing, since sharing always holds.
+        graph_updates: Likewise.
+        strategy: As for `statefx.cond`.
+        rates: Each branch's share of the calls. They add up to 1.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If the branches give the output, or some state, different structures or types.
+        ValueError: If a branch changes the structure, static attributes or metadata of a module.
+    """
     call = arguments.for_switch(index, branches, strategy, rates, name)
-    return route(call, operands, NnxStore(call, operands))
+    return _route(call, operands)
 
 
 def when(
@@ -70,6 +116,38 @@ def when(
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
-    """`statefx.when` with state."""
+    """An `if` with no `else`, whose body may change modules.
+
+    >>> from flax import nnx
+    >>> import jax.numpy as jnp, statefx.nnx
+    >>> online, target = nnx.Param(jnp.ones(())), nnx.Param(jnp.zeros(()))
+    >>> for step in 1, 2:
+    ...     statefx.nnx.when(step % 2 == 0, lambda old, new: old.set_value(new[...]), target, online)
+    ...     print(target[...])
+    0.0
+    1.0
+
+    All that `cond` says holds here, under `vmap` and `grad` too.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        fun: Called with the operands. It returns new operands of the same types, or None if it only changes state.
+        *operands: Pytrees, modules and Variables.
+        strategy: As for `statefx.cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        None if `fun` returns None. Otherwise its result, or the operands: one as itself, several as a tuple.
+
+    Raises:
+        TypeError: If `fun` changes the structure or type of an operand or of state.
+        ValueError: If `fun` changes the structure, static attributes or metadata of a module.
+    """
     call = arguments.for_when(pred, fun, strategy, rate, name)
-    return route(call, operands, NnxStore(call, operands))
+    return _route(call, operands)
+
+
+def _route(call: arguments.Call, operands: tuple[Any, ...]) -> Any:
+    roots = {f"operands[{i}]": x for i, x in enumerate(operands)} | dict(zip(call.labels, call.funs))
+    return route(call, operands, NnxStore(roots))

@@ -1,5 +1,6 @@
 """An NNX module whose Variables return to their initial values."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 from flax import nnx
 
 from statefx._jaxpr import arrays, compat_tracers
-from statefx._state import resettable, types
+from statefx._state import resettable
 from statefx._state.resettable import Path
+from statefx._state.store import MISSING
 from statefx.nnx import _compat as objects
+from statefx.nnx._first_values import FirstValues, is_filled, read
 
 
 class ResetCounter(nnx.Variable):
@@ -29,6 +32,9 @@ _COMPUTABLE = 256 << 20  # Bytes. A model is built under a trace to avoid alloca
 # A dtype's name and a scalar's bytes: unlike a float NaN, equal to itself in a GraphDef.
 _Fill = tuple[str, bytes]
 
+# The Variables that each wrapper last saw, by name, to tell when one is replaced. An attribute would be state.
+_LAST_SEEN: weakref.WeakKeyDictionary["Resettable", dict[str, Any]] = weakref.WeakKeyDictionary()
+
 
 class Resettable(objects.Watchful):
     """Calls `inner`, first returning its Variables to their initial values when a reset is due.
@@ -44,8 +50,9 @@ class Resettable(objects.Watchful):
     [4.]
 
     NNX keeps no initialisers, so the initial value of a Variable is the one that it has when it is
-    wrapped. One that is made later, such as a decode cache, is noted when the wrapper is next called,
-    split or passed to a transform. Parameters, RNG state and sown values are not reset.
+    wrapped. For one that a call makes, it is the value that it is made with. One that is added or replaced between
+    calls, such as a decode cache or all of `inner`, is noted when the wrapper is next called, split or passed to a
+    transform. Parameters, RNG state and sown values are not reset.
 
     Args:
         inner: Any module. It becomes the attribute `inner`.
@@ -82,11 +89,11 @@ class Resettable(objects.Watchful):
         self._before_flatten()
         policy = self._policy()
         if not policy.may_fire(reset, advance):
-            return self.inner(*args, **kwargs)
+            return self._call_inner(policy, args, kwargs)
         variables = dict(self._variables())
         counter = self.calls if policy.counts(advance) else None
-        old = {path: _read(variable) for path, variable in variables.items()}
-        calls = None if counter is None else _read(counter)
+        old = {path: read(variable) for path, variable in variables.items()}
+        calls = None if counter is None else read(counter)
         counters = [path for path, variable in variables.items() if isinstance(variable, ResetCounter)]
         new, counted = policy.apply(old, counters, self._initial, calls, reset, advance)
 
@@ -98,14 +105,30 @@ class Resettable(objects.Watchful):
 
         write(new, counted)
         try:
-            return self.inner(*args, **kwargs)
+            return self._call_inner(policy, args, kwargs)
         except BaseException:
             write(old, calls)
             raise
 
+    def _call_inner(self, policy: resettable.Policy, args: Any, kwargs: Any) -> Any:
+        if not policy.needs_initialisers or not objects.is_writable(self):
+            return self.inner(*args, **kwargs)
+        first_values = FirstValues()
+        with first_values.watching(self.inner):
+            output = self.inner(*args, **kwargs)
+        variables = _LAST_SEEN[self] = self._by_name()
+        for name, variable in self._unnoted(variables).items():
+            if (value := first_values.of(variable)) is MISSING:
+                raise ValueError(
+                    f"Resettable cannot see the initial value of {name.removeprefix('value:')}, which the call makes "
+                    "inside a transform or a plain container. Make it before the call, or pass init=."
+                )
+            self._note(name, value)
+        return output
+
     def _policy(self) -> resettable.Policy:
         leaves, treedef = self._init
-        init = treedef.unflatten([_read(self.recorded[f"init:{i}"]) if x is None else x for i, x in enumerate(leaves)])
+        init = treedef.unflatten([read(self.recorded[f"init:{i}"]) if x is None else x for i, x in enumerate(leaves)])
         return resettable.Policy(self.every, init, self._axis[1].unflatten(self._axis[0]), self.strategy)
 
     def _variables(self) -> Iterator[tuple[Path, Any]]:
@@ -113,28 +136,45 @@ class Resettable(objects.Watchful):
 
     def _initial(self, path: Path) -> Sequence[Any] | None:
         if (name := _name(path)) in self.recorded:
-            return jax.tree.leaves(_read(self.recorded[name]))
+            return jax.tree.leaves(read(self.recorded[name]))
         fills = dict(self._fills).get(name)
         return fills and [np.frombuffer(data, jnp.dtype(dtype)).reshape(()) for dtype, data in fills]
 
+    def _by_name(self) -> dict[str, Any]:
+        return {_name(path): variable for path, variable in self._variables()}
+
+    def _after_unflatten(self) -> None:
+        _LAST_SEEN[self] = self._by_name()
+
     def _before_flatten(self) -> None:
         """Notes the value of each Variable that it has not seen, before a transform can hide it."""
-        if "_fills" not in vars(self):
+        if "_fills" not in vars(self) or not objects.is_writable(self):
             return
-        known = {*self.recorded, *(name for name, _ in self._fills)}
-        unseen = [(_name(path), variable) for path, variable in self._variables() if _name(path) not in known]
-        if not unseen or not objects.Writable([self]).nodes or not self._policy().needs_initialisers:
-            return
-        for name, variable in unseen:
-            value = _read(variable)
-            leaves = jax.tree.leaves(value)
-            if not leaves or not all(map(types.is_array, leaves)):
-                continue  # Not filled in yet.
-            fills = tuple(map(_fill_of, leaves))
-            if all(fills):
-                self._fills = tuple(sorted((*self._fills, (name, fills))))  # type: ignore[arg-type]
-            else:
-                self.recorded[name] = InitialValue(jax.tree.map(jnp.array, value))
+        variables = self._by_name()
+        for name, seen in _LAST_SEEN.get(self, {}).items():
+            if variables.get(name) is not seen:
+                self._forget(name)
+        _LAST_SEEN[self] = variables
+        if (unnoted := self._unnoted(variables)) and self._policy().needs_initialisers:
+            for name, variable in unnoted.items():
+                self._note(name, read(variable))
+
+    def _unnoted(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Those that have a value, but no initial value."""
+        known = {*self.recorded, *dict(self._fills)}
+        return {name: x for name, x in variables.items() if name not in known and is_filled(read(x))}
+
+    def _note(self, name: str, value: Any) -> None:
+        fills = list(map(_fill_of, jax.tree.leaves(value)))
+        if all(fills):
+            self._fills = tuple(sorted((*self._fills, (name, tuple(filter(None, fills))))))
+        else:
+            self.recorded[name] = InitialValue(jax.tree.map(jnp.array, value))
+
+    def _forget(self, name: str) -> None:
+        self._fills = tuple(entry for entry in self._fills if entry[0] != name)
+        if name in self.recorded:
+            del self.recorded[name]
 
 
 def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
@@ -155,10 +195,6 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
 
 def _name(path: Path) -> str:
     return ":".join(("value", *map(str, path)))
-
-
-def _read(variable: Any) -> Any:
-    return variable.get_raw_value()[...] if variable.ref else variable.get_raw_value()
 
 
 def _write(variable: Any, value: Any) -> None:

@@ -5,121 +5,144 @@ one object. Whatever the search misses stays locked by NNX, and a write to it ra
 """
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statefx._state import reach, streams
-from statefx._state.arguments import Call
-from statefx._state.store import MISSING, Changes, Key, Outcome, Store, pad_log
-from statefx.nnx import _compat as objects
-from statefx.nnx._snapshot import Snapshot, Undone
+from statefx._state import host_arrays, streams
+from statefx._state.search import Search
+from statefx._state.snapshot import Change, Snapshot, not_a_pytree
+from statefx._state.store import MISSING, Draws, Key, Store, Updates, pad_log
+from statefx.nnx import _compat as compat
 
 
-@dataclasses.dataclass(frozen=True)
-class _Attribute:
-    """An array that a module holds directly, or a Variable that a branch adds."""
+class _Key(NamedTuple):
+    """The value of a Variable, or an attribute of a module. Neither need be hashable, so the owner goes by identity."""
 
-    node: int
+    owner: int
     name: str
 
 
-class NnxStore(Store):
-    """The key of a Variable, or of the module of an attribute, is its position among its kind."""
+class _Added(NamedTuple):
+    """A Variable that a branch adds to a module, less its value."""
 
-    def __init__(self, call: Call, operands: tuple[Any, ...]) -> None:
-        roots = {f"operands[{i}]": x for i, x in enumerate(operands)} | dict(zip(call.labels, call.funs))
-        self.search = reach.Search(roots, objects.KINDS, objects.inside, objects.BOOKKEEPING)
-        for variable in objects.hijax_among(self.search.found):
+    kind: Any
+    metadata: dict[str, Any]
+
+
+class NnxStore(Store):
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        """`roots` are the operands and the functions, by name."""
+        self._search = search = Search(dict(roots), compat.LAYOUTS)
+        for variable in search.found(compat.HIJAX):
             raise TypeError(
-                f"{self.search.name(variable)} is a hijax Variable, which cannot be carried out of a branch. "
+                f"{search.name(variable)} is a hijax Variable, which cannot be carried out of a branch. "
                 "Convert the model with nnx.vars_as(model, hijax=False)."
             )
-        self.writable = objects.Writable(self.search.found)
-        self.variables, self.nodes = self.writable.variables, self.writable.nodes
-        self.start = Snapshot(self.variables, self.nodes)
-        self.added: dict[_Attribute, tuple[type, dict[str, Any]]] = {}
+        self._snapshot = Snapshot(search, compat.is_object, compat.is_object, compat.is_data)
+        self._guards = compat.Guards(search.found(compat.VARIABLE), search.found(compat.NODE))
+        self._owners: dict[int, Any] = {}
+        self._added: dict[_Key, _Added] = {}
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[Changes]:
-        changes = Changes()
-        self.start.detach()
-        try:
-            with self.writable.lent():
-                yield changes
-        finally:
-            undone = self.start.restore()
-        changes.written = self._written(undone)
+    def branch(self) -> Iterator[Updates]:
+        updates = Updates()
+        with self._guards.lent(), host_arrays.guarded(self._snapshot):
+            yield updates
+        changes = [change for change in self._snapshot.undo() if not compat.is_bookkeeping(change.key)]
+        for change in sorted(changes, key=self._order):
+            key = _Key(id(change.owner), change.key)
+            self._owners[key.owner] = change.owner
+            updates.written[key] = self._carried(key, change)
 
-    def _written(self, undone: Undone) -> dict[Key, Any]:
-        for i in undone.metadata:
-            raise _refusal(f"the metadata of {self.label(i)}")
-        attributes = {_Attribute(*key): change for key, change in undone.attributes.items()}
-        return undone.values | {key: self._carried(key, *change) for key, change in attributes.items()}
+    def _order(self, change: Change) -> tuple[bool, int, list[int]]:
+        """Variables first, and the nearest first. The keys in saved plans depend on this order."""
+        positions = self._snapshot.positions(change)
+        return not compat.is_variable(change.owner), len(positions), positions
 
-    def _carried(self, key: _Attribute, old: Any, value: Any) -> Any:
-        if old is MISSING and objects.is_variable(value) and not self.is_object(value) and not value.ref:
-            kind = self.added.setdefault(key, (type(value), value.get_metadata()))
-            if kind == (type(value), value.get_metadata()):
-                return value.get_raw_value()
-        elif value is not MISSING:
-            leaves = jax.tree.leaves(old, self.is_object)
-            if leaves and all(isinstance(x, jax.Array | np.ndarray) for x in leaves):
-                return value
+    def _carried(self, key: _Key, change: Change) -> Any:
+        """The value to carry out of the branch, if the change is one that can depend on a predicate."""
+        if change.uncopied:
+            raise not_a_pytree(self.label(key), change.uncopied)
+        if key.name == compat.METADATA:
+            raise _refusal(f"the metadata of {self.label(key)}")
+        if not self._guards.were_current(change.owner):  # NNX does not guard the containers in an object.
+            raise flax.errors.TraceContextError(f"Cannot mutate {self.label(key)} from a different trace level")
+        if key.name == compat.VALUE:
+            return change.new
+        if change.old is MISSING and compat.is_variable(change.new) and not self.is_object(change.new):
+            added = _Added(type(change.new), change.new.get_metadata())
+            if not change.new.ref and self._added.setdefault(key, added) == added:
+                return change.new.get_raw_value()
+        elif change.old is not MISSING and change.new is not MISSING and _only_data_differs(change):
+            return change.new
         raise _refusal(self.label(key))
 
-    def abort(self) -> None:
-        self.start.restore()
-
     def read(self, key: Key) -> Any:
-        if isinstance(key, _Attribute):
-            return vars(self.nodes[key.node]).get(key.name, MISSING)
-        return self.variables[key].get_raw_value()
+        owner = self._owners[key.owner]
+        return owner.get_raw_value() if key.name == compat.VALUE else vars(owner).get(key.name, MISSING)
 
     def write(self, key: Key, value: Any) -> None:
-        if not isinstance(key, _Attribute):
-            self.variables[key].set_raw_value(value)
-            return
-        if key in self.added:
-            kind, metadata = self.added[key]
-            value = kind.from_metadata(value, metadata)  # type: ignore[attr-defined]
-        setattr(self.nodes[key.node], key.name, value)
+        owner, old = self._owners[key.owner], self.read(key)
+        value = self._snapshot.merged(old, value)
+        if key in self._added:
+            kind, metadata = self._added[key]
+            setattr(owner, key.name, kind.from_metadata(value, metadata))
+        elif key.name == compat.VALUE:
+            owner.set_raw_value(value)
+        elif value is not old:
+            setattr(owner, key.name, value)
 
     def label(self, key: Key) -> str:
-        if isinstance(key, _Attribute):
-            return f"{self.search.name(self.nodes[key.node])}.{key.name}"
-        return self.search.name(self.variables[key])
+        owner = self._owners[key.owner]
+        return self._search.name(owner) + ("" if compat.is_variable(owner) else f".{key.name}")
+
+    def abort(self) -> None:
+        self._snapshot.undo()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        return zip(map(self.search.name, self.variables), self.start.values)
+        for variable in self._search.found(compat.VARIABLE):
+            yield self._search.name(variable), variable.get_raw_value()
 
     def is_object(self, value: Any) -> bool:
-        return self.search.has_found(value)
+        return compat.is_object(value) and self._search.has_found(value)
 
-    def reconcile(self, key: Key, kinds: Sequence[Any]) -> Callable[[Any], Any] | None:
-        if isinstance(key, _Attribute) and key not in self.added:
+    def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
+        if key.name != compat.VALUE and key not in self._added:
             return None
-        kind = self.added[key][0] if key in self.added else type(self.variables[key])
-        is_log = all(each is MISSING or type(each) is tuple for each in kinds)
-        return pad_log(kinds) if is_log or issubclass(kind, nnx.Intermediate) else None
+        kind = self._added[key].kind if key in self._added else type(self._owners[key.owner])
+        is_log = all(each is MISSING or type(each) is tuple for each in types)
+        return pad_log(types) if is_log or issubclass(kind, nnx.Intermediate) else None
 
-    def settle(self, key: Key, value: Any, index: Any, outcomes: Callable[[], list[Outcome] | None]) -> Any:
-        if isinstance(key, _Attribute) or not isinstance(count := self.variables[key], nnx.RngCount):
-            return value
-        owners = (node for node in self.nodes if vars(node).get("count") is count)
-        before = [count.get_raw_value(), *(owner.key.get_raw_value() for owner in owners)]
-        furthest = functools.reduce(jnp.maximum, [outcome.value() for outcome in outcomes() or ()], before[0])
-        return streams.keep_shared(index, before, value, furthest, counts=True)
+    def is_stream(self, key: Key) -> bool:
+        return isinstance(self._owners[key.owner], nnx.RngCount)
+
+    def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
+        count = self._owners[key.owner]
+        # A count that is shared while its key is not belongs to a stream that is not shared.
+        owners = (node for node in self._search.found(compat.NODE) if vars(node).get("count") is count)
+        keys = [owner.key.get_raw_value() for owner in owners]
+        furthest = functools.reduce(jnp.maximum, [each.stream_after() for each in draws], count.get_raw_value())
+        return streams.keep_shared(index, [count.get_raw_value(), *keys], stream, furthest, counts=True)
+
+
+def _only_data_differs(change: Change) -> bool:
+    """Whether a change to an attribute leaves the graph of modules and Variables, and all that is static, alone."""
+    old, new = (jax.tree.leaves(value, compat.is_object) for value in (change.old, change.new))
+    if list(map(id, filter(compat.is_object, old))) != list(map(id, filter(compat.is_object, new))):
+        return False
+    holds_arrays = bool(old) and all(isinstance(x, jax.Array | np.ndarray) for x in old)
+    return holds_arrays or compat.is_data(change.owner, change.key)
 
 
 def _refusal(what: str) -> ValueError:
     return ValueError(
         f"A branch changes {what}, and a change to the structure or static attributes of a module cannot depend "
-        "on a traced predicate. Make the change outside the conditional, or assign to an existing Variable."
+        "on a traced predicate. Make the change outside the conditional or loop, or assign to an existing Variable."
     )

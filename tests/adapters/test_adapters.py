@@ -192,3 +192,36 @@ def test_a_batched_predicate_cannot_write_shared_state(framework, shared):
     with refusal if shared else contextlib.nullcontext():
         _, state = jax.vmap(model.apply, (None, None, 0), (0, None if shared else 0))(*model.init(), jnp.array([1, 0]))
         assert state["n"].tolist() == [1, 0]
+
+
+def test_a_list_in_the_state_is_edited_in_place(framework, leak_checker):
+    def program(m, p):
+        m.set("a", [jnp.zeros(()), {"k": 0}])
+        state = m.live("a")
+
+        def bump():
+            m.live("a")[0] += 1
+            state[1]["k"] += 2
+
+        m.cond(p, bump, lambda: None)
+        return state, m.get("a")
+
+    model = framework(program)
+    run = jax.jit(lambda p: model.apply(*start, p)[0])
+    start = model.init()
+    assert_close([run(True), run(False)], [([1, {"k": 2}],) * 2, ([0, {"k": 0}],) * 2])
+
+
+def test_a_numpy_array_in_the_state_is_edited_in_place(framework):
+    def program(m, p, x):
+        def edit():
+            m.live("a")[0] = 5
+            return x * m.live("a")
+
+        m.set("a", np.ones(3, np.float32))
+        return m.cond(p, edit, lambda: x * m.live("a")), m.get("a")
+
+    model, oracle = framework(program), framework(program, oracle=True)
+    start = model.init()
+    for p in True, False:
+        assert_close(jax.jit(model.apply)(*start, p, X), oracle.apply(*start, p, X))

@@ -289,3 +289,28 @@ def test_a_function_that_lifts_transparently():
 
     model = hk.transform_with_state(lambda x: Resettable(function, 2)(x))
     assert run(model, 3)[1]["counter"]["count"] == 2
+
+
+@pytest.mark.parametrize("initial", [lambda shape, _: jnp.full(shape, 2.0), lambda *_: jnp.asarray(np.float32(2))])
+def test_a_scalar_parameter_made_in_a_branch_is_an_array(initial):
+    model = hk.transform(lambda p: cond(p, lambda: hk.get_parameter("s", (), init=initial), lambda: 0.0))
+    leaf = model.init(KEY, jnp.array(True))["~"]["s"]
+    assert isinstance(leaf, jax.Array) and leaf == 2
+
+
+def test_a_function_that_is_listed_twice_warns_if_it_builds_a_layer():
+    build = lambda x: hk.Linear(3)(x)
+    for conditional in lambda: switch(0, [build, jnp.sin, build], X), lambda: cond(True, build, build, X):
+        with pytest.warns(UserWarning, match="builds the layer linear.*a function for each"):
+            assert list(hk.transform(conditional).init(KEY)) == ["linear"]
+    # These share on purpose, and a warning would fail the test.
+    hk.transform(lambda: switch(0, [hk.Linear(3)] * 2, X)).init(KEY)
+    hk.transform(lambda: switch(0, [lambda x: hk.Linear(3, name="tied")(x)] * 2, X)).init(KEY)
+
+
+def test_declared_state_that_a_branch_edits_starts_unedited():
+    def bump():
+        hk.get_state("stats", (), init=lambda *_: {"n": jnp.zeros(())})["n"] += 1
+
+    model = hk.transform_with_state(lambda p: statefx.haiku.when(p, bump))
+    assert [model.apply({}, {}, None, p)[1]["~"]["stats"]["n"] for p in (True, False)] == [1, 0]

@@ -1,4 +1,6 @@
+import collections
 import functools
+import weakref
 
 import flax.linen as nn
 import jax
@@ -421,3 +423,71 @@ def test_dicts_that_a_branch_stores_or_returns_keep_their_values():
 
     assert_close(jax.jit(functools.partial(run, cond))(True), run(python_cond, True))
     assert list(given) == ["x"]
+
+
+def test_a_branch_fetches_what_was_declared_around_it():
+    def forward(cond, self, p):
+        def again(m):
+            m.variable("stats", "hits").value += m.param("step", nn.initializers.ones, ())
+            return nn.Dense(3, name="layer")(X)
+
+        self.variable("stats", "hits", jnp.zeros, ()), self.param("step", nn.initializers.ones, ())
+        first = nn.Dense(3, name="layer")(X)
+        return cond(p, again, lambda _: first, self) + cond(p, again, lambda _: X, self)
+
+    for p in True, False:
+        assert_close(*(compact(functools.partial(forward, c)).init_with_output(KEY, p) for c in (cond, nn.cond)))
+    twice = lambda m: [m.variable("stats", "hits", jnp.zeros, ()) for _ in range(2)] and None
+    with pytest.raises(nn.module.errors.NameInUseError):
+        compact(lambda self: cond(True, twice, lambda _: None, self)).init(KEY)
+
+
+def test_a_function_that_is_listed_twice_warns_if_it_builds_a_layer():
+    experts = lambda name: compact(lambda self: switch(0, [lambda _, x: nn.Dense(3, name=name)(x)] * 3, self, X))
+    with pytest.warns(UserWarning, match="builds the layer Dense_0"):
+        assert list(experts(None).init(KEY)["params"]) == ["Dense_0"]
+    assert list(experts("tied").init(KEY)["params"]) == ["tied"]
+
+
+def test_a_scalar_variable_made_in_a_branch_is_an_array():
+    model = compact(lambda self: cond(True, lambda m: m.param("s", lambda _: jnp.full((), 2.0)), lambda _: 0.0, self))
+    assert isinstance(model.init(KEY)["params"]["s"], jax.Array)
+
+
+def bound_tally():
+    return Tally().bind(Tally().init(KEY, 0.0), mutable=True)
+
+
+@pytest.mark.parametrize("hold", [collections.deque, collections.UserList])
+def test_a_bound_module_is_found_in_any_container(hold, leak_checker):
+    held = hold([bound_tally()])
+    for p in False, True, False:
+        compact(lambda self, p: cond(p, lambda _: held[0](1.0), lambda _: None, self)).apply({}, p)
+    assert held[0].variables["state"]["put"] == 1
+
+
+def test_a_write_that_the_search_misses_raises():
+    bound = bound_tally()
+    hidden = weakref.ref(bound)
+    with pytest.raises(ValueError, match=r"state/totals is written.*did not find"):
+        compact(lambda self: cond(True, lambda _: hidden()(1.0), lambda _: None, self)).apply({})
+    assert_close(bound.variables, bound_tally().variables, 0)
+
+
+class Pair(nn.Module):
+    """A tuple that is state, beside one that is sown."""
+
+    @nn.compact
+    def __call__(self):
+        self.sow("cache", "log", 1.0)
+        if not self.has_variable("cache", "pair"):
+            self.put_variable("cache", "pair", (jnp.zeros(()), jnp.ones(())))
+        self.put_variable("cache", "pair", tuple(x + 1 for x in self.get_variable("cache", "pair")))
+
+
+def test_a_tuple_is_state_unless_it_is_sown():
+    model = Resettable(Pair())
+    cache = model.apply(model.init(KEY), reset=jnp.array(True), mutable=True)[1]["cache"]
+    assert_close(cache, {"log": (1, 1), "pair": (1, 2)})
+    untaken = compact(lambda self: cond(False, lambda _: Pair()(), lambda _: None, self))
+    assert_close(untaken.init(KEY)["cache"]["Pair_0"], {"log": (0,), "pair": (0, 1)})

@@ -1,5 +1,7 @@
 import argparse
+import collections
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -294,3 +296,131 @@ def test_an_abstract_resettable_takes_the_state_of_a_real_one(initial):
     model = nnx.merge(nnx.graphdef(nnx.eval_shape(make)), nnx.state(make()))
     model(), model()
     assert_close(model.inner.value[...], initial() + 1)
+
+
+def holding(value, **options):
+    class Holder(nnx.Module, **options):
+        def __init__(self):
+            self.seen = value
+
+    return Holder()
+
+
+@pytest.mark.parametrize("options", [{}, {"pytree": False}])
+def test_data_that_is_edited_in_place(options):
+    model = holding(nnx.data(collections.OrderedDict(n=jnp.zeros(()), rows=[np.zeros(2)])), **options)
+    seen = model.seen
+
+    def bump(m):
+        m.seen["n"] += 1
+        m.seen["rows"][0] = m.seen["rows"][0] + 1
+
+    for p in False, True, False:
+        cond(jnp.array(p), bump, lambda m: None, model)
+    assert model.seen is seen and seen["n"] == 1 and seen["rows"][0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "edit", "message"),
+    [
+        (lambda: {"n": 0}, lambda seen: seen.update(n=1), r"changes operands\[0\].seen"),
+        (lambda: [], lambda seen: seen.append(1), r"changes operands\[0\].seen"),
+        (lambda: nnx.data([0]), lambda seen: seen.append(1), r"operands\[0\].seen different pytree structures"),
+        (lambda: nnx.data(collections.deque()), lambda seen: seen.append(1), r"seen holds a deque"),
+        (lambda: nnx.data(types.SimpleNamespace(n=0)), lambda seen: setattr(seen, "n", 1), "holds a SimpleNamespace"),
+    ],
+)
+def test_an_edit_that_cannot_be_carried_is_refused_and_undone(make, edit, message):
+    model = holding(make())
+    with pytest.raises((ValueError, TypeError), match=message):
+        cond(True, lambda m: edit(m.seen), lambda m: None, model)
+    assert model.seen == holding(make()).seen
+
+
+def test_what_is_not_state_is_left_to_the_user():
+    model, log = holding(types.SimpleNamespace(cache={})), []
+    cond(False, lambda m: (m.seen.cache.update(a=1), log.append(1))[0], lambda m: None, model)
+    assert (model.seen.cache, log) == ({"a": 1}, [1])
+
+
+def test_a_closed_over_model_cannot_be_edited_under_jit():
+    model = holding(nnx.data({"n": 0}))
+    with pytest.raises(nnx.variablelib.errors.TraceContextError, match=r"model\.seen"):
+        jax.jit(lambda p: cond(p, lambda: model.seen.update(n=1), lambda: None))(True)
+    assert model.seen == {"n": 0}
+
+
+def test_a_large_numpy_array_is_read_only_in_a_branch():
+    model = holding(nnx.Variable(np.zeros(1 << 18)))
+    with pytest.raises(ValueError, match=r"(?s)read-only.*operands\[0\].seen"):
+        cond(False, lambda m: m.seen.__setitem__(0, 1), lambda m: None, model)
+    assert not model.seen.get_raw_value().any() and model.seen.get_raw_value().flags.writeable
+
+
+@pytest.mark.parametrize("p", [True, False])
+def test_an_object_opposite_another_comes_out_as_a_copy(p):
+    def step(cond, model, p):
+        grads = nnx.grad(lambda m: m.linear(X).sum())(model)
+
+        def doubled():
+            grads["linear"]["bias"][...] *= 2
+            return model, grads
+
+        same, chosen = cond(p, doubled, lambda: (model, jax.tree.map(jnp.zeros_like, grads)))
+        assert same is model
+        return chosen
+
+    assert_close(nnx.jit(functools.partial(step, cond))(Block(), p), step(python_if, Block(), p))
+
+
+class Count(nnx.Module):
+    def __init__(self, start):
+        self.n = nnx.Variable(jnp.float32(start))
+
+    def __call__(self):
+        self.n[...] += 1
+        return self.n[...]
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit])
+def test_a_replaced_part_has_its_own_initial_value(jit):
+    model, step = nnx.clone(Resettable(Count(0))), jit(lambda model, reset: model(reset=reset))
+    for owner, name, part, first in (
+        (lambda: model, "inner", Count(10), 11),
+        (lambda: model.inner, "n", Count(20).n, 21),
+    ):
+        setattr(owner(), name, part)
+        assert [step(model, jnp.array(reset)) for reset in (False, False, True)] == [first, first + 1, first]
+
+
+class Lazy(nnx.Module):
+    """Makes a Variable, fills another and makes a module in its first call, and changes all three in that call."""
+
+    def __init__(self):
+        self.filled = nnx.Variable(None)
+
+    def __call__(self):
+        if not hasattr(self, "made"):
+            self.made, self.child = nnx.data(nnx.Variable(jnp.arange(2.0))), Count(7)
+            self.filled.set_value(jnp.float32(3))
+        self.made[...] += 1
+        self.filled[...] += 1
+        return self.made[0], self.filled[...], self.child()
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit])
+def test_a_variable_made_in_the_first_call_returns_to_its_first_value(jit):
+    model, step = Resettable(Lazy()), jit(lambda model, reset: model(reset=reset))
+    assert_close([step(model, jnp.array(reset)) for reset in (False, False, True)], [(1, 4, 8), (2, 5, 9), (1, 4, 8)])
+
+
+def test_a_first_value_that_cannot_be_seen_is_refused():
+    class Hidden(nnx.Module):
+        def __init__(self):
+            self.parts = nnx.data({})
+
+        def __call__(self):
+            self.parts["n"] = nnx.Variable(jnp.zeros(()))
+
+    with pytest.raises(ValueError, match=r"cannot see the initial value of parts:n.*pass init="):
+        Resettable(Hidden())()

@@ -182,3 +182,14 @@ def test_an_init_of_a_wider_dtype_is_cast_if_its_values_fit(dtype, init):
     for values in np.array(init), jnp.array(init):
         out = jax.jit(lambda p, x, values=values: statefx.reset_if(p, x, values))(True, jnp.ones(2, dtype))
         assert out.dtype == dtype and out.tolist() == jnp.array(init, dtype).tolist()
+
+
+@pytest.mark.parametrize("strategy", ["cond", "select"])
+@pytest.mark.parametrize("pred", [np.True_, np.array([True, False])])
+def test_state_in_host_memory_stays_there(pred, strategy):
+    host = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P(), memory_kind="pinned_host")
+    reset = lambda pred, x: statefx.reset_if(pred, x, 7, axis=0, strategy=strategy)
+    for run in reset, jax.jit(reset):
+        out = run(pred, jax.device_put(jnp.ones(2), host))
+        assert out.sharding.memory_kind == "pinned_host"
+        assert np.asarray(out).tolist() == np.where(pred, 7, np.ones(2)).tolist()
