@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,8 +26,8 @@ jax.tree_util.register_static(_Missing)
 class Updates:
     """What one branch did to the state."""
 
-    written: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Holds if the branch is taken.
-    created: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Holds whichever is taken.
+    written: dict[Key, Any] = dataclasses.field(default_factory=dict)  # Holds if the branch is taken.
+    created: dict[Key, Any] = dataclasses.field(default_factory=dict)  # Holds whichever is taken.
     new_layers: list[str] = dataclasses.field(default_factory=list)  # Unnamed modules that it built and initialised.
 
 

@@ -78,7 +78,7 @@ class HaikuStore(Store):
         if updates.created:
             self.params.keep_additions()
             self.state.keep_additions()
-            prefixes = [f"{module}/" for _, (module, _) in updates.created]  # type: ignore[misc]
+            prefixes = [f"{module}/" for _, (module, _) in updates.created]
             updates.new_layers = [name for name in unnamed if any(p.startswith(f"{name}/") for p in prefixes)]
         if list(map(id, jax.tree.leaves(self.read(_STREAM)))) != list(map(id, jax.tree.leaves(stream))):
             # At init every branch's draws count, so that the parameters after it do not depend on the predicate.

@@ -60,7 +60,7 @@ class LinenStore(Store):
                 if first is not value:
                     updates.written[r, path] = value
         if updates.created:
-            created = [path[1:] for _, path in updates.created]  # type: ignore[misc]
+            created = [path[1:] for _, path in updates.created]
             built = (module for module in watch.unnamed() if any(path[: len(module)] == module for path in created))
             updates.new_layers = list(map(nested.label, built))
 
