@@ -107,6 +107,8 @@ def _selects(flat: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_
         total = skippable * here.repeats
         if not survey.is_worth_skipping(total) or survey.effort(skippable) < _LEAST_IN_A_LANE * lanes:
             continue
+        if source.is_ours(eqn):
+            continue
         if here.vmaps_in_rewrite == 0 and not survey.is_worth_skipping(skippable * (1 / lanes)):
             continue  # `rewrite` saw it, and found it too cheap.
         kind = "cond" if compat.made_in_lax_cond(eqn) else "select"
@@ -121,7 +123,7 @@ def _cost(eqn: Eqn) -> Work:
 def _loop(eqn: Eqn, context: _Context) -> Iterator[_Found]:
     test = eqn.params["cond_jaxpr"]
     lanes = max(arrays.size(test.out_avals[0]), equinox_loops.lanes_tied(test))
-    if lanes > 1:
+    if lanes > 1 and not source.is_ours(eqn):
         trip = work.of_jaxpr(eqn.params["body_jaxpr"]) * context.repeats
         finding = _finding(eqn, context.at(eqn), "while", lanes, trip.flops)
         yield _Found(finding, trip.effort * work.repeats(eqn))

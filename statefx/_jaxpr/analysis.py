@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import arrays, compat, jaxprs, table
+from statefx._jaxpr import arrays, compat, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 
@@ -55,6 +55,12 @@ def dependents(jaxpr: Jaxpr, flags: Sequence[bool]) -> set[Var]:
         if any(reached):
             found.update(arrays.pick(eqn.outvars, _reached_results(eqn, reached)))
     return found
+
+
+def per_lane(jaxpr: Jaxpr, mapped: Sequence[bool]) -> set[Var]:
+    """The `dependents` of the mapped inputs, less those that a reduction over all lanes makes shared again."""
+    cut = lambda eqn: [eqn.replace(invars=[]) if table.kind(eqn) is Kind.ALL_LANES else eqn]
+    return dependents(interpreter.edit(jaxpr, cut), mapped)
 
 
 def _reached_outputs(jaxpr: Jaxpr, flags: Sequence[bool]) -> list[bool]:

@@ -42,6 +42,12 @@ def of(eqn: compat.Eqn, default: str = "unknown") -> str:
     return _first_outside_libraries(compat.frames(eqn)) or default
 
 
+def is_ours(eqn: compat.Eqn) -> bool:
+    """Whether statefx's own code made an equation."""
+    ours, of_jax = _folders()[:2]
+    return next((file for file, _ in compat.frames(eqn) if not file.startswith(of_jax)), "").startswith(ours)
+
+
 @contextlib.contextmanager
 def called_from(eqn: compat.Eqn) -> Iterator[None]:
     """Makes `caller` give an equation's line, if it has one, while the equation is built again."""

@@ -46,6 +46,7 @@ class Kind(enum.Enum):
     VARY = enum.auto()
     SUM_DEVICES = enum.auto()
     AXIS_INDEX = enum.auto()
+    ALL_LANES = enum.auto()  # Reduces over the lanes of every `vmap` around it, so its result is never batched.
     CALL = enum.auto()
     CHECKPOINT = enum.auto()
     CUSTOM_JVP = enum.auto()
@@ -99,7 +100,7 @@ CONDITIONALS = frozenset({Kind.COND, Kind.BRANCH})
 LOOPS = frozenset({Kind.WHILE, Kind.LOOP})
 CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
-# Equinox ties the lanes of its loops together with these. They have no row; only `rewrite` looks for them.
+# Equinox ties the lanes of its loops together with these. `rewrite` looks for them.
 EQUINOX_ANY_LANE = "unvmap_any"
 EQUINOX_SAME_IN_ALL_LANES = "nonbatchable"
 EQUINOX_MASK_LANES = "select_if_vmap"
@@ -207,6 +208,12 @@ _ROWS: list[tuple[Row, str]] = [
     # Rounding can change the number of trips, and a loop is dear, so its results are saved.
     (Row(Kind.WHILE, hazard="a while loop", repeatable=False), "while"),
     (Row(Kind.OTHER), "composite custom_linear_solve run_state xla_metadata_call"),
+    # Equinox's, which Diffrax, Lineax and Optimistix are built from.
+    (
+        Row(Kind.ALL_LANES, hazard="a reduction over all lanes", repeatable=False),
+        f"{EQUINOX_ANY_LANE} unvmap_all unvmap_max",
+    ),
+    (Row(Kind.OTHER, effort=0), "nondifferentiable nondifferentiable_backward"),
     # statefx's own.
     (Row(Kind.BRANCH), "statefx_branch"),
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),

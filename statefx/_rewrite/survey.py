@@ -88,7 +88,7 @@ class Survey:
         row = table.of(eqn)
         own = _Contents(
             selects=row.kind is Kind.SELECT,
-            unknown=row.kind is Kind.UNKNOWN,
+            unknown=row.kind in (Kind.UNKNOWN, Kind.ALL_LANES),
             callbacks=row.calls_out,
             hazards=row.hazard is not None,
             draws_by_batch=analysis.draws_by_batch(eqn),

@@ -58,3 +58,8 @@ def test_rewrite_outside_the_vmap_is_pointed_out(inner):
     report = statefx.explain(statefx.rewrite(inner(batched(step))), W, X)
     assert [each.rewrite_is_outside_vmap for each in report.skippable] == [True] * 3
     assert "outside the vmap" in str(report)
+
+
+def test_the_selects_of_statefx_itself_are_not_listed():
+    loop = lambda w, x: statefx.while_loop(lambda x: x[0] > 1, lambda x: x @ w, x).sum()
+    assert not statefx.explain(jax.grad(lambda w, x: batched(loop)(w, x).sum()), W, X).skippable
