@@ -15,9 +15,14 @@ from statefx._jaxpr.compat import Jaxpr
 HAS_STRUCTURED_RESIDUALS = jax.__version_info__ >= (0, 11)
 
 
-def linearize(jaxpr: Jaxpr, moving: Sequence[bool], is_vjp: bool) -> tuple[Jaxpr, Jaxpr, Sequence[bool]]:
-    """`inputs -> outputs, residuals`, `residuals, tangents -> tangents`, and which outputs have a tangent."""
-    early, out_tree, has_tangent, _, late = ad.linearize_jaxpr(jaxpr, moving, allow_fwds=False, is_vjp=is_vjp)
+def linearize(
+    jaxpr: Jaxpr, moving: Sequence[bool], is_vjp: bool, wanted: Sequence[bool] | bool = False
+) -> tuple[Jaxpr, Jaxpr, Sequence[bool]]:
+    """`inputs -> outputs, residuals`, `residuals, tangents -> tangents`, and which outputs have a tangent.
+
+    The `wanted` outputs get one even if it is zero.
+    """
+    early, out_tree, has_tangent, _, late = ad.linearize_jaxpr(jaxpr, moving, wanted, allow_fwds=False, is_vjp=is_vjp)
     if HAS_STRUCTURED_RESIDUALS:
         _, plain, _ = out_tree.unpack()
         inputs, end = late.jaxpr.invars, len(plain) + sum(moving)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import compat, compat_hijax, interpreter, table
+from statefx._jaxpr import compat, compat_hijax, interpreter
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
 
 
@@ -46,17 +46,6 @@ def walk(jaxpr: Jaxpr) -> Iterator[Eqn]:
         yield eqn
         for child in children(eqn):
             yield from walk(child)
-
-
-def inlined(jaxpr: Jaxpr) -> Jaxpr:
-    """The jaxpr with the equations of the jitted functions that it calls in place of the calls."""
-
-    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
-        if table.kind(eqn) is not table.Kind.CALL or not interpreter.can_open(eqn):
-            return None
-        return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, rule))
-
-    return compat.trace(lambda *args: interpreter.run(jaxpr, args, rule), jaxpr.in_avals)
 
 
 def producers(jaxpr: Jaxpr) -> dict[Any, Eqn]:

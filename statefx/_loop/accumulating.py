@@ -14,19 +14,20 @@ from typing import Any
 from jax import lax
 from jax.extend.core import Literal
 
-from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
+from statefx._jaxpr import analysis, compat, interpreter, jaxprs, splitting, table
 from statefx._jaxpr.compat import Atom, Jaxpr
 from statefx._jaxpr.table import Kind
+from statefx._lanes import buffers
 
 
 def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
     """The outputs of the jaxpr, with the first ones added to `totals`."""
-    jaxpr = jaxprs.inlined(jaxpr)
+    jaxpr = splitting.inlined(jaxpr, lambda eqn: any(map(buffers.is_buffer, map(compat.aval_of, eqn.outvars))))
     producers = jaxprs.producers(jaxpr)
     # Run once for all variables. Dead code elimination then drops the dense arrays that nothing reads.
     variables = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.constvars, *producers]
-    values = dict(zip(variables, jaxprs.run(_returning(jaxpr, variables), *args)))
-    zeros = set(arrays.pick(variables, analysis.zero_outputs(_returning(jaxpr, variables))))
+    values = dict(zip(variables, jaxprs.run(compat.with_signature(jaxpr, jaxpr.jaxpr.invars, variables), *args)))
+    zeros = analysis.zero_values(jaxpr)
 
     def read(atom: Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -35,12 +36,12 @@ def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list
         eqn = None if isinstance(atom, Literal) else producers.get(atom)
         if eqn is None:
             return total + read(atom)
-        first, kind = jaxprs.variables(eqn.invars[:1]), table.kind(eqn)
+        kind = table.kind(eqn)
         if kind is Kind.ADD and all(compat.aval_of(x).shape == total.shape != () for x in eqn.invars):
             return add(add(total, eqn.invars[0]), eqn.invars[1])
-        if first and first[0] in zeros and kind is Kind.SCATTER_ADD:
+        if kind is Kind.SCATTER_ADD and analysis.is_zero(eqn.invars[0], zeros):
             return interpreter.bind(eqn, [total, *map(read, eqn.invars[1:])])[0]
-        if first and first[0] in zeros and kind is Kind.UPDATE_SLICE:
+        if kind is Kind.UPDATE_SLICE and analysis.is_zero(eqn.invars[0], zeros):
             rows, *start = map(read, eqn.invars[1:])
             before = lax.dynamic_slice(total, start, rows.shape, allow_negative_indices=False)
             return interpreter.bind(eqn, [total, before + rows, *start])[0]
@@ -48,7 +49,3 @@ def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list
 
     outs = jaxpr.jaxpr.outvars
     return [*map(add, totals, outs), *map(read, outs[len(totals) :])]
-
-
-def _returning(jaxpr: Jaxpr, outvars: list[Any]) -> Jaxpr:
-    return compat.with_body(jaxpr, outvars=outvars, debug_info=jaxpr.jaxpr.debug_info.with_unknown_names())

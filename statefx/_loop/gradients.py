@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from statefx._jaxpr import arrays, compat, compat_loops, devices, jaxprs
+from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, devices, jaxprs
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop import accumulating, checkpoints, lockstep, repeating, splitting
@@ -124,7 +124,9 @@ def _linearize(
     step = lockstep.step(loop, jax.typeof(going))
     consts, carry = loop.split([flag and arrays.is_inexact(aval) for flag, aval in zip(has_tangent[1:], loop.in_avals)])
     while True:
-        forward, linear, (_, *after) = compat_loops.linearised(step, [False, *consts, *carry], [False, *carry])
+        forward, linear, (_, *after) = compat_derivatives.linearize(
+            step, [False, *consts, *carry], True, [False, *carry]
+        )
         if either(carry, after) == carry:
             break
         carry = either(carry, after)
@@ -148,18 +150,15 @@ def _transpose(cotangents: Sequence[Any], going: jax.Array, *operands: Any, **pa
     undefined = [ad.is_undefined_primal(x) for x in operands]
     split = splitting.split(joint, undefined)
     assert split is not None, "The number of trips depends on a tangent."
-    _, linear_carries = joint.split(split.late)
-    early = [not flag for flag in split.late]
+    _, linear_carries = joint.split(split.is_late)
     going = jnp.asarray(going)
+    step = lockstep.step(joint, jax.typeof(going))
+    forward, linear = compat.unzip(step, [False, *split.is_late], [False, *linear_carries])
+    trip = _Linearised(split.early(), repeating.quiet(forward), linear)
 
-    values = lockstep.step(split.early, jax.typeof(going))
-    tangents, _ = compat.dce(lockstep.step(joint, jax.typeof(going)), [False, *linear_carries], keep=True)
-    residuals, linear = compat.unzip(tangents, [False, *split.late], [True] * sum(linear_carries))
-    forward = compat.trace(lambda *xs: [*jaxprs.run(values, *xs), *jaxprs.run(residuals, *xs)], values.in_avals)
-    trip = _Linearised(split.early, repeating.quiet(forward), linear)
-
-    _, saved = _record(trip, going, pick(operands, early))
-    results = place(_pull_back(trip, saved, pick(cotangents, linear_carries)), split.late, [None] * len(operands))
+    _, residuals = _record(trip, going, pick(operands, split.is_early))
+    pulled = _pull_back(trip, residuals, pick(cotangents, linear_carries))
+    results = place(pulled, split.is_late, [None] * len(operands))
     return [None, *(ct if flag else None for ct, flag in zip(results, undefined))]
 
 

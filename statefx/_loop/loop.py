@@ -60,10 +60,18 @@ class Loop(Batched):
         """The constants and the carry."""
         return list(operands[: self.const_count]), list(operands[self.const_count :])
 
+    @property
+    def aliases(self) -> list[int | None]:
+        """For each output of the body, the operand that it replaces. The flag replaces none."""
+        return [None, *range(self.const_count, len(self.in_avals))]
+
     def trip(self, *operands: Any) -> list[Any]:
         """The next flag and carry of one lane."""
-        going, *carry = jaxprs.run(self.body, *operands)
-        return [arrays.conform(going, self.body.out_avals[0]), *arrays.conform_all(carry, self.out_avals)]
+        return self.typed(jaxprs.run(self.body, *operands))
+
+    def typed(self, outputs: Sequence[Any]) -> list[Any]:
+        """The body's outputs in just the types that the next trip takes. A literal, for one, comes out weak."""
+        return arrays.conform_all(outputs, [self.body.out_avals[0], *self.out_avals])
 
     def hazard(self) -> str | None:
         return analysis.hazard(self.body)

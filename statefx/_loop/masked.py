@@ -3,7 +3,7 @@
 A finished lane holds a carry that `cond_fun` turned down, and the body may hang on it. So a statefx loop in
 the body starts with its flag down on that lane, and any other hazard gets the operands of a live lane:
 
-    y = while_loop[...] x        becomes        y = while_loop[...] (x if live else x of a live lane)
+    y = svd(x)        ->        y = svd(x if live else the x of a live lane)
 """
 
 from collections.abc import Callable, Sequence
@@ -12,14 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
+from statefx._jaxpr import analysis, arrays, compat, devices, interpreter, jaxprs, splitting, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
+from statefx._lanes import buffers, collective, guarding
 from statefx._lanes.batch import LANES
 from statefx._loop.loop import Loop
 from statefx._loop.primitive import prune
+
+State = list[Any]  # A flag for each lane, of any dtype, and then the carry.
 
 
 def to_the_end(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
@@ -28,73 +31,83 @@ def to_the_end(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[An
     return lax.while_loop(lambda state: state[0].any(), lambda state: trip(consts, state), start(loop, going, init))[1:]
 
 
-def start(loop: Loop, going: jax.Array, init: Sequence[Any]) -> list[Any]:
+def start(loop: Loop, going: jax.Array, init: Sequence[Any]) -> State:
     return [going, *arrays.conform_all(init, loop.result_avals())]
 
 
-def over_lanes(loop: Loop) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
-    """One trip, `(consts, [going, *carry]) -> [going, *carry]`. Some lane must be live."""
+def over_lanes(loop: Loop) -> Callable[[Sequence[Any], State], State]:
+    """One trip, from the constants and the state. Some lane must be live."""
     (level,) = loop.lanes
-    body = jaxprs.inlined(loop.body) if loop.hazard() else loop.body
-    own = _own_variables(body, level.in_mapped)
-    held = _held_by_inner_loops(loop, body, own)
+    body, own = _opened(loop)
 
-    def one_lane(live: jax.Array, *operands: Any) -> list[Any]:
-        outs = interpreter.run(body, operands, lambda eqn, values: _made_safe(body, own, live, eqn, values))
-        carry = arrays.conform_all(outs[1:], loop.out_avals)
-        return [
-            live & outs[0],
-            *(x if h else arrays.where(live, x, old) for x, old, h in zip(carry, loop.split(operands)[1], held)),
-        ]
+    def safely(*args: Any) -> list[Any]:
+        *operands, live = args
+        return loop.typed(interpreter.run(body, operands, lambda eqn, values: _made_safe(body, own, live, eqn, values)))
 
-    def trip(consts: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+    safe = compat.trace(safely, [*loop.in_avals, loop.body.out_avals[0]])
+    aliases = _aliases(loop, body, own)
+
+    def one_lane(live: jax.Array, *operands: Any) -> State:
+        going, *carry = guarding.guarded(safe, live, [*operands, live], aliases)
+        return [live & going, *carry]
+
+    def trip(consts: Sequence[Any], state: State) -> State:
         each = jax.vmap(one_lane, (0, *level.in_axes), axis_name=LANES)
         return arrays.conform_all(each(state[0].astype(bool), *consts, *state[1:]), list(map(jax.typeof, state)))
 
     return trip
 
 
-def _own_variables(body: Jaxpr, mapped: Sequence[bool]) -> set[Any]:
-    """The variables that may differ between lanes."""
-    own = set(arrays.pick(body.jaxpr.invars, mapped))
-    for eqn in body.eqns:
-        if not own.isdisjoint(jaxprs.variables(eqn.invars)):
-            own.update(eqn.outvars)
-    return own
+def aliases(loop: Loop) -> buffers.Aliases:
+    """For each output of the body, the operand that a masked pass has to choose on a finished lane."""
+    return _aliases(loop, *_opened(loop))
 
 
-def _can_rest(eqn: Eqn, own: set[Any]) -> bool:
+def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
+    """The body with its hazards out of their `jit`s, and its values that may differ between lanes."""
+    body = splitting.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn))
+    return body, analysis.dependents(body, loop.lanes[0].in_mapped)
+
+
+def _is_hazard(body: Jaxpr, eqn: Eqn) -> bool:
+    return analysis.hazard(compat.with_body(body, eqns=[eqn])) is not None
+
+
+def _can_rest(eqn: Eqn, own: set[Var]) -> bool:
     """Whether this is a statefx loop whose lanes end apart in any case, so that more may as well sit it out."""
     if table.kind(eqn) is not Kind.LOOP:
         return False
-    _, steer = prune(Loop(**eqn.params), [False] * len(eqn.outvars))
-    return not own.isdisjoint(jaxprs.variables(arrays.pick(eqn.invars, [True, *steer])))
+    _, steers = prune(Loop(**eqn.params), [False] * len(eqn.outvars))
+    return not own.isdisjoint(jaxprs.variables(arrays.pick(eqn.invars, [True, *steers])))
 
 
-def _held_by_inner_loops(loop: Loop, body: Jaxpr, own: set[Any]) -> list[bool]:
-    """Which carries only inner loops change. A finished lane's come through as they were, with no select."""
-    origin = {var: var for var in body.jaxpr.invars}
+def _aliases(loop: Loop, body: Jaxpr, own: set[Var]) -> buffers.Aliases:
+    """A carry that only resting loops change needs no choice: a finished lane's comes through as it was."""
+    origin = {var: i for i, var in enumerate(body.jaxpr.invars)}
     for eqn in body.eqns:
         if _can_rest(eqn, own):
             for before, after in zip(eqn.invars[::-1], eqn.outvars[::-1]):
                 if not isinstance(before, Literal) and before in origin:
                     origin[after] = origin[before]
-    _, inputs = loop.split(body.jaxpr.invars)
     return [
-        any(origin.get(x) is var for x in jaxprs.variables([out])) for var, out in zip(inputs, body.jaxpr.outvars[1:])
+        None if not isinstance(out, Literal) and origin.get(out) == alias else alias
+        for out, alias in zip(body.jaxpr.outvars, loop.aliases)
     ]
 
 
-def _made_safe(body: Jaxpr, own: set[Any], live: jax.Array, eqn: Eqn, values: list[Any]) -> list[Any] | None:
+def _made_safe(body: Jaxpr, own: set[Var], live: jax.Array, eqn: Eqn, values: list[Any]) -> list[Any] | None:
     if _can_rest(eqn, own):
-        return interpreter.bind(eqn, [arrays.where(live, values[0], jnp.zeros_like(values[0])), *values[1:]])
-    if analysis.hazard(compat.with_body(body, eqns=[eqn])) is None:
+        going = jnp.asarray(values[0])
+        return interpreter.bind(eqn, [guarding.choose(live, going, jnp.zeros_like(going)), *values[1:]])
+    if not _is_hazard(body, eqn):
         return None
-    first_live = lax.all_gather(live, LANES).argmax()
+    is_own = [not isinstance(atom, Literal) and atom in own for atom in eqn.invars]
+    return interpreter.bind(eqn, [_stand_in(live, x) if flag else x for x, flag in zip(values, is_own)])
 
-    def stand_in(x: Any) -> Any:
-        lanes = lax.all_gather(x, LANES)
-        return arrays.where(live, x, lax.dynamic_index_in_dim(lanes, first_live, keepdims=False))
 
-    is_own = [not own.isdisjoint(jaxprs.variables([atom])) for atom in eqn.invars]
-    return interpreter.bind(eqn, [stand_in(x) if flag else x for x, flag in zip(values, is_own)])
+def _stand_in(live: jax.Array, x: jax.Array) -> jax.Array:
+    def of_first_live(flags: jax.Array, lanes: jax.Array) -> jax.Array:
+        first = devices.retype(flags.argmax(), jax.typeof(lanes))
+        return lax.dynamic_index_in_dim(lanes, first, keepdims=False, allow_negative_indices=False)
+
+    return guarding.choose(live, x, collective.combine(of_first_live, [], [live, x], jax.typeof(x)))

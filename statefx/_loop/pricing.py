@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-import jax
-
 from statefx._cost import work
 from statefx._cost.calibration import Constants
+from statefx._cost.schedule import uncached
 from statefx._cost.work import Work
 from statefx._jaxpr import arrays, compat, jaxprs, table
 from statefx._jaxpr.compat import Jaxpr
 from statefx._jaxpr.table import Kind
+from statefx._lanes import profile
 from statefx._loop import masked
 from statefx._loop.loop import Loop
 
@@ -48,16 +48,17 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
     """For a loop with one level of lanes."""
     kernel = device.branch_seconds / _KERNELS_IN_A_BRANCH
     launches = kernel * _kernels(loop.body)
-    few, more = (device.seconds(work.of_jaxpr(_pass(loop, lanes))) for lanes in (2, 4))
-    per_lane = max(more - few, 1e-12) / 2
+    (level,) = loop.lanes
+    batch = profile.of(loop.body, level._replace(out_axes=(0, *level.out_axes)), masked.aliases(loop), device)
+    device = uncached(device)  # As the profile has it.
     one = work.of_jaxpr(loop.body)
-    own = arrays.pick(loop.in_avals, loop.lanes[0].in_mapped)
+    own = arrays.pick(loop.in_avals, level.in_mapped)
     alone = device.seconds(one + _idle_vector_work(loop.body))
     visit = device.seconds(Work(bytes=4 * sum(map(arrays.nbytes, own))))
     if not (is_cpu and one.bytes < _ONE_KERNEL):
         alone += launches
         visit += 2 * kernel * len(own)
-    return Prices(max(few - 2 * per_lane, 0.0) + launches + 2 * kernel, per_lane, alone, launches, visit + kernel / 10)
+    return Prices(batch.fixed + launches + 2 * kernel, max(batch.per_lane, 1e-12), alone, launches, visit + kernel / 10)
 
 
 def schedule(cost: Prices, lanes: int, device: Constants) -> Schedule:
@@ -65,7 +66,7 @@ def schedule(cost: Prices, lanes: int, device: Constants) -> Schedule:
     most = lanes * 3 // 4
     # A chunk that hides its fixed cost. Finding each takes a look at all lanes, so there must not be many.
     chunk = min(max(_rounded(cost.fixed / cost.per_lane), -(-lanes // 64)), lanes // 4)
-    if chunk > 1:
+    if chunk > 1 and 2 * cost.masked(chunk) < cost.masked(lanes):
         fetch = cost.visit + device.lane_seconds * (1 + lanes / chunk / _LOOKS_IN_A_FETCH)
         # A chunk is from three quarters full to full, and a lane is fetched about four times.
         in_chunk = cost.masked(chunk) / (0.875 * chunk) + 4 * fetch / TRIPS
@@ -83,17 +84,6 @@ def _rounded(count: float) -> int:
     whole = min(int(count), 1 << 29)
     spare = max(whole.bit_length() - 2, 0)
     return whole >> spare << spare
-
-
-def _pass(loop: Loop, lanes: int) -> Jaxpr:
-    loop = loop.replace(lanes=(loop.lanes[0]._replace(size=lanes, mesh_axis=None),))
-    trip = masked.over_lanes(loop)
-
-    def run(going: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-        consts, carry = loop.split(operands)
-        return trip(consts, [going, *carry])
-
-    return compat.trace(run, [arrays.with_lanes(loop.body.out_avals[0], lanes), *loop.operand_avals()])
 
 
 def _kernels(body: Jaxpr) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from statefx._jaxpr import arrays, compat, compat_rules, interpreter
+from statefx._jaxpr import arrays, compat, compat_loops, compat_rules, interpreter
 from statefx._jaxpr.compat import Aval, Eqn
 from statefx._loop.loop import PRIMITIVE_NAME, Loop, either, positions
 
@@ -27,6 +27,16 @@ def prune(loop: Loop, wanted: Sequence[bool]) -> tuple[Loop, list[bool]]:
         kept = either(kept, loop.split(used)[1])
 
 
+def as_eqn(eqn: Eqn, loop: Loop, takes: Sequence[bool], gives: Sequence[bool]) -> Eqn:
+    """An equation for `loop`, over some of the arguments and results of another."""
+    return eqn.replace(
+        invars=arrays.pick(eqn.invars, takes),
+        outvars=arrays.pick(eqn.outvars, gives),
+        params=dict(vars(loop)),
+        effects=compat.caller_effects([loop.body]),
+    )
+
+
 def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:
     loop = Loop(**params)
     return loop.result_avals(), compat.caller_effects([loop.body])
@@ -37,12 +47,7 @@ def _dce(wanted: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
         return [False] * len(eqn.invars), None
     whole = Loop(**eqn.params)
     loop, used = prune(whole, wanted)
-    return [True, *used], eqn.replace(
-        invars=arrays.pick(eqn.invars, [True, *used]),
-        outvars=arrays.pick(eqn.outvars, whole.split(used)[1]),
-        params=dict(vars(loop)),
-        effects=compat.caller_effects([loop.body]),
-    )
+    return [True, *used], as_eqn(eqn, loop, [True, *used], whole.split(used)[1])
 
 
 def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any]:
@@ -56,4 +61,5 @@ def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any
 
 loop_p.def_effectful_abstract_eval(_types)
 compat_rules.register_dce(loop_p, _dce)
+compat_loops.register_hijax(loop_p)
 interpreter.register(loop_p, _reopen)

@@ -1,11 +1,11 @@
 """What it takes to run a trip a second time: no effect may fire again, and the results must be the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from statefx._jaxpr import analysis, compat, interpreter, jaxprs, source, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._loop.loop import Loop
+from statefx._loop.loop import Loop, positions
 
 
 def quiet(jaxpr: Jaxpr) -> Jaxpr:
@@ -26,11 +26,18 @@ def quiet(jaxpr: Jaxpr) -> Jaxpr:
     return compat.with_body(jaxpr, eqns=eqns, effects={e for e in jaxpr.effects if e in left or not _is_outward(e)})
 
 
-def part(jaxpr: Jaxpr, wanted: list[bool]) -> tuple[Jaxpr, list[bool]]:
+def part(jaxpr: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """What a second run needs to give the wanted outputs, and which of the inputs it reads."""
-    jaxpr = jaxprs.only(quiet(jaxpr), [i for i, flag in enumerate(wanted) if flag])
+    jaxpr = jaxprs.only(quiet(jaxpr), positions(wanted))
     everything = [True] * sum(wanted)
     return compat.dce(jaxpr, everything, keep=True)[0], compat.dce(jaxpr, everything, keep=False)[1]
+
+
+def again(loop: Loop, jaxpr: Jaxpr) -> Jaxpr:
+    """All of a part of the loop's body, for a second run."""
+    jaxpr, _ = part(jaxpr, [True] * len(jaxpr.out_avals))
+    refuse_unrepeatable(loop, jaxpr)
+    return jaxpr
 
 
 def refuse_unrepeatable(loop: Loop, jaxpr: Jaxpr) -> None:

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from statefx._jaxpr import arrays
+from statefx._loop import in_place
 from statefx._loop.loop import Loop
 
 
 def alone(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
     """A loop with no lanes is a plain `lax.while_loop`."""
     consts, init = loop.split(operands)
-    start = [arrays.conform(going, loop.body.out_avals[0]), *arrays.conform_all(init, loop.out_avals)]
-    return lax.while_loop(lambda state: state[0], lambda state: loop.trip(*consts, *state[1:]), start)[1:]
+    start = loop.typed([going, *init])
+    return lax.while_loop(lambda state: state[0], lambda state: in_place.trip(loop, *consts, *state[1:]), start)[1:]
 
 
 def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, skip: jax.Array | None = None) -> list[Any]:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from statefx._jaxpr import arrays, compat
+from statefx._lanes import rows
 from statefx._loop import masked, serial
 from statefx._loop.loop import Loop
 from statefx._loop.pricing import Schedule
@@ -59,20 +60,14 @@ def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedu
     # Live lanes come first, and finished ones fill up. So no lane is fetched twice.
     flags, lanes = lax.top_k(state[0], size)
     is_full = flags[-1] > 0
-    own_consts = [_take(x, lanes) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
+    own_consts = [rows.take(x, lanes, 0) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
 
     trip = masked.over_lanes(chunk)
     floor = jnp.where(is_full, size * 3 // 4, schedule.last_few).astype(flags.dtype)
-    start = [flags, *(_take(x, lanes) for x in state[1:])]
+    start = [flags, *(rows.take(x, lanes, 0) for x in state[1:])]
     flags, *carry = lax.while_loop(lambda own: own[0].sum() > floor, lambda own: trip(own_consts, own), start)
     if schedule.last_few:
         carry = serial.in_turn(chunk, flags, [*own_consts, *carry], skip=is_full)
-    return is_full, [arrays.conform(_put(x, own, lanes), jax.typeof(x)) for x, own in zip(state, [flags, *carry])]
-
-
-def _take(x, lanes):
-    return x.at[lanes].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _put(x, rows, lanes):
-    return x.at[lanes].set(rows, mode="promise_in_bounds", wrap_negative_indices=False, unique_indices=True)
+    return is_full, [
+        arrays.conform(rows.put(x, own, lanes, 0), jax.typeof(x)) for x, own in zip(state, [flags, *carry])
+    ]

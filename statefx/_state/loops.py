@@ -14,8 +14,6 @@ from statefx._state.purity import Pure
 
 T = TypeVar("T")
 
-STRATEGIES = ("auto", "cond", "select", "gather", "loop")
-
 
 def while_loop(
     cond_fun: Callable[[T], Any],
@@ -35,9 +33,7 @@ def while_loop(
 
 def options(max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> _loop.Options:
     """Checks the keywords that every `while_loop` takes."""
-    if not isinstance(strategy, str) or strategy not in STRATEGIES:
-        raise ValueError(f"Unknown strategy {strategy!r}. Use one of {STRATEGIES}.")
-    arguments.check_options("auto", name)
+    arguments.check_options(strategy, name)
     return _loop.Options(
         _count(max_steps, "max_steps", 0, "trips"), _count(checkpoints, "checkpoints", 1, "carries"), strategy, name
     )

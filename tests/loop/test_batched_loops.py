@@ -206,7 +206,9 @@ def test_a_collective_that_would_wait_for_a_finished_device_is_refused():
 
 
 def test_explain_tune_and_plans_cover_a_loop():
-    step = jax.jit(jax.vmap(functools.partial(settle, functools.partial(statefx.while_loop, name="settle")), (None, 0, 0)))
+    step = jax.jit(
+        jax.vmap(functools.partial(settle, functools.partial(statefx.while_loop, name="settle")), (None, 0, 0))
+    )
     plan = statefx.tune(step, W, N, X, progress=False)
     assert set(plan.entries["settle"].seconds) == {"gather", "loop", "select"}
     with plan:

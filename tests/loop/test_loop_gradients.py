@@ -179,16 +179,19 @@ def test_an_impure_result_may_end_the_loop_but_not_enter_the_gradient():
 
 
 def test_an_eager_gradient_compiles_once():
-    jax.grad(ours)(W, 3, X[0])
+    jax.grad(ours)(W, jnp.int32(3), X[0])
+    n = jnp.int32(9)
     with counting_compiles() as compiles:
-        got = jax.grad(ours)(W, 9, X[1])
+        got = jax.grad(ours)(W, n, X[1])
     assert not compiles
     assert_close(got, jax.grad(oracle)(W, 9, X[1]))
 
 
 def test_lanes_share_the_gradient_of_their_weights():
     def f(w, n, x):
-        return statefx.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, jnp.tanh(s[1] @ w)), (0, x), checkpoints=2)[1]
+        return statefx.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, jnp.tanh(s[1] @ w)), (0, x), checkpoints=2)[
+            1
+        ]
 
     gradient = jax.grad(lambda w, n, x: jax.vmap(f, (None, 0, 0))(w, n, x).sum())
     assert temp_bytes(gradient, spec(256, 256), np.arange(64), spec(64, 256)) < 10 * 256 * 256 * 4

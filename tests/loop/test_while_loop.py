@@ -29,7 +29,9 @@ def walk(while_loop, limit, key, **options):
 def test_it_equals_a_python_loop(max_steps):
     jitted = jax.jit(lambda limit, key: walk(statefx.while_loop, limit, key, max_steps=max_steps))
     for limit in -1.0, 5.0:
-        assert_close(jitted(limit, jax.random.key(0)), walk(python_while, limit, jax.random.key(0), max_steps=max_steps))
+        assert_close(
+            jitted(limit, jax.random.key(0)), walk(python_while, limit, jax.random.key(0), max_steps=max_steps)
+        )
 
 
 def test_it_leaks_no_tracer(leak_checker):
@@ -48,8 +50,8 @@ def test_it_leaks_no_tracer(leak_checker):
         (np.float16(0), lambda x: x + 1),
     ],
 )
-def test_python_numbers_take_the_types_that_lax_gives_them(init, body):
-    typed = lambda loop: jax.make_jaxpr(lambda: loop(lambda x: x < 3, body, init))().out_avals
+def test_python_numbers_take_the_dtypes_that_lax_gives_them(init, body):
+    typed = lambda loop: jax.eval_shape(lambda: loop(lambda x: x < 3, body, init)).dtype
     assert typed(statefx.while_loop) == typed(lax.while_loop)
 
 

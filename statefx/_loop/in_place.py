@@ -1,0 +1,87 @@
+"""Keeps a large carry in place when a trip both reads it and writes a part of it.
+
+XLA copies a buffer, twice, unless each read of it must come before the write. A transposed write is the usual case:
+
+    rest = dynamic_update_slice(g, zeros, i)           row = dynamic_slice(g, i)
+    row = dynamic_slice(g, i)                    ->    rest = dynamic_update_slice(g, zeros, i after row is read)
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from statefx._cost.work import IN_PLACE
+from statefx._jaxpr import arrays, compat, devices, interpreter, jaxprs, splitting, table
+from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr.table import Kind
+from statefx._lanes import buffers
+from statefx._loop.loop import Loop
+from statefx._xla import ordering
+
+
+def with_reads_first(loop: Loop) -> Loop:
+    """Moves each write to a large carry behind the other uses of that buffer."""
+    if not any(map(_is_large, loop.out_avals)):
+        return loop
+    body = splitting.inlined(loop.body, lambda eqn: any(_is_large(compat.aval_of(x)) for x in eqn.invars))
+    eqns = list(body.eqns)
+    for write in _writes(loop.replace(body=body)):
+        at = next(i for i, eqn in enumerate(eqns) if eqn is write)
+        if any(_uses(eqn, {write.invars[0]}) for eqn in eqns[at + 1 :]):
+            eqns[at:] = _first_moved_back(eqns[at:])
+    return loop.replace(body=compat.with_body(body, eqns=eqns))
+
+
+def trip(loop: Loop, *operands: Any) -> list[Any]:
+    """`loop.trip`, with the index of a write made to wait for the reads that XLA could otherwise put off."""
+    waiting = {write.outvars[0] for write in _writes(loop) if _has_loose_read(loop.body, write)}
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if waiting.isdisjoint(eqn.outvars):
+            return None
+        at = 2 if table.kind(eqn) is Kind.UPDATE_SLICE else 1
+        index = jnp.asarray(values[at])
+        always = devices.retype(ordering.once_read(values[0]), compat.aval_of(eqn.invars[at]))
+        values[at] = arrays.where(always, index, jnp.zeros_like(index))
+        return interpreter.bind(eqn, values)
+
+    return loop.typed(interpreter.run(loop.body, operands, rule))
+
+
+def _is_large(aval: compat.Aval) -> bool:
+    return arrays.nbytes(aval) >= IN_PLACE
+
+
+def _writes(loop: Loop) -> list[Eqn]:
+    """The writes on the way from a large carry to its next value."""
+    chained = buffers.versions(loop.body, loop.aliases)
+    on_the_way = (eqn for eqn in loop.body.eqns if table.kind(eqn) in table.WRITES and buffers.lies_on(eqn, chained))
+    return [eqn for eqn in on_the_way if _is_large(compat.aval_of(eqn.invars[0]))]
+
+
+def _uses(eqn: Eqn, variables: set[Any]) -> bool:
+    return not variables.isdisjoint(jaxprs.variables(eqn.invars))
+
+
+def _first_moved_back(eqns: Sequence[Eqn]) -> list[Eqn]:
+    """The first equation goes last, but for those that need it. Effects go with it, which keeps them in order."""
+    before, after = [], [eqns[0]]
+    late = set(eqns[0].outvars)
+    for eqn in eqns[1:]:
+        if eqn.effects or _uses(eqn, late):
+            after.append(eqn)
+            late.update(eqn.outvars)
+        else:
+            before.append(eqn)
+    return before + after
+
+
+def _has_loose_read(body: Jaxpr, write: Eqn) -> bool:
+    """Whether something read from the buffer reaches an output by a way that does not pass through the write."""
+    loose: set[Var] = set(jaxprs.variables(write.invars[:1]))
+    for eqn in body.eqns:
+        if eqn is not write and _uses(eqn, loose):
+            loose.update(eqn.outvars)
+    return not loose.isdisjoint(jaxprs.variables(body.jaxpr.outvars))
