@@ -8,7 +8,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from statefx import _cond
 from statefx._cond.conditional import Conditional
@@ -23,7 +22,7 @@ def step(loop: Loop, flags: Aval) -> Jaxpr:
     flag = loop.body.out_avals[0]
 
     def rest(*operands: Any) -> list[Any]:
-        return [arrays.conform(jnp.bool_(False), flag), *loop.split(operands)[1]]
+        return [arrays.zeros(flag), *loop.split(operands)[1]]
 
     def trip(live: jax.Array, *operands: Any) -> list[Any]:
         if not loop.lanes:
