@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from statefx._jaxpr import analysis, compat
+from statefx._jaxpr import analysis, arrays, compat
 from statefx._lanes.batch import Level
 from statefx._loop.loop import Loop, either
 from statefx._loop.primitive import apply, loop_p
@@ -36,17 +36,17 @@ def _add_level(loop: Loop, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[
     mapped = [*consts, *[True] * len(carry)]
     level = Level(axis.size, _leading(mapped), (0,) * len(carry), axis.explicit_mesh_axis)
     going, *operands = (_with_axis(x, dim, axis) if flag else x for x, dim, flag in zip(args, dims, [True, *mapped]))
+    loop = loop.replace(lanes=(level, *loop.lanes))
     if level.mesh_axis:
-        loop = _on_mesh(loop, jax.typeof(going).sharding.mesh)
-    return apply(loop.replace(lanes=(level, *loop.lanes)), going, operands), level.out_axes
+        loop = _on_mesh(loop, next(jax.typeof(x).sharding.mesh for x, dim in zip(args, dims) if dim is not None))
+        going, *operands = arrays.conform_all([going, *operands], [loop.flags_aval(), *loop.operand_avals()])
+    return apply(loop, going, operands), level.out_axes
 
 
 def _on_mesh(loop: Loop, mesh: Any) -> Loop:
     """The type of a Python number names no mesh, so it could not get a lane axis that is split over one."""
     avals = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in loop.in_avals]
-    if avals == loop.in_avals and not loop.body.out_avals[0].sharding.mesh.empty:
-        return loop
-    return loop.replace(body=compat.trace(loop.trip, avals))
+    return loop if avals == loop.in_avals else loop.replace(body=compat.trace(loop.trip, avals))
 
 
 def _into_body(loop: Loop, axis: Any, args: Sequence[Any], dims: Axes, mapped: list[bool]) -> tuple[list[Any], Axes]:

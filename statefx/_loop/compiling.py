@@ -69,10 +69,8 @@ def _compiled(params: structure.Alike) -> Callable[..., list[Any]]:
 def _for_checkify(**params: Any) -> Jaxpr:
     """One lane after another, since checkify cannot enter a batched `lax.while_loop`."""
     loop = Loop(**params)
-    flags = loop.body.out_avals[0]
-    for level in loop.lanes[::-1]:
-        flags = arrays.with_lanes(flags, level.size, 0, level.mesh_axis)
-    return compat.trace(lambda going, *operands: _IN_TURN(loop, going, operands), [flags, *loop.operand_avals()])
+    avals = [loop.flags_aval(), *loop.operand_avals()]
+    return compat.trace(lambda going, *operands: _IN_TURN(loop, going, operands), avals)
 
 
 loop_p.def_impl(_evaluate)

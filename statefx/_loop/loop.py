@@ -56,6 +56,10 @@ class Loop(Batched):
     def const_count(self) -> int:
         return len(self.body.in_avals) - (len(self.body.out_avals) - 1)
 
+    def flags_aval(self) -> Aval:
+        """The type of the flags of all lanes."""
+        return self._with_lanes(self.body.out_avals[:1], [(0,)] * len(self.lanes))[0]
+
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T]]:
         """The constants and the carry."""
         return list(operands[: self.const_count]), list(operands[self.const_count :])
