@@ -30,7 +30,7 @@ def assert_in_place(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         **kwargs: The step's keyword arguments.
 
     Raises:
-        AssertionError: If state is copied, or passes whole through a select, on a step that skips its branches; if
+        AssertionError: If state is copied, by a `copy` or in another form, on a step that skips its branches; if
             state that mostly comes back unchanged is not donated; or if the compiled program cannot be read.
     """
     report = explain(jitted, *args, **kwargs)

@@ -71,9 +71,13 @@ def undonated(arguments: Sequence[LargeArgument]) -> list[report.Undonated]:
     return sorted(found, key=lambda state: -state.bytes)
 
 
-def copies(text: str | None, arguments: Sequence[LargeArgument], *, has_lanes: bool) -> list[report.Copy] | None:
+def copies(
+    compiled: jax.stages.Compiled, arguments: Sequence[LargeArgument], *, has_lanes: bool
+) -> list[report.Copy] | None:
+    executable: Any = compiled.runtime_executable()
+    is_cpu = all(device.platform == "cpu" for device in executable.local_devices())
     # The text shows one device's share, which may be small though the argument is large.
-    found = compiled_copies.copies(text, work.LARGE // jax.device_count())
+    found = compiled_copies.copies(compiled.as_text(), work.LARGE // jax.device_count(), is_cpu=is_cpu)
     if found is None:
         return None
     by_name = {argument.name: argument for argument in arguments}

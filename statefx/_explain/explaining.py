@@ -41,7 +41,7 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     return report.Report(
         sites=sites.describe(staged),
         selects=findings.selects(staged.jaxpr, vectorised),
-        copies=arguments.copies(compiled.as_text(), large, has_lanes=bool(with_lanes)),
+        copies=arguments.copies(compiled, large, has_lanes=bool(with_lanes)),
         undonated=arguments.undonated(large),
         constants=findings.constants(staged.jaxpr),
         dense_gradients=sites.dense_gradients(staged),

@@ -69,6 +69,14 @@ class Instruction:
         return int(re.findall(r"\bindex=(\d+)", self.attributes)[0])
 
     @property
+    def is_uniform_in_rows(self) -> bool:
+        """Whether this is a broadcast along the last axis."""
+        if self.opcode != "broadcast" or self.array is None:
+            return False
+        kept = re.findall(r"dimensions=\{([\d,]*)\}", self.attributes)[0].split(",")
+        return str(self.array.shape.count(",")) not in kept
+
+    @property
     def origin(self) -> str | None:
         """JAX's name for an argument, or the name scopes of an operation."""
         match = re.search(r'op_name="((?:[^"\\]|\\.)*)"', self.attributes)

@@ -29,10 +29,10 @@ class _Found(NamedTuple):
     how: str
 
 
-def copies(text: str | None, least_bytes: int) -> list[CompiledCopy] | None:
+def copies(text: str | None, least_bytes: int, *, is_cpu: bool = False) -> list[CompiledCopy] | None:
     """The copies of at least that size, and the round trips and fetches of lanes; None if the text cannot be read."""
     try:
-        finder = _Finder(Program(text or ""), least_bytes)
+        finder = _Finder(Program(text or ""), least_bytes, is_cpu)
         found = list(finder.within(finder.program.entry, True))
     except (Unreadable, KeyError, IndexError, ValueError) as error:
         _log.info("could not read the compiled program: %r", error)
@@ -44,10 +44,10 @@ def copies(text: str | None, least_bytes: int) -> list[CompiledCopy] | None:
 
 
 class _Finder:
-    def __init__(self, program: Program, least_bytes: int) -> None:
+    def __init__(self, program: Program, least_bytes: int, is_cpu: bool) -> None:
         self.program, self.least_bytes = program, least_bytes
         self.disguised: dict[Instruction, list[_Found]] = collections.defaultdict(list)
-        followed = trails.Trails(program)
+        followed = trails.Trails(program, is_cpu=is_cpu)
         for move in followed.put_back:
             self._add(move, move.how)
         # Weights that are transposed for a product are only read. State that comes back through a transpose is copied.

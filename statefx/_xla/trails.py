@@ -53,8 +53,8 @@ Value = Trail | tuple["Value", ...] | None  # None for what was computed.
 
 
 class Trails:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, *, is_cpu: bool) -> None:
+        self.program, self.is_cpu = program, is_cpu
         self.moves: list[Move] = []
         self.put_back: list[Move] = []
         self._fusion: Instruction | None = None
@@ -132,6 +132,10 @@ class Trails:
             if patched.is_patched and patched.arguments == original.arguments and not original.is_detached:
                 self._note_put_back(select, select, patched)
                 return both
+        # For a CPU, LLVM tests such a predicate once for each row, and drops the stores that would change nothing.
+        keeps_buffer = any(trail.arguments and not trail.is_detached for trail in (first, second))
+        if self.is_cpu and keeps_buffer and select.inputs[0].is_uniform_in_rows:
+            return both
         return dataclasses.replace(both, is_detached=True, is_patched=is_patched, pending="select")
 
     def _note_put_back(self, instruction: Instruction, piece: Instruction, trail: Trail) -> None:

@@ -52,13 +52,12 @@ def test_a_masked_write_by_hand_is_in_place():
 @pytest.mark.parametrize(
     ("step", "how"),
     [
-        (lambda m, i: jnp.where(i == 0, 0, m), "select"),
-        (lambda m, i: statefx.reset_if(i == 0, m, strategy="select"), "select"),
+        (lambda m, i: jnp.where(jnp.arange(512)[None, None] == i, 0, m), "select"),
         (lambda m, i: m[jnp.arange(8) ^ i], "gather"),
         (lambda m, i: jnp.concatenate([m[1:], jnp.full_like(m[:1], i)]), "slice"),
         (lambda m, i: m.at[i].set(m[i].at[i].set(1)), "round trip"),
     ],
-    ids=["where", "forced select", "permutation", "queue", "write to a slice"],
+    ids=["mask of columns", "permutation", "queue", "write to a slice"],
 )
 def test_state_that_passes_through_a_move_is_copied(step, how):
     assert ("m", how) in waste(donating(step), CACHES, 1)

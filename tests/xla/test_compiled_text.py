@@ -50,6 +50,19 @@ def test_a_copy_is_found_in_each_form(form):
     assert copies(FORMS[form], 1 << 22) == []
 
 
+@pytest.mark.parametrize(
+    ("mask", "kept", "is_free_on_a_cpu"), [("", "", True), ("1024", "0", True), ("512", "1", False)]
+)
+def test_a_select_rewrites_the_state_unless_a_cpu_can_skip_its_rows(mask, kept, is_free_on_a_cpu):
+    text = program(
+        f"ROOT %f = {M} fusion(%m), kind=kLoop, calls=%helper",
+        f"%p = {M} parameter(0); %k = pred[{mask}] constant(0); %z = {M} iota(), iota_dimension=0;"
+        f"%b = pred[1024,512] broadcast(%k), dimensions={{{kept}}}; ROOT %s = {M} select(%b, %z, %p)",
+    )
+    assert copies(text, 1) == [COPY._replace(how="select")]
+    assert len(copies(text, 1, is_cpu=True)) == (not is_free_on_a_cpu)
+
+
 def test_a_prefetch_is_a_copy_only_if_the_state_comes_back_through_it():
     fetch = f"%s = ({FAST}, {TILED}, u32[]) copy-start(%m); %d = {FAST} copy-done(%s);"
     assert copies(program(fetch + f"ROOT %n = {TILED} negate(%d)", kind=TILED), 1) == []
