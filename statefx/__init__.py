@@ -11,6 +11,7 @@ from statefx._explain.vmap_report import VmapReport, explain_vmap
 from statefx._rewrite.wrapping import rewrite
 from statefx._state import purity as _purity
 from statefx._state.conditionals import cond, switch, when
+from statefx._state.dispatching import dispatch
 from statefx._state.loops import while_loop
 from statefx._state.resets import periodic_reset, reset_if
 from statefx._state.scans import scan
@@ -26,6 +27,7 @@ __all__ = [
     "calibrate",
     "cond",
     "constant",
+    "dispatch",
     "explain",
     "explain_vmap",
     "hoist_constants",

@@ -7,7 +7,7 @@ from statefx._cost.choice import Choice, Planned, Target
 from statefx._jaxpr import analysis
 
 _MARGIN = 1.2  # What a lowering must gain over the one that would otherwise be taken.
-_WORST_CASE = 1.1  # What skipping may cost, over select, if no lane can be skipped after all.
+_WORST_CASE = 1.12  # What skipping may cost, over select, if no lane can be skipped after all.
 
 
 def choose(cond: Conditional, target: Target, planned: Planned, *, nested: bool) -> Choice:

@@ -46,7 +46,10 @@ def gather(
 ) -> list[Any]:
     """Each branch runs on the lanes that take it, in the passes of its schedule."""
     (level,) = cond.lanes
-    first, aliases, costs, schedules = pricing.layout(cond, level, device, nested=nested)
+    layout = pricing.layout(cond, level, device, nested=nested)
+    first, aliases, costs, schedules, falls_back = layout
+    if falls_back:
+        return _gather_or_select(cond, index, operands, layout)
     if first is None:
         outs = starting_outputs(cond, aliases, operands)
     else:
@@ -64,6 +67,24 @@ def gather(
             place = queue and (queue, (index < b).sum(dtype=jnp.int32))
             outs = scheduling.run(task, costs[b], schedule, scalar.takes(index, b), operands, outs, place)
     return arrays.conform_all(outs, cond.result_avals())
+
+
+def _gather_or_select(
+    cond: Conditional, index: jax.Array, operands: Sequence[Any], layout: pricing.Layout
+) -> list[Any]:
+    """For one dear branch and one cheap one. If many lanes take the dear one, this is just `select`."""
+    ((dear, schedule),), (level,) = layout.schedules.items(), cond.lanes
+    live = scalar.takes(index, dear)
+    cheap_task, dear_task = (passes.task(cond.branches[b], level, layout.aliases) for b in (1 - dear, dear))
+
+    def few() -> list[Any]:
+        # Masked, though the passes overwrite those lanes. If an operand went on as an output here, JAX 0.12's
+        # XLA would copy it ahead of the conditional, for the select too.
+        outs = cheap_task.on_all(~live, operands, starting_outputs(cond, layout.aliases, operands))
+        outs = scheduling.run(dear_task, layout.costs[dear], schedule._replace(whole_above=None), live, operands, outs)
+        return arrays.conform_all(outs, cond.result_avals())
+
+    return lax.cond(live.sum(dtype=jnp.int32) > schedule.whole_above, lambda: select(cond, index, operands), few)
 
 
 def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from statefx._lanes import buffers, levels, profile
 from statefx._lanes.batch import Level
 
 _LIKELY = 0.2  # Under a rate lower than this, a pass over all lanes is not worth compiling.
+_REWRITABLE = 16 << 20  # Larger state stays in place.
 
 
 class Layout(NamedTuple):
@@ -26,6 +27,8 @@ class Layout(NamedTuple):
     aliases: buffers.Aliases
     costs: list[Profile]
     schedules: dict[int, Schedule]  # For the other branches.
+    # Whether a crowded call runs the select instead. That is faster then, but every call rewrites the outputs.
+    falls_back: bool = False
 
 
 def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) -> Layout:
@@ -50,7 +53,18 @@ def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) 
             is_rare = rate < _LIKELY and (cond.has_rates or len(costs) > 8)
             share = max(rate, 1 / level.size) if cond.has_rates or is_rare else None
             schedules[b] = schedule.for_branch(cost, level.size, device, share=share, one_size=nested or is_rare)
+    if first is not None and len(schedules) == 1:
+        ((b, own),) = schedules.items()
+        if own.whole_above is not None and _may_rewrite(cond, level.size, costs[b]):
+            return Layout(first, [None] * len(aliases), costs, schedules, falls_back=True)
     return Layout(first, aliases, costs, schedules)
+
+
+def _may_rewrite(cond: Conditional, lanes: int, cost: Profile) -> bool:
+    """Whether the outputs are small, in themselves and beside the branch's work, and can all be masked."""
+    kept = sum(arrays.nbytes(cond.in_avals[i]) for i in cond.aliases() if i is not None)
+    is_small = lanes * kept <= _REWRITABLE and lanes * cost.merging <= 0.3 * cost.over_all(lanes)
+    return is_small and not cond.hazard() and all(i is None for i in scalar.written_aliases(cond))
 
 
 def _kept_by(branch: Jaxpr, aliases: buffers.Aliases) -> list[bool]:
@@ -84,28 +98,27 @@ def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: boo
     if cond.experts is not None:
         prices = _expert_prices(cond, level, device)
         return LanePrices(prices, prices)
-    first, _, costs, schedules = layout(cond, level, device, nested=nested)
+    first, _, costs, schedules, falls_back = layout(cond, level, device, nested=nested)
+    dearest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
+    select = _select_seconds(cond, level, costs)
     # A select fuses with the code around it. Anything else stores its operands and results, each in a kernel.
-    read = [
-        aval for aval, mapped in zip(cond.in_avals, level.in_mapped) if mapped and arrays.nbytes(aval) < work.IN_PLACE
-    ]
-    made = zip(cond.out_avals, scalar.written_aliases(cond), level.out_mapped)
-    stored = read + [
-        aval for aval, alias, mapped in made if mapped and alias is None and arrays.nbytes(aval) < work.IN_PLACE
-    ]
-    unfused = (
-        device.seconds(Work(bytes=lanes * sum(map(arrays.nbytes, stored)))) + (8 + len(stored)) * device.branch_seconds
-    )
+    kernels = 12 + sum(level.in_mapped) + sum(level.out_mapped)
+    unfused = lanes * costs[dearest].moving / 4 + kernels * device.branch_seconds
     alone = [_alone(branch, cost, slow) for branch, cost in zip(cond.branches, costs)]
 
-    def prices(rates: Sequence[float]) -> dict[str, float]:
-        gather = unfused + (0 if first is None else costs[first].over_all(lanes))
+    def gather(rates: Sequence[float]) -> float:
+        total = 0.0 if first is None else costs[first].over_all(lanes)
         for b, own in schedules.items():
-            gather += own.seconds(rates[b] * lanes, lanes, costs[b], device) if rates[b] else device.branch_seconds
-        loop = unfused + lanes * (4 * device.branch_seconds + sum(rate * one for rate, one in zip(rates, alone)))
-        return {"gather": gather, "loop": loop, "select": _select_seconds(cond, level, costs)}
+            if falls_back and own.is_crowded(rates[b] * lanes):
+                return select
+            total += own.seconds(rates[b] * lanes, lanes, costs[b], device) if rates[b] else device.branch_seconds
+            total += lanes * costs[b].merging if falls_back else 0
+        return total
 
-    dearest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
+    def prices(rates: Sequence[float]) -> dict[str, float]:
+        loop = lanes * (4 * device.branch_seconds + sum(rate * one for rate, one in zip(rates, alone)))
+        return {"gather": unfused + gather(rates), "loop": unfused + loop, "select": select}
+
     worst = prices([float(b == dearest) for b in range(len(costs))])
     if cond.has_rates or len(costs) > 2:
         return LanePrices(prices(cond.rates), worst)

@@ -16,7 +16,9 @@ from statefx._cost.calibration import Constants
 NOMINAL = Constants(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
 
 SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Of live lanes, when nothing is known about them.
-_DOUBT = 1.25  # Passes over some lanes must look this much faster than one over all, since prices are rough.
+# Passes over some lanes must look this much faster than one over all. Prices are rough, and a pass that is short,
+# in branches, has too little work to spread over the cores.
+_DOUBT, _DOUBT_IF_SHORT, _SHORT = 1.4, 2.8, 600
 _HEAVY = 0.12  # A ladder pays if the fixed cost is this much of a pass over all lanes.
 _RUNGS = 3
 _LONG_ENOUGH = 200  # Times the cost of a branch. Shorter code gains too little from a ladder to compile one.
@@ -40,7 +42,7 @@ class Profile(NamedTuple):
         return self.fixed + lanes * self.per_lane
 
     def over_some(self, lanes: int, device: Constants) -> float:
-        return self.fixed + 8 * device.branch_seconds + lanes * (self.per_lane + self.moving)
+        return self.fixed + 8 * device.branch_seconds + lanes * (self.per_lane + self.moving + device.lane_seconds / 2)
 
 
 class Pass(NamedTuple):
@@ -52,9 +54,12 @@ class Schedule(NamedTuple):
     passes: tuple[Pass, ...]  # The largest first.
     whole_above: int | None = None  # With more live lanes than this, one pass runs over the whole batch instead.
 
+    def is_crowded(self, live: float) -> bool:
+        return self.whole_above is not None and live > self.whole_above
+
     def seconds(self, live: float, lanes: int, cost: Profile, device: Constants) -> float:
-        if self.whole_above is not None and live > self.whole_above:
-            return cost.over_all(lanes) + lanes * cost.merging
+        if self.is_crowded(live):
+            return cost.over_all(lanes) + 2 * lanes * cost.merging
         total = lanes * device.lane_seconds / 4  # The sort.
         for size, above in self.passes:
             count = max(math.ceil((live - above) / size), 0)
@@ -87,7 +92,8 @@ def for_branch(cost: Profile, lanes: int, device: Constants, *, share: float | N
     size = min(_sizes(lanes), key=mean_log_seconds)
     if one_size:
         return Schedule((Pass(size, 0),))
-    worthwhile = int(whole / (_DOUBT * cost.over_some(size, device)))
+    each = cost.over_some(size, device)
+    worthwhile = int(whole / (each * (_DOUBT_IF_SHORT if each < _SHORT * device.branch_seconds else _DOUBT)))
     return Schedule((Pass(size, 0),), whole_above=min(worthwhile * size, lanes * 3 // 4))
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statefx._cond.conditional import Experts
 from statefx._cost import choice
 
 NO_OPERAND: Any = object()
@@ -27,11 +28,12 @@ class Call:
     strategy: str
     name: str | None
     repeated: frozenset[int] = frozenset()  # The positions of the `funs` that the user gave more than once.
+    experts: Experts | None = None  # For `dispatch`, whose index picks one of these and not a function.
 
 
 def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
     check_options(strategy, name)
-    _check_callable({"true_fun": true_fun, "false_fun": false_fun})
+    check_callable({"true_fun": true_fun, "false_fun": false_fun})
     rate = 0.5 if rate is None else _share(rate, "rate")
     pred = predicate(pred, "pred")
     if pred.ndim:
@@ -45,7 +47,7 @@ def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: floa
 
 
 def for_when(pred: Any, fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
-    _check_callable({"fun": fun})
+    check_callable({"fun": fun})
     call = for_cond(pred, fun, unchanged, strategy, rate, name)
     return dataclasses.replace(call, labels=["the implicit else", "fun"])
 
@@ -64,7 +66,7 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     branches = list(branches)
     if not branches:
         raise ValueError("branches is empty. Give switch at least one function.")
-    _check_callable({f"branches[{i}]": fun for i, fun in enumerate(branches)})
+    check_callable({f"branches[{i}]": fun for i, fun in enumerate(branches)})
     shares = _shares(rates, len(branches))
     index = _clamped(index, len(branches))
     firsts: dict[int, int] = {}
@@ -79,6 +81,15 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     repeated = frozenset(np.flatnonzero(np.bincount(table) > 1).tolist())
     index = index if len(funs) > 1 else np.int32(0)
     return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated)
+
+
+def for_dispatch(
+    index: Any, fun: Any, experts: Experts, strategy: str, rates: Sequence[float] | None, name: str | None
+) -> Call:
+    check_options(strategy, name)
+    if rates is not None:
+        experts = experts._replace(largest_share=max(_shares(rates, experts.count)))
+    return Call(_clamped(index, experts.count), [fun], ["fun"], [0], (1.0,), strategy, name, experts=experts)
 
 
 def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
@@ -146,7 +157,7 @@ def period(every: Any, *, traced: bool) -> Any:
     return int(value)
 
 
-def _check_callable(funs: dict[str, Any]) -> None:
+def check_callable(funs: dict[str, Any]) -> None:
     for label, fun in funs.items():
         if not callable(fun):
             raise TypeError(
@@ -178,9 +189,7 @@ def _shares(rates: Any, count: int) -> list[float]:
 def _clamped(index: Any, count: int) -> Any:
     index = on_host(numeric(index, "index", "biu", "an integer"))
     if index.ndim:
-        raise TypeError(
-            f"index must be a scalar, but has shape {index.shape}. For a choice in each row, use jax.vmap over switch."
-        )
+        raise TypeError(f"index must be a scalar, but has shape {index.shape}. For a choice in each row, use jax.vmap.")
     if not isinstance(index, jax.Array):
         return np.int32(min(max(int(index), 0), count - 1))
     if index.dtype != bool:

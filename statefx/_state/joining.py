@@ -75,15 +75,23 @@ def join(
 
     if isinstance(call.index, jax.core.Tracer):
         site = CallSite(
-            call.name, call.strategy, call.rates, source.caller(), digest("cond", joined), steering.value.plan
+            call.name,
+            call.strategy,
+            call.rates,
+            source.caller(),
+            digest("dispatch" if call.experts else "cond", joined),
+            steering.value.plan,
         )
-        cond = Conditional(tuple(joined), site)
+        experts = call.experts
+        if experts is not None and id(call.index) in identities:
+            experts = experts._replace(operand=identities.index(id(call.index)))
+        cond = Conditional(tuple(joined), site, experts=experts)
         if steering.value.recorder:
             labels = [entry.labels() for entry in entries]
             cond = _described(cond, inputs, {id(x): n for n, x in names()}, [labels[s.entry][s.leaf] for s in slots])
         outs = _cond.bind(cond, call.index, operands)
     else:
-        taken = joined[int(call.index)]
+        taken = joined[0 if call.experts else int(call.index)]
         outs = list(map(jnp.asarray, jaxprs.run(splitting.with_outputs(taken, taken.jaxpr.outvars), *operands)))
     for slot, out in zip(slots, outs):
         results[slot.entry].leaves[slot.leaf] = out
