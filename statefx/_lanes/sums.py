@@ -32,11 +32,17 @@ from statefx._lanes.totals import Total
 Nested = Callable[[Eqn, jax.Array, Sequence[Any], Sequence[bool]], list[Any]]
 
 _NESTED: dict[Primitive, Nested] = {}
+_GAINS: dict[Primitive, Callable[[Eqn, Sequence[bool]], bool]] = {}
 
 
-def register(primitive: Primitive, rule: Nested) -> None:
-    """Lets a primitive with lanes of its own do the summing. A lane that is not live may get any results."""
-    _NESTED[primitive] = rule
+def register(
+    primitive: Primitive, rule: Nested, gains: Callable[[Eqn, Sequence[bool]], bool] = lambda *_: True
+) -> None:
+    """Lets a primitive with lanes of its own do the summing, where that `gains`.
+
+    A lane that is not live may get any results.
+    """
+    _NESTED[primitive], _GAINS[primitive] = rule, gains
 
 
 def accumulating(jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool]) -> Jaxpr:
@@ -122,7 +128,7 @@ class _Plan:
             return self._into_scan(eqn, mapped, summed)
         if kind is Kind.COND and not mapped[0] and interpreter.can_open(eqn):
             return self._into_cond(eqn, mapped, summed)
-        if eqn.primitive in _NESTED:
+        if eqn.primitive in _NESTED and _GAINS[eqn.primitive](eqn, summed):
             return self._into_nested(eqn, summed)
         if not self.by_lane.isdisjoint(eqn.outvars):
             return None

@@ -55,8 +55,9 @@ class Write:
         if self.primitive is lax.scatter_add_p:  # The buffer may be wider than the one that the write was traced for.
             return lax.scatter_add(buffer, indices, update.astype(buffer.dtype), self.numbers, **options)
         jaxpr, consts = self.combiner
+        params = options | compat.SCATTER_PARAMS
         return self.primitive.bind(
-            buffer, indices, update, update_jaxpr=jaxpr, update_consts=consts, dimension_numbers=self.numbers, **options
+            buffer, indices, update, update_jaxpr=jaxpr, update_consts=consts, dimension_numbers=self.numbers, **params
         )
 
     def apply_for_all_lanes(self, buffer: jax.Array) -> jax.Array:

@@ -5,19 +5,20 @@ make the backward pass quadratic in the length of `xs`. So
 
     g = dynamic_update_slice(zeros, row, i); total + g
 
-is computed as `dynamic_update_slice(total, dynamic_slice(total, i) + row, i)`, and a scatter likewise.
+is computed as `total.at[i].add(row)`.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
 from jax.extend.core import Literal
 
-from statefx._jaxpr import analysis, compat, interpreter, jaxprs, splitting, table
+from statefx._jaxpr import analysis, compat, jaxprs, splitting, table
 from statefx._jaxpr.compat import Atom, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers
+from statefx._lanes import buffers, writes
 
 
 def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
@@ -39,12 +40,9 @@ def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list
         kind = table.kind(eqn)
         if kind is Kind.ADD and all(compat.aval_of(x).shape == total.shape != () for x in eqn.invars):
             return add(add(total, eqn.invars[0]), eqn.invars[1])
-        if kind is Kind.SCATTER_ADD and analysis.is_zero(eqn.invars[0], zeros):
-            return interpreter.bind(eqn, [total, *map(read, eqn.invars[1:])])[0]
-        if kind is Kind.UPDATE_SLICE and analysis.is_zero(eqn.invars[0], zeros):
-            rows, *start = map(read, eqn.invars[1:])
-            before = lax.dynamic_slice(total, start, rows.shape, allow_negative_indices=False)
-            return interpreter.bind(eqn, [total, before + rows, *start])[0]
+        if kind in (Kind.SCATTER_ADD, Kind.UPDATE_SLICE) and analysis.is_zero(eqn.invars[0], zeros):
+            write = writes.of(eqn, list(map(read, eqn.invars[1:])))
+            return dataclasses.replace(write, primitive=lax.scatter_add_p).apply(total)
         return total + read(atom)
 
     outs = jaxpr.jaxpr.outvars

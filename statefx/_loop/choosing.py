@@ -45,8 +45,8 @@ def _automatic(loop: Loop, target: Target, is_cpu: bool) -> tuple[str, str]:
     )
     if _MARGIN * lanes * (cost.alone + cost.visit / pricing.TRIPS) < cost.masked(lanes):
         return "loop", reason
-    schedule = pricing.schedule(cost, lanes, target.constants())
-    if schedule.few <= 1:
+    stages = pricing.stages(cost, lanes, target.constants())
+    if stages.few <= 1:
         return "select", reason
     # Levels that cannot be merged run one after another, and each then starts its own kernels.
     is_small = cost.masked(loop.lanes[-1].size) < 2 * cost.launches

@@ -49,8 +49,8 @@ def _lowering(decision: Decision) -> Lowering:
 
     def gather(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
         cost = pricing.prices(loop, decision.constants(), is_cpu=choosing.on_cpu(decision.occurrence))
-        schedule = pricing.schedule(cost, loop.lane_count, decision.constants())
-        return shrinking.in_stages(loop, going, operands, schedule=schedule)
+        stages = pricing.stages(cost, loop.lane_count, decision.constants())
+        return shrinking.in_stages(loop, going, operands, stages=stages)
 
     return shards.each(levels.nested(gather, serial.alone))
 

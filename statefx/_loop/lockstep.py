@@ -5,6 +5,8 @@ then skips the lanes that had finished, and sums the gradients of shared weights
 """
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,21 +20,25 @@ from statefx._loop.loop import Loop
 
 
 def step(loop: Loop, flags: Aval) -> Jaxpr:
-    """`(live, *consts, *carry) -> (going, *carry)`. With no lanes this is the body, and `live` is ignored."""
-    flag = loop.body.out_avals[0]
+    """`trip`, as a jaxpr."""
+    return compat.trace(functools.partial(trip, loop), [flags, *loop.operand_avals()])
 
-    def rest(*operands: Any) -> list[Any]:
-        return [arrays.zeros(flag), *loop.split(operands)[1]]
 
-    def trip(live: jax.Array, *operands: Any) -> list[Any]:
-        if not loop.lanes:
-            return loop.trip(*operands)
-        site = loop.site
-        if repeating.depends_on_batch(loop.body):
-            site = dataclasses.replace(site, strategy="loop")
-        branches = compat.trace(rest, loop.in_avals), compat.trace(loop.trip, loop.in_avals)
-        lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
-        cond = Conditional(branches, site, loop.role_after("trip"), lanes=lanes)
-        return _cond.bind(cond, live, operands)
+def trip(loop: Loop, live: jax.Array, *operands: Any) -> list[Any]:
+    """The next flags and carry. With no lanes this is the body, and `live` is ignored.
 
-    return compat.trace(trip, [flags, *loop.operand_avals()])
+    A carry with no lane axis starts the trip at zero, and comes out summed over the live lanes.
+    """
+    if not loop.lanes:
+        return loop.trip(*operands)
+
+    def started(operands: Sequence[Any]) -> list[Any]:
+        _, carry = loop.split(operands)
+        return [x if own else arrays.zeros(jax.typeof(x)) for x, own in zip(carry, loop.lanes[0].out_mapped)]
+
+    rest = compat.trace(lambda *xs: [arrays.zeros(loop.body.out_avals[0]), *started(xs)], loop.in_avals)
+    go_on = compat.trace(lambda *xs: loop.trip(*loop.split(xs)[0], *started(xs)), loop.in_avals)
+    # Recomputing must give what the first run did.
+    site = dataclasses.replace(loop.site, strategy="loop") if repeating.depends_on_batch(loop.body) else loop.site
+    lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
+    return _cond.bind(Conditional((rest, go_on), site, loop.role_after("trip"), lanes=lanes), live, operands)

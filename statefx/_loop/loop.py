@@ -41,8 +41,8 @@ class Loop(Batched):
 
     @property
     def is_inner_part(self) -> bool:
-        """Whether this is a loop that checkpointing runs inside its "record" or "backward" loop."""
-        return self.role.endswith((".advance", ".split"))
+        """Whether this is a loop that a derivative runs inside its "record" or "backward" loop."""
+        return self.role.endswith((".advance", ".split", ".sum"))
 
     @property
     def in_avals(self) -> list[Aval]:

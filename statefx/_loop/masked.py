@@ -66,7 +66,7 @@ def aliases(loop: Loop) -> buffers.Aliases:
 def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
     """The body with its hazards out of their `jit`s, and its values that may differ between lanes."""
     body = splitting.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn))
-    return body, analysis.dependents(body, loop.lanes[0].in_mapped)
+    return body, analysis.per_lane(body, loop.lanes[0].in_mapped)
 
 
 def _is_hazard(body: Jaxpr, eqn: Eqn) -> bool:

@@ -10,7 +10,7 @@ from statefx._jaxpr import arrays, compat, jaxprs, table
 from statefx._jaxpr.compat import Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import profile
-from statefx._loop import masked
+from statefx._loop import masked, serial
 from statefx._loop.loop import Loop
 
 _VECTOR = 8  # An operation on fewer elements takes as long as on this many.
@@ -22,7 +22,7 @@ TRIPS = 16  # A guess at a lane's trips, over which fetching it has to pay.
 _FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.SELECT, Kind.ASSEMBLE}
 
 
-class Schedule(NamedTuple):
+class Stages(NamedTuple):
     """Where the stages of `shrinking` end."""
 
     few: int  # With fewer live lanes than this, the next stage is faster than a pass over all.
@@ -38,7 +38,8 @@ class Prices(NamedTuple):
     per_lane: float  # For each lane of that pass.
     alone: float  # Of one lane by itself.
     launches: float  # The part of `fixed` that only starts kernels.
-    visit: float  # Not for a trip: to take one lane out of the batch and put it back.
+    fetch: float  # Not for a trip: to take one lane out of the batch and put it back.
+    visit: float  # The same for a lane that runs alone, which leaves its large buffers where they are.
 
     def masked(self, lanes: int) -> float:
         return self.fixed + lanes * self.per_lane
@@ -54,29 +55,31 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
     one = work.of_jaxpr(loop.body)
     own = arrays.pick(loop.in_avals, level.in_mapped)
     alone = device.seconds(one + _idle_vector_work(loop.body))
-    visit = device.seconds(Work(bytes=4 * sum(map(arrays.nbytes, own))))
+    moved = [aval for aval, flag, stays in zip(loop.in_avals, level.in_mapped, serial.staying(loop)) if flag > stays]
+    fetch, visit = (device.seconds(Work(bytes=4 * sum(map(arrays.nbytes, avals)))) for avals in (own, moved))
     if not (is_cpu and one.bytes < _ONE_KERNEL):
         alone += launches
-        visit += 2 * kernel * len(own)
-    return Prices(batch.fixed + launches + 2 * kernel, max(batch.per_lane, 1e-12), alone, launches, visit + kernel / 10)
+        visit += 2 * kernel * len(moved)
+    fixed = batch.fixed + launches + 2 * kernel
+    return Prices(fixed, max(batch.per_lane, 1e-12), alone, launches, fetch, visit + kernel / 10)
 
 
-def schedule(cost: Prices, lanes: int, device: Constants) -> Schedule:
+def stages(cost: Prices, lanes: int, device: Constants) -> Stages:
     """Never leaves the whole batch while three quarters of it are live: the prices are only estimates."""
     most = lanes * 3 // 4
     # A chunk that hides its fixed cost. Finding each takes a look at all lanes, so there must not be many.
     chunk = min(max(_rounded(cost.fixed / cost.per_lane), -(-lanes // 64)), lanes // 4)
     if chunk > 1 and 2 * cost.masked(chunk) < cost.masked(lanes):
-        fetch = cost.visit + device.lane_seconds * (1 + lanes / chunk / _LOOKS_IN_A_FETCH)
+        fetch = cost.fetch + device.lane_seconds * (1 + lanes / chunk / _LOOKS_IN_A_FETCH)
         # A chunk is from three quarters full to full, and a lane is fetched about four times.
         in_chunk = cost.masked(chunk) / (0.875 * chunk) + 4 * fetch / TRIPS
         if 2 * in_chunk < cost.alone:
             last_few = min(_rounded(cost.masked(chunk) / cost.alone), chunk * 3 // 4)
             last_few = last_few if last_few >= _WORTH_A_STAGE else 0
             few = min(_rounded(cost.masked(lanes) / in_chunk), most)
-            return Schedule(few, _rounded(lanes * device.lane_seconds / in_chunk), chunk, last_few)
+            return Stages(few, _rounded((lanes * device.lane_seconds + chunk * cost.fetch) / in_chunk), chunk, last_few)
     few = max(min(_rounded(cost.masked(lanes) / cost.alone), most), 1)
-    return Schedule(few, _rounded(lanes * cost.visit / cost.alone), 0, few)
+    return Stages(few, _rounded(lanes * cost.visit / cost.alone), 0, few)
 
 
 def _rounded(count: float) -> int:

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._cost.work import IN_PLACE
 from statefx._jaxpr import arrays
+from statefx._lanes import buffers, subset
+from statefx._lanes.subset import View
 from statefx._loop import in_place
 from statefx._loop.loop import Loop
 
@@ -23,17 +26,48 @@ def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, skip: jax.
     """Each lane to its end, in order. If `skip`, no lane is visited."""
     (level,) = loop.lanes
     consts, init = loop.split(operands)
+    stays = staying(loop)
 
     def finish(lane: jax.Array, carry: list[Any]) -> list[Any]:
-        def row(x: Any) -> Any:
-            return lax.dynamic_index_in_dim(x, lane, keepdims=False, allow_negative_indices=False)
+        def own(x: Any, is_mapped: bool, stays: bool) -> Any:
+            view = View(x, 0, lane, None)
+            return view if stays else view.fetched if is_mapped else x
 
-        own = [row(x) if mapped else x for x, mapped in zip([*consts, *carry], level.in_mapped)]
-        results = alone(loop.replace(lanes=()), row(going), own)
+        run = _on_views if any(stays) else alone
+        args = list(map(own, [*consts, *carry], level.in_mapped, stays))
+        results = run(loop.replace(lanes=()), own(going, True, False), args)
         return [
-            lax.dynamic_update_index_in_dim(x, result, lane, 0, allow_negative_indices=False)
-            for x, result in zip(carry, results)
+            new if is_whole else lax.dynamic_update_index_in_dim(old, new, lane, 0, allow_negative_indices=False)
+            for old, new, is_whole in zip(carry, results, loop.split(stays)[1])
         ]
 
     count = level.size if skip is None else jnp.where(skip, 0, level.size)
     return lax.fori_loop(0, count, finish, arrays.conform_all(init, loop.result_avals()))
+
+
+def staying(loop: Loop) -> list[bool]:
+    """Which operands a lane leaves in the batch: the large ones of which a trip touches only a part."""
+    (level,) = loop.lanes
+    is_written = [True] * loop.const_count + buffers.written(loop.body, loop.aliases)[1:]
+    uses = buffers.uses(loop.body, loop.aliases)
+    return [
+        is_mapped and flag and use == buffers.Use(partly=True) and arrays.nbytes(aval) >= IN_PLACE
+        for is_mapped, flag, use, aval in zip(level.in_mapped, is_written, uses, loop.in_avals)
+    ]
+
+
+def _on_views(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    """`alone`, with some operands `View`s. In place of those it carries, and returns, the arrays of all lanes."""
+    consts, init = loop.split(operands)
+
+    def carried(values: Sequence[Any]) -> list[Any]:
+        avals = [loop.body.out_avals[0], *loop.out_avals]
+        return [x.array if isinstance(x, View) else arrays.conform(x, aval) for x, aval in zip(values, avals)]
+
+    def trip(state: list[Any]) -> list[Any]:
+        carry = [first.holding(x) if isinstance(first, View) else x for first, x in zip(init, state[1:])]
+        # A View keeps what it has fetched, so each trace needs new ones.
+        fresh = [x.holding(x.array) if isinstance(x, View) else x for x in consts]
+        return carried(subset.run(loop.body, [*fresh, *carry], loop.aliases))
+
+    return lax.while_loop(lambda state: state[0], trip, carried([going, *init]))[1:]

@@ -18,24 +18,24 @@ from statefx._jaxpr import arrays, compat
 from statefx._lanes import rows
 from statefx._loop import masked, serial
 from statefx._loop.loop import Loop
-from statefx._loop.pricing import Schedule
+from statefx._loop.pricing import Stages
 
 
-def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, schedule: Schedule) -> list[Any]:
+def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, stages: Stages) -> list[Any]:
     consts, init = loop.split(operands)
     # Each small operation is one more kernel to compile. Flags that are floats need no cast to be counted or sorted.
-    state = _all_lanes(loop, consts, masked.start(loop, going.astype(jnp.float32), init), schedule)
-    if not schedule.chunk:
+    state = _all_lanes(loop, consts, masked.start(loop, going.astype(jnp.float32), init), stages)
+    if not stages.chunk:
         flags, *carry = state
         return serial.in_turn(loop, flags, [*consts, *carry], skip=flags.sum() == 0)
     at_least_once = arrays.vary(jnp.bool_(True), compat.varying(jax.typeof(going)))
     _, (_, *carry) = lax.while_loop(
-        lambda both: both[0], lambda both: _one_chunk(loop, consts, both[1], schedule), (at_least_once, state)
+        lambda both: both[0], lambda both: _one_chunk(loop, consts, both[1], stages), (at_least_once, state)
     )
     return carry
 
 
-def _all_lanes(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedule) -> list[Any]:
+def _all_lanes(loop: Loop, consts: list[Any], state: list[Any], stages: Stages) -> list[Any]:
     """Moving on has a price, which a loop that is about to end would not earn back.
 
     So it moves on only once staying has wasted as much. Whatever the lengths, that at most doubles the price.
@@ -44,18 +44,18 @@ def _all_lanes(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedu
 
     def with_waste(wasted: Any, state: list[Any]) -> tuple[jax.Array, list[Any]]:
         live = state[0].sum()
-        return jnp.where(live > 0, wasted + jnp.maximum(schedule.few - live, 0), jnp.finfo(live.dtype).max), state
+        return jnp.where(live > 0, wasted + jnp.maximum(stages.few - live, 0), jnp.finfo(live.dtype).max), state
 
     return lax.while_loop(
-        lambda both: both[0] <= schedule.patience,
+        lambda both: both[0] <= stages.patience,
         lambda both: with_waste(both[0], trip(consts, both[1])),
         with_waste(0, state),
     )[1]
 
 
-def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedule) -> tuple[jax.Array, list[Any]]:
+def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], stages: Stages) -> tuple[jax.Array, list[Any]]:
     """Runs a full chunk until it has room for other live lanes, and any other to its end. Says if it was full."""
-    (level,), size = loop.lanes, schedule.chunk
+    (level,), size = loop.lanes, stages.chunk
     chunk = loop.replace(lanes=(level._replace(size=size),))
     # Live lanes come first, and finished ones fill up. So no lane is fetched twice.
     flags, lanes = lax.top_k(state[0], size)
@@ -63,10 +63,10 @@ def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], schedule: Schedu
     own_consts = [rows.take(x, lanes, 0) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
 
     trip = masked.over_lanes(chunk)
-    floor = jnp.where(is_full, size * 3 // 4, schedule.last_few).astype(flags.dtype)
+    floor = jnp.where(is_full, size * 3 // 4, stages.last_few).astype(flags.dtype)
     start = [flags, *(rows.take(x, lanes, 0) for x in state[1:])]
     flags, *carry = lax.while_loop(lambda own: own[0].sum() > floor, lambda own: trip(own_consts, own), start)
-    if schedule.last_few:
+    if stages.last_few:
         carry = serial.in_turn(chunk, flags, [*own_consts, *carry], skip=is_full)
     return is_full, [
         arrays.conform(rows.put(x, own, lanes, 0), jax.typeof(x)) for x, own in zip(state, [flags, *carry])

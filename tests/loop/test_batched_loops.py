@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 from oracles import python_while
 
 import statefx
+import statefx.testing
 from statefx._cost import cache
 from statefx._loop import pricing, shrinking
 
@@ -33,7 +34,7 @@ def test_lanes_end_apart(lowering):
 
 @pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5, 0, 12)], ids=str)
 def test_every_stage_hands_on_its_lanes(schedule, monkeypatch):
-    monkeypatch.setattr(pricing, "schedule", lambda *_: pricing.Schedule(*schedule))
+    monkeypatch.setattr(pricing, "stages", lambda *_: pricing.Stages(*schedule))
 
     def draws(while_loop, n, key):
         step = lambda s: (s[0] + 1, jax.random.fold_in(s[1], s[0]))
@@ -57,7 +58,7 @@ def test_the_work_is_near_the_sum_of_the_trips(monkeypatch):
     batched = jax.vmap(ours, (None, 0, 0))
     assert lowerings(batched, w, n, x) == ["gather"]
     monkeypatch.setattr(shrinking.masked, "over_lanes", counted)
-    monkeypatch.setattr(pricing, "schedule", lambda *_: pricing.Schedule(192, 0, 8, 0))
+    monkeypatch.setattr(pricing, "stages", lambda *_: pricing.Stages(192, 0, 8, 0))
     assert jax.jit(batched)(w, n, x)[0].tolist() == n.tolist()
     jax.effects_barrier()
     assert n.sum() <= sum(sizes) < 3 * n.sum() < 256 * n.max() / 10
@@ -129,10 +130,9 @@ def fill(while_loop, n, rows):
 
 
 def test_a_row_is_written_in_place(lowering):
-    n, rows = np.array([0, 5, 2, 9]), normal(0, 4, 256, 64)
+    n, rows = np.array([0, 5, 2, 9]), normal(0, 4, 1024, 64)
     batched = jax.jit(jax.vmap(functools.partial(fill, statefx.while_loop)), donate_argnums=1)
-    assert copies_of(rows.shape, batched, n, rows) == 0
-    assert "f32[4,256,64]{2,1,0} select(" not in batched.lower(n, rows).compile().as_text() or lowering == "loop"
+    statefx.testing.assert_in_place(batched, n, rows)
     want = loop_map(functools.partial(fill, python_while))(n, rows)
     assert_close(batched(n, rows), want, 1e-4)
 
