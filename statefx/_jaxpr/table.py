@@ -104,6 +104,7 @@ CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 EQUINOX_ANY_LANE = "unvmap_any"
 EQUINOX_SAME_IN_ALL_LANES = "nonbatchable"
 EQUINOX_MASK_LANES = "select_if_vmap"
+EQUINOX_MASKED_WRITE = "maybe_set"
 
 _ITERATES = "an iteration that need not end on bad input"
 
@@ -213,7 +214,7 @@ _ROWS: list[tuple[Row, str]] = [
         Row(Kind.ALL_LANES, hazard="a reduction over all lanes", repeatable=False),
         f"{EQUINOX_ANY_LANE} unvmap_all unvmap_max",
     ),
-    (Row(Kind.OTHER, effort=0), "nondifferentiable nondifferentiable_backward"),
+    (Row(Kind.OTHER, effort=0), f"{EQUINOX_SAME_IN_ALL_LANES} nondifferentiable nondifferentiable_backward"),
     # statefx's own.
     (Row(Kind.BRANCH), "statefx_branch"),
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),

@@ -9,10 +9,14 @@ So no lane ever leaves the loop early. On one lane the three primitives return t
 without them this is `while going(x): x = step(x)`.
 """
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from jax import lax
+from jax.extend.core import Literal
 
 from statefx._jaxpr import arrays, compat, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
 
 
 def with_own_ends(loop: Eqn) -> Eqn:
@@ -27,7 +31,11 @@ def with_own_ends(loop: Eqn) -> Eqn:
     # The loops of its reverse mode number their checkpoints by a count of trips that all lanes share, and say so.
     if any(eqn.primitive.name == table.EQUINOX_SAME_IN_ALL_LANES for eqn in body.eqns):
         return loop
-    return loop.replace(params=loop.params | {"cond_jaxpr": _own_test(test), "body_jaxpr": _unmasked(body)})
+    if lanes_tied(test) > 1:  # A `vmap` inside the function has batched it already.
+        return loop
+    test = _bypassing(test, {table.EQUINOX_ANY_LANE: 0, table.EQUINOX_SAME_IN_ALL_LANES: 0})
+    body = _bypassing(body, {table.EQUINOX_MASK_LANES: 1})
+    return loop.replace(params=loop.params | {"cond_jaxpr": test, "body_jaxpr": body})
 
 
 def lanes_tied(test: Jaxpr) -> int:
@@ -36,18 +44,33 @@ def lanes_tied(test: Jaxpr) -> int:
     return max((arrays.size(compat.aval_of(eqn.invars[0])) for eqn in reductions), default=1)
 
 
-def _own_test(test: Jaxpr) -> Jaxpr:
-    def for_one_lane(eqn: Eqn) -> Eqn:
-        ties = eqn.primitive.name in (table.EQUINOX_ANY_LANE, table.EQUINOX_SAME_IN_ALL_LANES)
-        return _copying(eqn, 0) if ties and not compat.aval_of(eqn.invars[0]).shape else eqn
-
-    return compat.with_body(test, eqns=list(map(for_one_lane, test.eqns)))
+def is_mask(eqn: Eqn) -> bool:
+    return eqn.primitive.name in (table.EQUINOX_MASK_LANES, table.EQUINOX_MASKED_WRITE)
 
 
-def _unmasked(body: Jaxpr) -> Jaxpr:
-    eqns = [_copying(eqn, 1) if eqn.primitive.name == table.EQUINOX_MASK_LANES else eqn for eqn in body.eqns]
-    return compat.with_body(body, eqns=eqns)
+def plain_mask(eqn: Eqn, values: Sequence[Any]) -> list[Any]:
+    """Computes an equation that `is_mask` with JAX's own primitives.
+
+    Equinox ignores a mask that is not batched, so it would be lost on a lane that statefx runs alone. This also
+    shows a write to a buffer for what it is, which keeps it in place.
+    """
+    if eqn.primitive.name == table.EQUINOX_MASK_LANES:
+        return [lax.select(*values)]
+    return eqn.primitive.impl(*values, **eqn.params | {"makes_false_steps": True})
 
 
-def _copying(eqn: Eqn, position: int) -> Eqn:
-    return eqn.replace(primitive=lax.copy_p, invars=[eqn.invars[position]], params={})
+def _bypassing(jaxpr: Jaxpr, operand_of: Mapping[str, int]) -> Jaxpr:
+    """The jaxpr without these primitives. In place of the result of each stands one of its operands."""
+    replaced: dict[Atom, Atom] = {}
+
+    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+        return [atom if isinstance(atom, Literal) else replaced.get(atom, atom) for atom in atoms]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        operands, position = renamed(eqn.invars), operand_of.get(eqn.primitive.name)
+        if position is not None and compat.aval_of(operands[position]).shape == compat.aval_of(eqn.outvars[0]).shape:
+            replaced[eqn.outvars[0]] = operands[position]
+        else:
+            eqns.append(eqn.replace(invars=operands))
+    return compat.with_body(jaxpr, eqns=eqns, outvars=renamed(jaxpr.jaxpr.outvars))

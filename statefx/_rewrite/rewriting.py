@@ -48,7 +48,7 @@ class Rewriter:
         return self._prepared[key]
 
     def _is_site(self, eqn: Eqn) -> bool:
-        if eqn.primitive is selects.selected_p:
+        if eqn.primitive is selects.selected_p or equinox_loops.is_mask(eqn):
             return True
         kind = table.kind(eqn)
         if kind not in (Kind.COND, Kind.WHILE) or not interpreter.can_open(eqn) or interpreter.is_batched_loop(eqn):
@@ -66,6 +66,8 @@ class Rewriter:
         with source.called_from(eqn):
             if not is_site:
                 results = self._around(eqn, values, depth)
+            elif equinox_loops.is_mask(eqn):
+                results = equinox_loops.plain_mask(eqn, values)
             elif table.kind(eqn) is Kind.WHILE:
                 results = self._loop(eqn, values, depth)
             else:
