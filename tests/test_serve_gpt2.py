@@ -8,6 +8,9 @@ import pytest
 import safetensors.numpy
 import serve_gpt2
 import tokenizers
+from helpers import copies_of
+
+import statefx.nnx
 
 WIDTH, HEADS, LAYERS, WORDS, END = 16, 2, 2, 40, 0
 CONFIG = {
@@ -94,6 +97,15 @@ def test_replies_equal_those_of_numpy(weights, folder, capsys):
         replies.add(tuple(reply))
     assert len(replies) == len(prompts)
     assert printed.count("slots busy") == 3 and "Every reply equals" in printed
+
+
+def test_no_step_copies_the_caches(weights):
+    count, length = 6, 4096
+    model = serve_gpt2.Gpt2(jax.device_put(weights), CONFIG, length)
+    slots = serve_gpt2.Slots(statefx.nnx.Resettable(serve_gpt2.Skipping(model)), count)
+    shape = slots.caches["inner"]["model"]["blocks"][0]["keys"].shape
+    tokens, flags = np.zeros(count, np.int32), np.zeros(count, bool)
+    assert copies_of(shape, slots.step, slots.params, slots.caches, tokens, flags, flags) == 0
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
