@@ -95,3 +95,19 @@ def chain_of(weights):
 def test_four_times_the_size_is_about_four_times_the_work(loss):
     quarter, whole = (warm_calls(jax.grad(loss), [X] * count) for count in (16, 64))
     assert whole < 5.5 * quarter
+
+
+def test_a_large_nnx_model_is_searched_once_for_all_of_its_conditionals(monkeypatch):
+    from statefx.nnx import _model
+
+    def forward(p):
+        model = nnx.List([nnx.Variable(p * 1.0) for _ in range(_model.LARGE)])
+        for i in range(5):
+            model[-1].set_value(model[i].get_value())
+            statefx.nnx.cond(p, lambda m, i=i: m[i].set_value(2.0), lambda m: None, model)
+        return model[0].get_value(), model[5].get_value()
+
+    searches, search = [], _model.Model.__init__
+    monkeypatch.setattr(_model.Model, "__init__", lambda *args: searches.append(search(*args)))
+    assert jax.jit(forward)(True) == (2, 1)
+    assert len(searches) == 1

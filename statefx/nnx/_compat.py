@@ -1,4 +1,4 @@
-"""NNX's guard against changing an object from another trace, and its private fields."""
+"""All that statefx needs of NNX's private parts: its fields, and its guard against a change from another trace."""
 
 import collections
 import contextlib
@@ -6,8 +6,9 @@ import dataclasses
 import inspect
 import itertools
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from flax import nnx
 from flax.nnx import pytreelib, tracers, variablelib
@@ -50,13 +51,71 @@ def fields(node: Any) -> list[tuple[str, Any]]:
     return [item for item in vars(node).items() if not is_bookkeeping(item[0])]
 
 
+def metadata(variable: Any) -> dict[str, Any]:
+    """The live dict."""
+    return variable._var_metadata
+
+
+def node_states(attributes: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    """Where each module keeps its guard, given their `vars`. A transform gives a module a new one."""
+    return map(dict.get, attributes, itertools.repeat("_pytree__state"))
+
+
 def is_writable(value: Any) -> bool:
     """Whether a module or a Variable may be changed in the current trace."""
-    return _guard(value)._trace_state.is_valid()
+    return _guarded(value)._trace_state.jax_trace == tracers.current_jax_trace()
 
 
-def _guard(value: Any) -> Any:
+def _guarded(value: Any) -> Any:
     return value if is_variable(value) else value._pytree__state
+
+
+def _asking_frames() -> Iterator[types.FrameType]:
+    """The frames of NNX's that are asking a guard, innermost first. NNX tells the guard nothing of what it is about."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals["__name__"] in (__name__, pytreelib.__name__, variablelib.__name__):
+        if frame.f_globals["__name__"] != __name__:
+            yield frame
+        frame = frame.f_back
+
+
+class Listener(Protocol):
+    def before_change(self, value: Any) -> None: ...
+
+
+class _Lent(tracers.TraceState):
+    """A guard that stands in for others during a branch."""
+
+
+class _Shared(tracers.TraceState):
+    """One guard for many objects, which tells a listener which of them is about to change."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self.listener: Listener | None = listener
+        self.is_lent = False
+
+    def is_valid(self) -> bool:
+        if self.listener is not None:
+            asker = next(_asking_frames(), None)
+            if asker is not None and is_object(value := asker.f_locals.get("self")):
+                self.listener.before_change(value)
+            elif self.is_lent:
+                return False  # A change that cannot be placed could not be undone.
+            else:
+                self.listener = None
+        return super().is_valid()
+
+    def __reduce__(self) -> Any:
+        return tracers.TraceState, ()
+
+
+def listener_of(value: Any) -> Any:
+    """Whatever `Guards.share` was given for a module or a Variable, or None."""
+    if issubclass(type(value), variablelib.HijaxVariable):
+        return None
+    state = _guarded(value)._trace_state
+    return state.listener if isinstance(state, _Shared) else None
 
 
 class Guards:
@@ -66,30 +125,56 @@ class Guards:
     """
 
     def __init__(self, variables: Sequence[Any], nodes: Sequence[Any]) -> None:
-        guards = [*variables, *map(operator.attrgetter("_pytree__state"), nodes)]
-        states = list(map(operator.attrgetter("_trace_state"), guards))
+        guarded = [*variables, *map(operator.attrgetter("_pytree__state"), nodes)]
+        states = list(map(operator.attrgetter("_trace_state"), guarded))
         self._trace = tracers.current_jax_trace()
         # Comparing the traces' attributes is what their `__eq__` does, in Python.
         traces = map(vars, map(operator.attrgetter("_jax_trace"), states))
         is_current = list(map(operator.eq, traces, itertools.repeat(vars(self._trace))))
-        self._guards = list(itertools.compress(guards, is_current))
+        self._guarded = list(itertools.compress(guarded, is_current))
         self._states = list(itertools.compress(states, is_current))
+        self._shared: _Shared | None = None
 
     def were_current(self, value: Any) -> bool:
         """Whether an object that is not lent belongs to the trace in which the guards were taken."""
-        return _guard(value)._trace_state.jax_trace == self._trace
+        return _guarded(value)._trace_state.jax_trace == self._trace
+
+    def can_share(self) -> bool:
+        """False inside a branch, and while anything else stands in for the objects' own guards."""
+        return all(isinstance(state, _Shared) and not state.is_lent for state in self._unusual())
+
+    def share(self, listener: Listener) -> None:
+        """Gives the objects one guard for good."""
+        for state in self._unusual():
+            state.listener = None  # It will not hear of these objects again.
+        self._shared, self._states = _Shared(listener), []
+        self._set(itertools.repeat(self._shared))
+
+    def _unusual(self) -> list[Any]:
+        return [state for state in self._states if type(state) is not tracers.TraceState]
+
+    def is_idle(self) -> bool:
+        """Whether the guard is shared, and is in its own trace and not in a branch."""
+        shared = self._shared
+        return shared is not None and not shared.is_lent and self._trace == tracers.current_jax_trace()
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """Lets the trace of a branch change the objects."""
-        self._set(itertools.repeat(tracers.TraceState()))
+        if self._shared is None:
+            self._set(itertools.repeat(_Lent()))
+        else:
+            self._shared._jax_trace, self._shared.is_lent = tracers.current_jax_trace(), True
         try:
             yield
         finally:
-            self._set(self._states)
+            if self._shared is None:
+                self._set(self._states)
+            else:
+                self._shared._jax_trace, self._shared.is_lent = self._trace, False
 
     def _set(self, states: Iterable[Any]) -> None:
-        collections.deque(map(object.__setattr__, self._guards, itertools.repeat("_trace_state"), states), maxlen=0)
+        collections.deque(map(object.__setattr__, self._guarded, itertools.repeat("_trace_state"), states), maxlen=0)
 
 
 class _Alarm(tracers.TraceState):
@@ -105,7 +190,7 @@ class _Alarm(tracers.TraceState):
 
 @contextlib.contextmanager
 def _alarmed(value: Any, on_check: Callable[[], None]) -> Iterator[None]:
-    guard = _guard(value)
+    guard = _guarded(value)
     state = guard._trace_state
     object.__setattr__(guard, "_trace_state", _Alarm(state, on_check))
     try:
@@ -122,19 +207,16 @@ def before_write(variable: Any, hook: Callable[[Any], None]) -> contextlib.Abstr
 def before_assignment(node: Any, hook: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
     """Calls `hook(value)` whenever a value is about to become an attribute of a module.
 
-    NNX does not tell the guard the value, so it is read from the frame that asks. Overriding `_setattr` on the
-    instance would be plainer, but a transform would take the override for a static attribute, and compile anew.
+    Overriding `_setattr` on the instance would be plainer, but a transform would take the override for a static
+    attribute, and compile anew.
     """
 
     def on_check() -> None:
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_globals["__name__"] in (__name__, pytreelib.__name__):
+        for frame in _asking_frames():
             if frame.f_code is nnx.Pytree._setattr.__code__:
                 value = frame.f_locals["value"]
                 # `nnx.data` wraps its value in a field.
                 hook(value.metadata.get("nnx_value") if isinstance(value, dataclasses.Field) else value)
-                return
-            frame = frame.f_back
 
     return _alarmed(node, on_check)
 

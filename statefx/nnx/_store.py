@@ -16,10 +16,10 @@ import numpy as np
 from flax import nnx
 
 from statefx._state import host_arrays, streams
-from statefx._state.search import Search
 from statefx._state.snapshot import Change, Snapshot, not_a_pytree
 from statefx._state.store import MISSING, Draws, Key, Store, Updates, pad_log
 from statefx.nnx import _compat as compat
+from statefx.nnx import _model
 
 
 class _Key(NamedTuple):
@@ -39,14 +39,14 @@ class _Added(NamedTuple):
 class NnxStore(Store):
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are the operands and the functions, by name."""
-        self._search = search = Search(dict(roots), compat.LAYOUTS)
+        self._search = search = _model.find(roots)
         for variable in search.found(compat.HIJAX):
             raise TypeError(
                 f"{search.name(variable)} is a hijax Variable, which cannot be carried out of a branch. "
                 "Convert the model with nnx.vars_as(model, hijax=False)."
             )
         self._snapshot = Snapshot(search, compat.is_object, compat.is_object, compat.is_data)
-        self._guards = compat.Guards(search.found(compat.VARIABLE), search.found(compat.NODE))
+        self._guards = search.guards
         self._owners: dict[int, Any] = {}
         self._added: dict[_Key, _Added] = {}
 
@@ -126,8 +126,8 @@ class NnxStore(Store):
     def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
         count = self._owners[key.owner]
         # A count that is shared while its key is not belongs to a stream that is not shared.
-        owners = (node for node in self._search.found(compat.NODE) if vars(node).get("count") is count)
-        keys = [owner.key.get_raw_value() for owner in owners]
+        holders = (entry.holder for entry in self._search.entries_holding(count))
+        keys = [holder.key.get_raw_value() for holder in holders if isinstance(holder, nnx.RngStream)]
         furthest = functools.reduce(jnp.maximum, [each.stream_after() for each in draws], count.get_raw_value())
         return streams.keep_shared(index, [count.get_raw_value(), *keys], stream, furthest, counts=True)
 

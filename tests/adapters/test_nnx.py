@@ -11,7 +11,8 @@ import pytest
 from flax import nnx
 from helpers import assert_close, conditionals, normal, python_if
 
-from statefx.nnx import Resettable, cond, switch
+import statefx
+from statefx.nnx import Resettable, _model, cond, switch
 
 X = normal(0, 4, 3)
 
@@ -424,3 +425,26 @@ def test_a_first_value_that_cannot_be_seen_is_refused():
 
     with pytest.raises(ValueError, match=r"cannot see the initial value of parts:n.*pass init="):
         Resettable(Hidden())()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda m: m.eval(), lambda m: delattr(m, "count"), lambda m: nnx.jit(lambda m: m.eval())(m), Block.__call__],
+    ids=["assigned", "deleted", "in a transform", "allowed"],
+)
+def test_a_model_that_is_searched_once_is_as_well_watched(change, monkeypatch):
+    def step(cond, model, p):
+        cond(p, lambda: model(X), lambda: X)
+        model.count[...] *= 3
+        if change is Block.__call__:
+            cond(p, lambda: cond(p, lambda: model(X), lambda: X), lambda: X)
+            model.late = Count(0)
+            return cond(p, model.late, lambda: 0.0)
+        with pytest.raises(ValueError, match=r"A branch changes model\.(norm|dropout|count)"):
+            statefx.nnx.cond(p, lambda: change(model), lambda: None)
+        return cond(p, lambda: model(X), lambda: X)
+
+    monkeypatch.setattr(_model, "LARGE", 0)
+    ours, oracle = Block(), Block()
+    got = nnx.jit(functools.partial(step, cond))(ours, True)
+    assert_close((got, values(ours)), (step(python_if, oracle, True), values(oracle)), 1e-4)
