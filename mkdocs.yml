@@ -14,6 +14,8 @@ nav:
   - Guides:
       - resets.md
       - batching.md
+      - loops.md
+      - rewrite.md
       - optax.md
       - explaining.md
       - tuning.md

@@ -7,9 +7,10 @@ from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._cost.steering import CallSite, site_of
 from statefx._explain import findings, report
-from statefx._explain.staging import Decision, Staged
+from statefx._explain.staging import Staged
 from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.compat import Jaxpr
+from statefx._lanes.deciding import Decision
 
 _SKIP = "Pass strategy='cond', or a rate= that says how rarely the branch is taken, or let statefx.tune decide."
 _DENSE = (
@@ -72,7 +73,7 @@ def _wastes_work(decision: Decision) -> bool:
     cond = decision.occurrence.op
     if not isinstance(cond, Conditional) or decision.choice.lowering != "select" or decision.target.fuses:
         return False
-    not_always_taken = (branch for branch, rate in zip(cond.branches, cond.site.rates) if rate < 1)
+    not_always_taken = (branch for branch, rate in zip(cond.branches, cond.rates) if rate < 1)
     lanes = cond.lane_count
     return any(findings.wastes_work(work.of_jaxpr(branch) * lanes, lanes) for branch in not_always_taken)
 

@@ -6,17 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from statefx._cost.choice import Choice, Target
-from statefx._cost.steering import Occurrence, Recorder, steering
+from statefx._cost.steering import Recorder, steering
 from statefx._jaxpr.compat import Jaxpr
-
-
-class Decision(NamedTuple):
-    """How one conditional or loop was lowered."""
-
-    occurrence: Occurrence
-    choice: Choice
-    target: Target
+from statefx._lanes.deciding import Decision
 
 
 class Staged(NamedTuple):

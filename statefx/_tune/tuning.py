@@ -13,7 +13,7 @@ import numpy as np
 
 from statefx._cost import cache
 from statefx._explain import staging, text
-from statefx._explain.staging import Decision
+from statefx._lanes.deciding import Decision
 from statefx._tune import forcing
 from statefx._tune.plan import Entry, Plan
 from statefx._tune.stopwatch import Step, Trial, agreed, refs_restored

@@ -144,7 +144,7 @@ def test_selects_and_skipped_work():
         assert_skips_work(*lanes(lax.cond, costly))
     with pytest.raises(AssertionError, match=r"(?s)select over 512 lanes.*strategy='cond'"):
         assert_skips_work(*lanes(statefx.cond, costly, strategy="select"))
-    assert_skips_work(*lanes(statefx.cond, costly))
+    assert_skips_work(*lanes(statefx.cond, costly, rate=0.1))
     assert_skips_work(*lanes(statefx.cond, cheap, strategy="select"))
     assert not statefx.explain(lambda i, x: lax.select_n(i, x, x @ x), jnp.zeros((4, 4), int), spec(4, 4)).selects
 

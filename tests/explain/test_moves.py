@@ -45,7 +45,9 @@ def test_lanes_that_are_fetched_and_put_back_fail_both_assertions():
             check(donating(step), *WRITE_ARGS)
 
 
-def test_a_masked_write_by_hand_is_in_place():
+def test_a_guarded_write_is_in_place_as_it_is_by_hand():
+    step = donating(jax.vmap(lambda c, p, i, row: statefx.when(p, lambda c: c.at[i].set(row), c, strategy="gather")))
+    assert statefx.explain(step, *WRITE_ARGS).copies == []
     assert_in_place(donating(jax.vmap(lambda c, p, i, row: c.at[i].set(jnp.where(p, row, c[i])))), *WRITE_ARGS)
 
 

@@ -72,6 +72,14 @@ def test_only_a_layer_that_runs_is_sliced(form, transform):
     assert_close(jax.jit(transform(form))(*args), want, 1e-4)
 
 
+def test_a_layer_that_no_lane_runs_is_not_sliced():
+    batched = jax.vmap(scanned, (None, 0, 0))
+    runs = [[True, False, False, True], [True, True, False, False], [False] * 4]
+    assert slices_outside_branches(batched, WEIGHTS, X, jnp.array(runs)) == 0
+    want = jnp.stack([unrolled(python_if, WEIGHTS, x, own) for x, own in zip(X, runs)])
+    assert_close(jax.jit(batched)(WEIGHTS, X, jnp.array(runs)), want, 1e-4)
+
+
 def test_one_variable_turns_the_edits_off(monkeypatch):
     args = WEIGHTS, X, jnp.ones(LAYERS, bool)
     monkeypatch.setenv("STATEFX_EDIT_HLO", "0")
