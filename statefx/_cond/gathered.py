@@ -12,7 +12,7 @@ from statefx._cond import pricing, scalar
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
 from statefx._jaxpr import arrays
-from statefx._lanes import buffers, passes, scheduling
+from statefx._lanes import buffers, passes, rows, scheduling
 from statefx._lanes.queue import Queue
 
 
@@ -64,7 +64,7 @@ def gather(
     for b, schedule in schedules.items():
         task = passes.task(cond.branches[b], level, aliases)
         if not task.is_idle:
-            place = queue and (queue, (index < b).sum(dtype=jnp.int32))
+            place = queue and (queue, rows.count(index < b))
             outs = scheduling.run(task, costs[b], schedule, scalar.takes(index, b), operands, outs, place)
     return arrays.conform_all(outs, cond.result_avals())
 
@@ -75,16 +75,19 @@ def _gather_or_select(
     """For one dear branch and one cheap one. If many lanes take the dear one, this is just `select`."""
     ((dear, schedule),), (level,) = layout.schedules.items(), cond.lanes
     live = scalar.takes(index, dear)
+    count = rows.count(live)
     cheap_task, dear_task = (passes.task(cond.branches[b], level, layout.aliases) for b in (1 - dear, dear))
 
     def few() -> list[Any]:
         # Masked, though the passes overwrite those lanes. If an operand went on as an output here, JAX 0.12's
         # XLA would copy it ahead of the conditional, for the select too.
         outs = cheap_task.on_all(~live, operands, starting_outputs(cond, layout.aliases, operands))
-        outs = scheduling.run(dear_task, layout.costs[dear], schedule._replace(whole_above=None), live, operands, outs)
+        outs = scheduling.run(
+            dear_task, layout.costs[dear], schedule._replace(whole_above=None), live, operands, outs, count=count
+        )
         return arrays.conform_all(outs, cond.result_avals())
 
-    return lax.cond(live.sum(dtype=jnp.int32) > schedule.whole_above, lambda: select(cond, index, operands), few)
+    return lax.cond(count > schedule.whole_above, lambda: select(cond, index, operands), few)
 
 
 def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:

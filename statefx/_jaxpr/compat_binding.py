@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jax._src import core as private_core
 from jax._src import source_info_util
 from jax._src.interpreters import batching
 from jax._src.sharding_impls import UnspecifiedValue
@@ -13,9 +12,6 @@ from jax.extend import core, linear_util
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 VMAP_SCOPE = "vmap()"
-
-last_used = private_core.last_used
-clean_up_dead_vars = private_core.clean_up_dead_vars
 
 
 @contextlib.contextmanager

@@ -80,7 +80,11 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], rule: Rule, consts: Sequence[Any] | N
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else env[atom]
 
-    last_used = compat_binding.last_used(body)
+    # Outside `jit` the values are real arrays, so each is let go after its last use.
+    last_use: dict[Any, Eqn | None] = {
+        var: eqn for eqn in body.eqns for var in eqn.invars if not isinstance(var, Literal)
+    }
+    last_use.update((var, None) for var in body.outvars if not isinstance(var, Literal))
     for eqn in body.eqns:
         values = list(map(read, eqn.invars))
         with compat_binding.as_if_at(eqn):
@@ -88,7 +92,9 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], rule: Rule, consts: Sequence[Any] | N
             if results is None:
                 results = bind(eqn, values)
         env.update(zip(eqn.outvars, results, strict=True))
-        compat_binding.clean_up_dead_vars(eqn, env, last_used)
+        for var in eqn.invars:
+            if not isinstance(var, Literal) and last_use[var] is eqn:
+                env.pop(var, None)
     return list(map(read, body.outvars))
 
 

@@ -125,11 +125,12 @@ _ROWS: list[tuple[Row, str]] = [
         nextafter not one_minus_square or population_count reduce_precision rem round shift_left
         shift_right_arithmetic shift_right_logical sign square xor""",
     ),
+    (Row(Kind.POINTWISE, effort=6), "cos sin"),
     (Row(Kind.POINTWISE, effort=4), "erf exp2 exp2m1 expm1 log1p log2 log2p1 logistic polynomial rsqrt tanh"),
     (
         Row(Kind.POINTWISE, effort=32),
-        """acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt cos cosh
-        cospi digamma erf_inv erfc lgamma polygamma sin sinh sinpi tan tanpi zeta""",
+        """acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt cosh
+        cospi digamma erf_inv erfc lgamma polygamma sinh sinpi tan tanpi zeta""",
     ),
     (
         Row(Kind.POINTWISE, hazard=_ITERATES, effort=512),

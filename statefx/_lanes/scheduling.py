@@ -10,6 +10,7 @@ from jax import lax
 
 from statefx._cost.schedule import Profile, Schedule
 from statefx._jaxpr import analysis, arrays
+from statefx._lanes import rows
 from statefx._lanes.passes import Task
 from statefx._lanes.queue import Queue
 from statefx._xla import ordering
@@ -23,9 +24,10 @@ def run(
     operands: Sequence[Any],
     outs: list[Any],
     place: tuple[Queue, jax.Array] | None = None,
+    count: jax.Array | None = None,
 ) -> list[Any]:
-    """`place` says where the live lanes begin in a queue, if they are sorted already."""
-    count = live.sum(dtype=jnp.int32)
+    """`place` says where the live lanes begin in a queue, if they are sorted already, and `count` how many they are."""
+    count = rows.count(live) if count is None else count
     for buffer in arrays.pick(outs, task.written):
         count = jnp.where(ordering.once_read(buffer), count, 0)
 

@@ -224,7 +224,7 @@ def _as_addition(eqn: Eqn, mapped: list[bool], zero: list[bool]) -> _Move | None
     if kind is Kind.SCATTER_ADD or (kind is Kind.UPDATE_SLICE and zero[0]):
 
         def add_for_each_lane(live: jax.Array, values: list[Any]) -> list[Any]:
-            write = dataclasses.replace(writes.of(eqn, values[1:]), primitive=lax.scatter_add_p).only_if(live)
+            write = dataclasses.replace(writes.of(eqn, values[1:]), adds=True).only_if(live)
             return [values[0] + Total(aval, adders=(write.apply_for_all_lanes,))]
 
         return _Move([i == 0 for i in range(len(mapped))], add_for_each_lane)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 
 from statefx._jaxpr import compat, devices, table
 from statefx._jaxpr.compat import Eqn
@@ -28,9 +27,9 @@ class Write:
     update: jax.Array
     numbers: lax.ScatterDimensionNumbers
     shape: tuple[int, ...]  # Of the buffer.
-    primitive: Primitive = lax.scatter_p
-    # How the update meets the old value, as the `update_jaxpr` and `update_consts` of `primitive`.
-    combiner: tuple[Any, Any] = (None, ())
+    # The scatter that it comes from, which says how the update meets the old value. None replaces it.
+    origin: Eqn | None = None
+    adds: bool = False
 
     def only_if(self, live: jax.Array) -> Self:
         beyond = np.asarray([self.shape[d] for d in self.numbers.scatter_dims_to_operand_dims], self.indices.dtype)
@@ -51,14 +50,19 @@ class Write:
     def apply(self, buffer: jax.Array) -> jax.Array:
         aval = jax.typeof(buffer)
         indices, update = devices.retype(self.indices, aval), devices.retype(self.update, aval)
-        options = {"indices_are_sorted": False, "unique_indices": False, "mode": lax.GatherScatterMode.FILL_OR_DROP}
-        if self.primitive is lax.scatter_add_p:  # The buffer may be wider than the one that the write was traced for.
+        options: dict[str, Any] = {
+            "indices_are_sorted": False,
+            "unique_indices": False,
+            "mode": lax.GatherScatterMode.FILL_OR_DROP,
+        }
+        if self.adds:  # The buffer may be wider than the one that the write was traced for.
             return lax.scatter_add(buffer, indices, update.astype(buffer.dtype), self.numbers, **options)
-        jaxpr, consts = self.combiner
-        params = options | compat.SCATTER_PARAMS
-        return self.primitive.bind(
-            buffer, indices, update, update_jaxpr=jaxpr, update_consts=consts, dimension_numbers=self.numbers, **params
-        )
+        if self.origin is None:
+            return lax.scatter(buffer, indices, update, self.numbers, **options)
+        params = self.origin.params | options | {"dimension_numbers": self.numbers}
+        if "out_sharding" in params:  # Since JAX 0.12. It was that of one lane's buffer.
+            params["out_sharding"] = None
+        return self.origin.primitive.bind(buffer, indices, update, **params)
 
     def apply_for_all_lanes(self, buffer: jax.Array) -> jax.Array:
         """Inside a pass: one scatter of every lane's write, into a buffer that the lanes share."""
@@ -66,10 +70,10 @@ class Write:
             update_window_dims=past(self.numbers.update_window_dims, 0),
             scatter_indices_batching_dims=past(self.numbers.scatter_indices_batching_dims, 0),
         )
-        shape, primitive, combiner = self.shape, self.primitive, self.combiner
+        shape, origin, adds = self.shape, self.origin, self.adds
 
         def scatter(buffer: jax.Array, indices: jax.Array, update: jax.Array) -> jax.Array:
-            return Write(indices, update, numbers, shape, primitive, combiner).apply(buffer)
+            return Write(indices, update, numbers, shape, origin, adds).apply(buffer)
 
         return collective.combine(scatter, [buffer], [self.indices, self.update], jax.typeof(buffer))
 
@@ -84,9 +88,7 @@ def of(eqn: Eqn, values: Sequence[Any]) -> Write:
     if not numbers.scatter_dims_to_operand_dims:  # It covers the buffer, and needs a coordinate to be dropped by.
         first = next(d for d in range(len(shape)) if d not in numbers.operand_batching_dims)
         indices, numbers = with_coordinate(0, indices), numbers._replace(scatter_dims_to_operand_dims=(first,))
-    write = Write(
-        indices, update, numbers, shape, eqn.primitive, (eqn.params["update_jaxpr"], eqn.params["update_consts"])
-    )
+    write = Write(indices, update, numbers, shape, eqn, adds=table.kind(eqn) is Kind.SCATTER_ADD)
     return _clamped(write) if eqn.params["mode"] == lax.GatherScatterMode.CLIP else write
 
 

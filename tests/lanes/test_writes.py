@@ -1,0 +1,106 @@
+"""Partial reads and writes of a lane's buffer under a batched predicate: their values, and that they stay in place."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, loop_map, normal, python_if, spec
+from jax import lax
+
+import statefx
+import statefx.testing
+
+# Each takes a lane's buffer, an index and a row, and gives the new buffer and something read.
+BRANCHES = {
+    "set": lambda c, i, row: (c.at[i].set(row), row),
+    "slice past the end": lambda c, i, row: (lax.dynamic_update_slice(c, jnp.stack([row, -row]), (3 * i, 0)), row),
+    "several, in jit": jax.jit(
+        lambda c, i, row: (c.at[i].add(row).at[i + 1, :4].max(1.0).at[2].mul(row).at[i, 0].apply(jnp.sin), row)
+    ),
+    "clipped and repeated": lambda c, i, row: (c.at[jnp.array([9, 9, -9]) * i].add(row[None], mode="clip"), row),
+    "read, then write": lambda c, i, row: (c.at[i].set(row), c[i + 1] + c[3] + jnp.take(c, i + jnp.arange(2), 0).sum(0)),
+    "write, then read": lambda c, i, row: (new := c.at[i].set(row), new[i] + new[0]),
+    "in a scan": lambda c, i, row: (lax.fori_loop(0, 3, lambda k, c: c.at[i + k].add(c[k] + row), c), row),
+}
+
+
+def lane(cond, branch, c, p, i, row):
+    return cond(p, lambda: branch(c, i, row), lambda: (c, -row))
+
+
+def arguments(*lanes):
+    count = np.prod(lanes)
+    preds, places = np.arange(count).reshape(lanes) % 3 != 1, np.arange(count).reshape(lanes) * 2 - 1
+    return normal(0, *lanes, 20, 16), preds, jnp.asarray(places, jnp.int8), normal(1, *lanes, 16)
+
+
+def assert_in_place(step, *lanes):
+    """The caches are 2 MiB a lane, and the step may borrow half a lane's worth."""
+    flags, places = (jax.ShapeDtypeStruct(lanes, dtype) for dtype in (bool, jnp.int32))
+    jitted, args = jax.jit(step, donate_argnums=0), (spec(*lanes, 2048, 256), flags, places, spec(*lanes, 256))
+    assert jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes < 1 << 20
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_touches_only_its_rows(name, lowering):
+    ours, python = (functools.partial(lane, cond, BRANCHES[name]) for cond in (statefx.cond, python_if))
+    assert_close(jax.jit(jax.vmap(ours))(*arguments(7)), loop_map(python)(*arguments(7)))
+    assert_in_place(jax.vmap(ours), 32)
+
+
+def test_nested_vmaps(lowering):
+    ours, python = (functools.partial(lane, cond, BRANCHES["set"]) for cond in (statefx.cond, python_if))
+    assert_close(jax.jit(jax.vmap(jax.vmap(ours)))(*arguments(2, 3)), loop_map(loop_map(python))(*arguments(2, 3)))
+    assert_in_place(jax.vmap(jax.vmap(ours)), 4, 8)
+
+
+def test_two_branches_that_write_and_lanes_on_another_axis(lowering):
+    def step(cond, c, p, i, row):
+        return cond(p, lambda: c.at[i].set(row), lambda: c.at[i + 1].add(row))
+
+    c, *rest = arguments(7)
+    got = jax.jit(jax.vmap(functools.partial(step, statefx.cond), (1, 0, 0, 0)))(c.swapaxes(0, 1), *rest)
+    assert_close(got, loop_map(functools.partial(step, python_if))(c, *rest))
+    assert_in_place(jax.vmap(functools.partial(step, statefx.cond)), 32)
+
+
+def test_a_write_in_an_inner_conditional(lowering):
+    def step(cond, c, p, i, row):
+        return cond(p, lambda: cond(i > 2, lambda: c.at[i].set(row), lambda: c).at[0].add(row), lambda: c)
+
+    ours = jax.vmap(functools.partial(step, statefx.cond))
+    assert_close(jax.jit(ours)(*arguments(7)), loop_map(functools.partial(step, python_if))(*arguments(7)))
+    if lowering == "select":
+        assert_in_place(ours, 32)
+
+
+def test_gradients_through_writes(lowering):
+    def gradient(cond, vmap):
+        step = vmap(functools.partial(lane, cond, BRANCHES["read, then write"]))
+        return jax.grad(lambda *args: sum(jnp.sin(x).sum() for x in step(*args)), (0, 3))
+
+    assert_close(jax.jit(gradient(statefx.cond, jax.vmap))(*arguments(5)), gradient(python_if, loop_map)(*arguments(5)))
+
+
+@pytest.mark.parametrize("guards_attention", [False, True])
+def test_a_decode_step_needs_little_memory_beside_its_caches(guards_attention):
+    def step(caches, p, i, row):
+        append = lambda: [cache.at[i].set(row) for cache in caches]
+        attend = lambda k, v: ([k, v], jax.nn.softmax(k @ row) @ v)
+        if guards_attention:
+            return statefx.cond(p, lambda: attend(*append()), lambda: (caches, row))
+        return attend(*statefx.cond(p, append, lambda: caches))
+
+    flags, places = (jax.ShapeDtypeStruct((32,), dtype) for dtype in (bool, jnp.int32))
+    jitted, args = jax.jit(jax.vmap(step), donate_argnums=0), ([spec(32, 1024, 256)] * 2, flags, places, spec(32, 256))
+    assert jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes < 2 * 32 * 1024 * 256 * 4 / 10
+    statefx.testing.assert_in_place(jitted, *args)
+
+
+def test_one_predicate_under_select():
+    step = lambda c, p, i, row: statefx.cond(p, lambda: c.at[i].set(row), lambda: c, strategy="select")
+    c, row = normal(0, 20, 16), normal(1, 16)
+    assert_close([jax.jit(step)(c, p, 4, row) for p in (True, False)], [c.at[4].set(row), c])
+    assert_in_place(step)
