@@ -55,6 +55,19 @@ def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
     ]
 
 
+def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
+    """Puts each write after all that can do without it. If an old value were read later, XLA would copy the buffer."""
+    if not chained or analysis.has_effects(jaxpr):
+        return jaxpr
+    writes_before: dict[Var, int] = {}
+    order = {}
+    for eqn in jaxpr.eqns:
+        waits_for = max((writes_before.get(var, 0) for var in jaxprs.variables(eqn.invars)), default=0)
+        order[eqn] = waits_for + lies_on(eqn, chained)
+        writes_before.update(dict.fromkeys(eqn.outvars, order[eqn]))
+    return compat.with_body(jaxpr, eqns=sorted(jaxpr.eqns, key=order.__getitem__))
+
+
 def inner_aliases(eqn: Eqn, chained: set[Var]) -> list[int | None]:
     """The aliases for the bodies of an equation that lies on the way of some buffers."""
     skipped = 1 if table.kind(eqn) in table.CONDITIONALS else 0  # The branches do not take the index.

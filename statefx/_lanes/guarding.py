@@ -32,7 +32,7 @@ def guarded(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buf
         inner = buffers.inner_aliases(eqn, chained)
         return interpreter.reopen(eqn, values, lambda body: lambda *args: guarded(body, live, args, inner))
 
-    outs = interpreter.run(jaxpr, operands, rule)
+    outs = interpreter.run(buffers.reads_first(jaxpr, chained), operands, rule)
     for j, (output, alias) in enumerate(zip(jaxpr.jaxpr.outvars, aliases)):
         if alias is not None and chained.isdisjoint(jaxprs.variables([output])):
             outs[j] = choose(live, arrays.conform(outs[j], jaxpr.out_avals[j]), operands[alias])

@@ -95,7 +95,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
             return [first.write(eqn, rest)]
         return interpreter.bind(eqn, [_value(first, eqn.invars[0]), *rest])
 
-    outs = interpreter.run(jaxpr, args, rule)
+    outs = interpreter.run(buffers.reads_first(jaxpr, chained), args, rule)
     return [
         x if alias is not None and not chained.isdisjoint(jaxprs.variables([output])) else _value(x, output)
         for x, output, alias in zip(outs, jaxpr.jaxpr.outvars, aliases)

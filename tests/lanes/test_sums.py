@@ -23,7 +23,9 @@ def descend(matvec, b):
 
 def convolved(w, x):
     kernel = w.reshape(4, len(x) // 4, len(x))
-    return lax.conv_general_dilated(x.reshape(1, 4, -1), kernel, (1,), "VALID", dimension_numbers=("NWC", "WIO", "NWC"))[0, 0]
+    return lax.conv_general_dilated(
+        x.reshape(1, 4, -1), kernel, (1,), "VALID", dimension_numbers=("NWC", "WIO", "NWC")
+    )[0, 0]
 
 
 @jax.custom_vjp

@@ -15,12 +15,15 @@ import statefx.testing
 # Each takes a lane's buffer, an index and a row, and gives the new buffer and something read.
 BRANCHES = {
     "set": lambda c, i, row: (c.at[i].set(row), row),
-    "slice past the end": lambda c, i, row: (lax.dynamic_update_slice(c, jnp.stack([row, -row]), (3 * i, 0)), row),
+    "slice past the end": lambda c, i, row: (lax.dynamic_update_slice(c, jnp.stack([row, -row]), (3 * i, 0 * i)), row),
     "several, in jit": jax.jit(
         lambda c, i, row: (c.at[i].add(row).at[i + 1, :4].max(1.0).at[2].mul(row).at[i, 0].apply(jnp.sin), row)
     ),
     "clipped and repeated": lambda c, i, row: (c.at[jnp.array([9, 9, -9]) * i].add(row[None], mode="clip"), row),
-    "read, then write": lambda c, i, row: (c.at[i].set(row), c[i + 1] + c[3] + jnp.take(c, i + jnp.arange(2), 0).sum(0)),
+    "read, then write": lambda c, i, row: (
+        c.at[i].set(row),
+        c[i + 1] + c[3] + jnp.take(c, i + jnp.arange(2), 0).sum(0),
+    ),
     "write, then read": lambda c, i, row: (new := c.at[i].set(row), new[i] + new[0]),
     "in a scan": lambda c, i, row: (lax.fori_loop(0, 3, lambda k, c: c.at[i + k].add(c[k] + row), c), row),
 }
