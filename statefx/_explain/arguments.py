@@ -27,7 +27,7 @@ _REMEDIES = {
     "round trip": (
         "Write straight to the whole array, with .at[] or lax.dynamic_update_slice, and return the result as it is."
     ),
-    "fetch": "Give the branch only the part that it needs.",
+    "fetch": "None is needed if the branch uses all that is fetched. If it uses a part, index that part first.",
 }
 
 # For one value, the positions of the arguments that it descends from, each with whether most of it is kept.

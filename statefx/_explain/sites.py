@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from statefx._cond import pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._cost.steering import CallSite, site_of
@@ -73,8 +74,12 @@ def _wastes_work(decision: Decision) -> bool:
     cond = decision.occurrence.op
     if not isinstance(cond, Conditional) or decision.choice.lowering != "select" or decision.target.fuses:
         return False
-    not_always_taken = (branch for branch, rate in zip(cond.branches, cond.rates) if rate < 1)
     lanes = cond.lane_count
+    if cond.experts:
+        runs_every_expert = bool(cond.lanes) and not pricing.has_tiny_experts(cond)
+        others = work.of_jaxpr(cond.branches[0]) * (lanes * (cond.experts.count - 1))
+        return runs_every_expert and findings.wastes_work(others, lanes)
+    not_always_taken = (branch for branch, rate in zip(cond.branches, cond.rates) if rate < 1)
     return any(findings.wastes_work(work.of_jaxpr(branch) * lanes, lanes) for branch in not_always_taken)
 
 

@@ -149,6 +149,18 @@ def test_selects_and_skipped_work():
     assert not statefx.explain(lambda i, x: lax.select_n(i, x, x @ x), jnp.zeros((4, 4), int), spec(4, 4)).selects
 
 
+def test_a_dispatch_that_runs_every_expert_wastes_work():
+    def routed(strategy):
+        def token(w, x):
+            return statefx.dispatch(x.argmax(), lambda w, x: x @ w, w, x, strategy=strategy, name="experts")
+
+        return jax.vmap(token, (None, 0)), spec(4, 64, 64), spec(256, 64)
+
+    with pytest.raises(AssertionError, match="experts: select over 256 lanes"):
+        assert_skips_work(*routed("select"))
+    assert_skips_work(*routed("gather"))
+
+
 def test_constants_and_residuals():
     table = jnp.ones(SHAPE)
 
