@@ -16,7 +16,7 @@ IN_PLACE = 1 << 16
 # Up to this, a value shared by some lanes of nested vmaps is cheap to copy to each.
 SPREADABLE = 1 << 11
 
-_WHILE_TRIPS = 16  # A guess: the count is known only at run time.
+WHILE_TRIPS = 16  # A guess: the count is known only at run time.
 _ELEMENTWISE = 8  # An elementwise operation takes as long as this many FLOPs of a matrix product.
 _FACTORING = 16  # A factorisation of an n x n matrix takes as long as this many n**3 FLOPs of a product.
 
@@ -59,7 +59,7 @@ def repeats(eqn: Eqn) -> float:
     if kind is Kind.SCAN:
         counts.append(eqn.params["length"])
     if kind in table.LOOPS:
-        counts.append(_WHILE_TRIPS)
+        counts.append(eqn.params.get("trips", WHILE_TRIPS))
     counts += getattr(eqn.params.get("grid_mapping"), "grid", ())  # A Pallas kernel runs once for each block.
     return math.prod(count for count in counts if isinstance(count, int))
 
@@ -71,9 +71,11 @@ def of_eqn(eqn: Eqn) -> Work:
             inner = [max(inner, key=lambda work: work.effort + work.bytes)]
         once = sum(inner, Work())
         total = once * repeats(eqn)
-        if row.kind is Kind.BRANCH:  # Its lanes read what they share together.
+        if row.kind in (Kind.BRANCH, Kind.LOOP):  # Its lanes read what they share together.
             passed = sum(nbytes(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-            return dataclasses.replace(total, bytes=min(total.bytes, max(once.bytes, passed)))
+            return dataclasses.replace(
+                total, bytes=min(total.bytes, max(once.bytes, passed) * eqn.params.get("trips", 1))
+            )
         return total
     ins, outs = list(map(aval_of, eqn.invars)), list(map(aval_of, eqn.outvars))
     if row.effort == 0 or not outs:

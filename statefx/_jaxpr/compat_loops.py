@@ -94,11 +94,11 @@ def register_checkify(primitive: Primitive, plain: Callable[..., Jaxpr]) -> None
     checkify.error_checks[primitive] = check
 
 
-def register_hijax(primitive: Primitive) -> None:
+def register_hijax(primitive: Any) -> None:
     """JAX expands its "hijax" primitives before lowering, and looks for them in a `body` only if it is told to."""
 
     def to_lojax(*args: Any, body: Jaxpr, **params: Any) -> Any:
         return primitive.bind(*args, body=pe.lower_jaxpr2(body), **params)
 
-    primitive.is_high = lambda *_, body, **__: body.jaxpr.is_high  # type: ignore[method-assign]
-    primitive.to_lojax = to_lojax  # type: ignore[attr-defined]
+    primitive.is_high = lambda *_, body, **__: body.jaxpr.is_high
+    primitive.to_lojax = to_lojax

@@ -1,6 +1,5 @@
 """Tells when two traces compute the same thing, so that an eager call need not be compiled again."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ class Alike:
         return isinstance(other, Alike) and self._key == other._key
 
 
-def _key(value: Any, seen: dict[int, Hashable]) -> Hashable:
+def _key(value: Any, seen: dict[int, object]) -> object:
     if compat.is_jaxpr(value):
         if id(value) not in seen:
             seen[id(value)] = _jaxpr_key(compat.closed(value), seen)
@@ -48,14 +47,14 @@ def _key(value: Any, seen: dict[int, Hashable]) -> Hashable:
         return type(value), id(value)
 
 
-def _jaxpr_key(jaxpr: Jaxpr, seen: dict[int, Hashable]) -> Hashable:
+def _jaxpr_key(jaxpr: Jaxpr, seen: dict[int, object]) -> object:
     numbers: dict[Atom, int] = {}
 
-    def name(atom: Atom) -> Hashable:
+    def name(atom: Atom) -> object:
         own = _key(atom.val, seen) if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers))
         return own, atom.aval
 
-    def line(eqn: Eqn) -> Hashable:
+    def line(eqn: Eqn) -> object:
         params = eqn.params
         if table.kind(eqn) in table.CUSTOM_RULES:
             params = {name: value for name, value in params.items() if compat.is_jaxpr(value)}

@@ -55,7 +55,8 @@ def accumulating(jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool]) -
         outs = plan.run(live, operands)
         return [x.added_to(next(so_far)) if is_sum else x for x, is_sum in zip(outs, summed)]
 
-    return compat.trace(step, [jax.core.ShapedArray((), jnp.dtype(bool)), *jaxpr.in_avals, *wide])
+    traced = compat.trace(step, [jax.core.ShapedArray((), jnp.dtype(bool)), *jaxpr.in_avals, *wide])
+    return compat.dce(traced, [True] * len(summed), keep=True)[0]  # XLA would keep a loop's unused carries.
 
 
 class _Move(NamedTuple):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx._cost.steering import CallSite, digest, steering
+from statefx._cost.work import WHILE_TRIPS
 from statefx._jaxpr import analysis, arrays, compat, compat_loops, devices, jaxprs, source
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop.loop import Loop, positions
@@ -26,6 +27,11 @@ class Options:
     checkpoints: int | None = None
     strategy: str = "auto"
     name: str | None = None
+    length: int | None = None  # The number of trips, where it is known.
+
+    @property
+    def trips(self) -> int:
+        return self.length or min(WHILE_TRIPS, self.max_steps or WHILE_TRIPS)
 
     @property
     def slots(self) -> int:
@@ -68,7 +74,7 @@ def bind(
         options.name, options.strategy, (0.5, 0.5), source.caller(), digest("loop", [call.body]), steering.value.plan
     )
     site = dataclasses.replace(site, writes=tuple(label for label, flag in zip(labels, changed) if flag))
-    loop = Loop(call.body, site, options.slots, options.max_steps)
+    loop = Loop(call.body, site, options.slots, options.trips)
     results = arrays.place(apply(loop, call.going, [*call.consts, *call.init]), changed, results)
 
     for ref, value, was_written in zip(refs, results[first_ref:], changed[first_ref:]):
@@ -93,6 +99,8 @@ def iterate(
     body, consts = compat.trace_open(flat, avals, "a loop's body")
     call, changed = _without_unchanged(_Call(body, going, consts, init))
     loop = like.replace(body=call.body, lanes=(), role=like.role_after(role))
+    if loop.is_inner_part:  # As a rule, each trip is recomputed about once.
+        loop = loop.replace(trips=1)
     return treedef.unflatten(arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init))
 
 

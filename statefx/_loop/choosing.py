@@ -8,6 +8,7 @@ from statefx._loop import pricing, repeating
 from statefx._loop.loop import Loop
 
 _CANDIDATES = ("gather", "loop", "select")
+_MOSTLY = 0.85
 _MARGIN = 2.0  # What one lane after another must gain even if all lanes are equally long.
 
 
@@ -39,11 +40,14 @@ def _automatic(loop: Loop, target: Target, is_cpu: bool) -> tuple[str, str]:
     if target.constants is None:
         return "select", "there is no device to measure"
     lanes = loop.lane_count // target.shards
-    cost = pricing.prices(loop.replace(lanes=(levels.flattened(loop, lanes),)), target.constants(), is_cpu=is_cpu)
+    flat = loop.replace(lanes=(levels.flattened(loop, lanes),))
+    if pricing.resting_share(flat, target.constants()) > _MOSTLY:
+        return "select", "its work is in inner loops, which skip the finished lanes"
+    cost = pricing.prices(flat, target.constants(), is_cpu=is_cpu)
     reason = (
         f"a trip is estimated at {cost.masked(lanes) * 1e6:.3g} us for all lanes, {cost.alone * 1e6:.3g} us for one"
     )
-    if _MARGIN * lanes * (cost.alone + cost.visit / pricing.TRIPS) < cost.masked(lanes):
+    if _MARGIN * lanes * (cost.alone + cost.visit / loop.trips) < cost.masked(lanes):
         return "loop", reason
     stages = pricing.stages(cost, lanes, target.constants())
     if stages.few <= 1:

@@ -33,7 +33,7 @@ class Loop(Batched):
     body: Jaxpr
     site: CallSite
     checkpoints: int  # How many carries reverse mode may keep.
-    max_steps: int | None = None  # For prices and reports. The body itself counts its trips.
+    trips: int  # A guess at a lane's trips, for prices and reports.
     role: str = "forward"  # Or the part that it plays in a derivative: "tangent", "record", "backward"...
 
     def role_after(self, step: str) -> str:
@@ -41,8 +41,8 @@ class Loop(Batched):
 
     @property
     def is_inner_part(self) -> bool:
-        """Whether this is a loop that a derivative runs inside its "record" or "backward" loop."""
-        return self.role.endswith((".advance", ".split", ".sum"))
+        """Whether this is a loop that checkpointing runs inside its "record" or "backward" loop."""
+        return self.role.endswith((".advance", ".split"))
 
     @property
     def in_avals(self) -> list[Aval]:

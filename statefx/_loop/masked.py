@@ -63,6 +63,12 @@ def aliases(loop: Loop) -> buffers.Aliases:
     return _aliases(loop, *_opened(loop))
 
 
+def resting(loop: Loop) -> list[Eqn]:
+    """The inner loops that a masked pass does not run on finished lanes."""
+    body, own = _opened(loop)
+    return [eqn for eqn in body.eqns if _can_rest(eqn, own)]
+
+
 def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
     """The body with its hazards out of their `jit`s, and its values that may differ between lanes."""
     body = splitting.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn))

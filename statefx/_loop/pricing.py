@@ -18,7 +18,6 @@ _KERNELS_IN_A_BRANCH = 10  # Starting this many kernels takes as long as one bra
 _ONE_KERNEL = 1 << 10  # XLA compiles a loop for the CPU as one kernel if a trip touches fewer bytes than this.
 _LOOKS_IN_A_FETCH = 16  # Looking at this many flags takes as long as fetching a lane.
 _WORTH_A_STAGE = 3  # What the last stage must gain on a single lane, to be worth compiling after the chunks.
-TRIPS = 16  # A guess at a lane's trips, over which fetching it has to pay.
 _FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.SELECT, Kind.ASSEMBLE}
 
 
@@ -28,7 +27,7 @@ class Stages(NamedTuple):
     few: int  # With fewer live lanes than this, the next stage is faster than a pass over all.
     patience: int  # The price of moving on, in lanes that run a trip for nothing.
     chunk: int  # The lanes in a chunk, or 0 for no such stage.
-    last_few: int  # This many lanes are faster one after another than in a batch.
+    last_few: int  # This many lanes are faster one after another than in a chunk.
 
 
 class Prices(NamedTuple):
@@ -65,21 +64,25 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
 
 
 def stages(cost: Prices, lanes: int, device: Constants) -> Stages:
-    """Never leaves the whole batch while three quarters of it are live: the prices are only estimates."""
-    most = lanes * 3 // 4
     # A chunk that hides its fixed cost. Finding each takes a look at all lanes, so there must not be many.
     chunk = min(max(_rounded(cost.fixed / cost.per_lane), -(-lanes // 64)), lanes // 4)
     if chunk > 1 and 2 * cost.masked(chunk) < cost.masked(lanes):
         fetch = cost.fetch + device.lane_seconds * (1 + lanes / chunk / _LOOKS_IN_A_FETCH)
         # A chunk is from three quarters full to full, and a lane is fetched about four times.
-        in_chunk = cost.masked(chunk) / (0.875 * chunk) + 4 * fetch / TRIPS
+        in_chunk = cost.masked(chunk) / (0.875 * chunk) + 4 * fetch / work.WHILE_TRIPS
         if 2 * in_chunk < cost.alone:
             last_few = min(_rounded(cost.masked(chunk) / cost.alone), chunk * 3 // 4)
             last_few = last_few if last_few >= _WORTH_A_STAGE else 0
-            few = min(_rounded(cost.masked(lanes) / in_chunk), most)
+            few = min(_rounded(cost.masked(lanes) / in_chunk), lanes)
             return Stages(few, _rounded((lanes * device.lane_seconds + chunk * cost.fetch) / in_chunk), chunk, last_few)
-    few = max(min(_rounded(cost.masked(lanes) / cost.alone), most), 1)
-    return Stages(few, _rounded(lanes * cost.visit / cost.alone), 0, few)
+    few = min(_rounded(cost.masked(lanes) / cost.alone), lanes)
+    return Stages(few, _rounded(lanes * cost.visit / cost.alone), 0, 0)
+
+
+def resting_share(loop: Loop, device: Constants) -> float:
+    """How much of a trip lies in inner loops, which shrink their own batches."""
+    inner = sum(device.seconds(work.of_eqn(eqn)) for eqn in masked.resting(loop))
+    return inner / max(device.seconds(work.of_jaxpr(loop.body)), 1e-12)
 
 
 def _rounded(count: float) -> int:

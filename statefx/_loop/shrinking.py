@@ -20,6 +20,8 @@ from statefx._loop import masked, serial
 from statefx._loop.loop import Loop
 from statefx._loop.pricing import Stages
 
+_MOST = 0.75  # While this share of a batch is live, it goes on as it is: the prices are only estimates.
+
 
 def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, stages: Stages) -> list[Any]:
     consts, init = loop.split(operands)
@@ -44,7 +46,8 @@ def _all_lanes(loop: Loop, consts: list[Any], state: list[Any], stages: Stages) 
 
     def with_waste(wasted: Any, state: list[Any]) -> tuple[jax.Array, list[Any]]:
         live = state[0].sum()
-        return jnp.where(live > 0, wasted + jnp.maximum(stages.few - live, 0), jnp.finfo(live.dtype).max), state
+        wasted += jnp.where(live < min(stages.few, _MOST * loop.lane_count), stages.few - live, 0)
+        return jnp.where(live > 0, wasted, jnp.finfo(live.dtype).max), state
 
     return lax.while_loop(
         lambda both: both[0] <= stages.patience,
@@ -63,7 +66,7 @@ def _one_chunk(loop: Loop, consts: list[Any], state: list[Any], stages: Stages) 
     own_consts = [rows.take(x, lanes, 0) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
 
     trip = masked.over_lanes(chunk)
-    floor = jnp.where(is_full, size * 3 // 4, stages.last_few).astype(flags.dtype)
+    floor = jnp.where(is_full, int(_MOST * size), stages.last_few).astype(flags.dtype)
     start = [flags, *(rows.take(x, lanes, 0) for x in state[1:])]
     flags, *carry = lax.while_loop(lambda own: own[0].sum() > floor, lambda own: trip(own_consts, own), start)
     if stages.last_few:

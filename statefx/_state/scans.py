@@ -1,7 +1,7 @@
 """`scan`, with a bound on the memory of its gradient."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.extend import core
 
 from statefx import _loop
 from statefx._jaxpr import arrays, compat, jaxprs
+from statefx._jaxpr.compat import Aval
 from statefx._state import loops
 from statefx._state.carries import Carry
 from statefx._state.purity import Pure
@@ -61,10 +62,11 @@ def scan(
     slots = loops.options(None, checkpoints, "auto", None).checkpoints
     if slots is None or (steps := _length(xs, length)) == 0:
         return lax.scan(f, init, xs, length, reverse, unroll)
-    if isinstance(steps, int):
-        slots = min(slots, steps)
+    options = _loop.Options(checkpoints=slots)
+    if isinstance(steps, int):  # An export may leave it open.
+        options = _loop.Options(checkpoints=min(slots, steps), length=steps)
     with Pure().branch():
-        return _as_loop(f, init, xs, steps, reverse, _loop.Options(checkpoints=slots))
+        return _as_loop(f, init, xs, steps, reverse, options)
 
 
 def _as_loop(
@@ -86,7 +88,7 @@ def _as_loop(
         return result[0]
 
     carry = Carry(init, None, "f")
-    row_avals = [core.mapped_aval(steps, 0, jax.typeof(rows)) for rows in inputs]
+    row_avals = [cast(Aval, core.mapped_aval(steps, 0, jax.typeof(rows))) for rows in inputs]
     body = carry.trace(step, lambda _: output.leaves, row_avals)
     count = len(output.leaves)
     stacks = [arrays.zeros(arrays.with_lanes(aval, steps)) for aval in body.jaxpr.out_avals[:count]]
@@ -122,7 +124,7 @@ def _length(xs: Any, length: int | None) -> int:
     if isinstance(first, jax.core.Tracer):
         raise TypeError("length is traced, but must be known before tracing. Use statefx.while_loop.")
     if jax.export.is_symbolic_dim(first):
-        return first
+        return cast(int, first)
     if first < 0:
         raise ValueError(f"length cannot be negative, but is {first}.")
     return int(first)

@@ -32,7 +32,7 @@ def test_lanes_end_apart(lowering):
         assert_close(batched(W, jnp.array(n), x), loop_map(oracle, (None, 0, 1))(W, np.array(n), x))
 
 
-@pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5, 0, 12)], ids=str)
+@pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5, 0, 0)], ids=str)
 def test_every_stage_hands_on_its_lanes(schedule, monkeypatch):
     monkeypatch.setattr(pricing, "stages", lambda *_: pricing.Stages(*schedule))
 
