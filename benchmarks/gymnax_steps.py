@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnax
 import jax
+import jax.numpy as jnp
 import numpy as np
 import packages
 from common import Row
@@ -28,8 +29,9 @@ def rollout(env: Any, params: Any, key: jax.Array, state: Any) -> Any:
         return (state, carry[1] + observation), (reward, done)
 
     # Some environments change the types of their state in the first step.
-    carry, _ = step((state, 0.0), key)
-    return jax.lax.scan(step, carry, jax.random.split(key, STEPS - 1))
+    types, _ = jax.eval_shape(step, (state, 0.0), key)
+    start = jax.tree.map(lambda x, like: jnp.full(like.shape, x, like.dtype), (state, 0.0), types)
+    return jax.lax.scan(step, start, jax.random.split(key, STEPS))
 
 
 def measure(name: str) -> packages.Measured:
