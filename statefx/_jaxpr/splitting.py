@@ -1,6 +1,6 @@
 """Cuts jaxprs into parts, and joins parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jax.extend.core import Var
@@ -10,15 +10,17 @@ from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 
 
-def inlined(jaxpr: Jaxpr, wanted: Callable[[Eqn], bool]) -> Jaxpr:
+def inlined(jaxpr: Jaxpr, wanted: Callable[[Eqn], bool], kinds: Collection[Kind] = (Kind.CALL,)) -> Jaxpr:
     """The jaxpr with the `wanted` calls of jitted functions opened, at any depth of such calls."""
 
     def is_opened(eqn: Eqn) -> bool:
-        return table.kind(eqn) is Kind.CALL and wanted(eqn)
+        return table.kind(eqn) in kinds and wanted(eqn)
 
     def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
         if not is_opened(eqn):
             return None
+        if table.kind(eqn) in table.CUSTOM_RULES:  # Opening it drops its rule.
+            return interpreter.run(jaxprs.children(eqn)[0], values, rule)
         return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, rule))
 
     if not any(map(is_opened, jaxpr.eqns)):

@@ -71,7 +71,8 @@ def resting(loop: Loop) -> list[Eqn]:
 
 def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
     """The body with its hazards out of their `jit`s, and its values that may differ between lanes."""
-    body = splitting.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn))
+    # Every derivative has been taken by now, so custom rules are only calls.
+    body = splitting.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn), {Kind.CALL, *table.CUSTOM_RULES})
     return body, analysis.per_lane(body, loop.lanes[0].in_mapped)
 
 
@@ -105,7 +106,9 @@ def _made_safe(body: Jaxpr, own: set[Var], live: jax.Array, eqn: Eqn, values: li
     if _can_rest(eqn, own):
         going = jnp.asarray(values[0])
         return interpreter.bind(eqn, [guarding.choose(live, going, jnp.zeros_like(going)), *values[1:]])
-    if not _is_hazard(body, eqn):
+    # An inner loop that cannot rest has the trips of a live lane on every lane, so only its body can do harm.
+    is_safe_loop = table.kind(eqn) is Kind.LOOP and analysis.hazard(eqn.params["body"]) is None
+    if is_safe_loop or not _is_hazard(body, eqn):
         return None
     is_own = [not isinstance(atom, Literal) and atom in own for atom in eqn.invars]
     return interpreter.bind(eqn, [_stand_in(live, x) if flag else x for x, flag in zip(values, is_own)])

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from statefx._jaxpr import compat_binding, jaxprs
 from statefx._jaxpr.compat import Jaxpr
+from statefx._lanes.batch import LANES
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +42,8 @@ def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, original: _Original
 ) -> tuple[list[Any], Sequence[int | None]]:
     count = len(original.jaxpr.in_avals)
+    if axis.name == LANES:  # statefx is lowering, so no derivative is to come.
+        return original.results(operands), dims[count:]
     batched, wanted = compat_binding.batch_freely(original.jaxpr, axis, dims[:count])
 
     def moved(x: Any, have: int | None, want: int | None) -> Any:
