@@ -94,7 +94,18 @@ def _rounded(count: float) -> int:
 
 def _kernels(body: Jaxpr) -> float:
     """Pointwise operations fuse into the outputs and into the other operations."""
-    return len(body.out_avals) + sum(table.kind(eqn) not in _FUSED for eqn in jaxprs.walk(body))
+    return len(body.out_avals) + _unfused(body)
+
+
+def _unfused(body: Jaxpr) -> float:
+    """An inner loop starts its kernels again on each of its trips."""
+    total = 0.0
+    for eqn in body.eqns:
+        repeats = table.kind(eqn) in (*table.LOOPS, Kind.SCAN) and not eqn.params.get("lanes")
+        count = _kernels if repeats else _unfused
+        inner = sum(map(count, jaxprs.children(eqn))) * (work.repeats(eqn) if repeats else 1)
+        total += inner + (table.kind(eqn) not in _FUSED)
+    return total
 
 
 def _idle_vector_work(body: Jaxpr) -> Work:
