@@ -48,7 +48,4 @@ def rows(_: Any) -> Iterator[Row]:
         measured = packages.measure(chain, (second, states), packages.one_by_one(chain))
         packages.assert_same(measured)
         steps = np.asarray(measured.results["statefx"][1])
-        timed, compiled = measured.rows("NUTS", 0.7)
-        needed = steps.mean() / steps.max(0).mean()
-        yield timed._replace(others={**timed.others, "share of vmap's trips needed": needed})
-        yield compiled
+        yield from measured.rows("NUTS", 0.7, needed=float(steps.mean() / steps.max(0).mean()))

@@ -10,6 +10,7 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 import packages
 from common import Row
 
@@ -22,11 +23,12 @@ def van_der_pol(t: jax.Array, y: jax.Array, stiffness: jax.Array) -> jax.Array:
     return jnp.stack([speed, stiffness * (1 - position**2) * speed - position])
 
 
-def solve(solver: Any, oscillators: int, stiffness: jax.Array) -> jax.Array:
+def solve(solver: Any, oscillators: int, stiffness: jax.Array) -> tuple[jax.Array, jax.Array]:
     start = jnp.stack([jnp.linspace(2, 1, oscillators), jnp.zeros(oscillators)])
     controller = diffrax.PIDController(rtol=1e-6, atol=1e-6)
     term = diffrax.ODETerm(van_der_pol)
-    return diffrax.diffeqsolve(term, solver, 0, 20, 0.01, start, stiffness, stepsize_controller=controller).ys
+    solution = diffrax.diffeqsolve(term, solver, 0, 20, 0.01, start, stiffness, stepsize_controller=controller)
+    return solution.ys, solution.stats["num_steps"]
 
 
 def rows(_: Any) -> Iterator[Row]:
@@ -39,5 +41,6 @@ def rows(_: Any) -> Iterator[Row]:
         for case, options in cases.items():
             fun = functools.partial(solve, *options)
             measured = packages.measure(fun, [jnp.logspace(-1, 2, SOLVES)], packages.one_by_one(fun))
-            packages.assert_same(measured, 1e-4)
-            yield from measured.rows(case, 0.5)
+            (got, _), (want, steps) = measured.results["statefx"], measured.results[packages.BASE]
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+            yield from measured.rows(case, 0.5, needed=float(steps.mean() / steps.max()))

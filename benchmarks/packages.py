@@ -26,11 +26,12 @@ class Measured(NamedTuple):
     run_seconds: dict[str, float]
     compile_seconds: dict[str, float]
 
-    def rows(self, case: str, target: float | None, compile_target: float | None = COMPILE_TARGET) -> list[Row]:
-        return [
-            ratio_row(case, self.run_seconds, BASE, target),
-            ratio_row(f"{case}: tracing and compiling", self.compile_seconds, BASE, compile_target),
-        ]
+    def rows(self, case: str, target: float, needed: float | None = None) -> list[Row]:
+        """`needed` is the share of the trips under `vmap` that are not those of a finished lane."""
+        timed = ratio_row(case, self.run_seconds, BASE, target)
+        if needed is not None:
+            timed = timed._replace(others={**timed.others, "share of trips needed": needed})
+        return [timed, ratio_row(f"{case}: tracing and compiling", self.compile_seconds, BASE, COMPILE_TARGET)]
 
 
 def measure(
