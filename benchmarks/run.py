@@ -27,6 +27,7 @@ GROUPS = [
     "loops",
     "whole_step",
     "optimizers",
+    "rare_updates",
     "guarded_updates",
     "tracing",
 ]
