@@ -92,11 +92,15 @@ def for_dispatch(
     return Call(_clamped(index, experts.count), [fun], ["fun"], [0], (1.0,), strategy, name, experts=experts)
 
 
+class _OperandError(TypeError, ValueError):
+    """`lax.cond` raises the one, and `hk.cond` the other."""
+
+
 def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
     if keyword is NO_OPERAND:
         return positional
     if positional:
-        raise TypeError("Operands were passed both by position and as operand=. Pass them all by position.")
+        raise _OperandError("Operands were passed both by position and as operand=. Pass them all by position.")
     return (keyword,)
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_close, conditionals, loop_map
+from helpers import assert_close, conditionals, copies_of, loop_map, spec
 
 import statefx
 
@@ -45,3 +45,12 @@ def test_an_operand_that_is_handed_back_stays_outside():
 def test_a_result_unlike_the_operands_is_refused(fun, operands, message):
     with pytest.raises(TypeError, match=message):
         statefx.when(True, fun, *operands)
+
+
+def test_reading_the_weights_after_their_update_copies_nothing():
+    def step(weights, average, fires):
+        weights = weights * 0.9
+        return weights, statefx.when(fires, lambda average: 0.9 * average + 0.1 * weights, average)
+
+    shape = 512, 1024
+    assert copies_of(shape, jax.jit(step, donate_argnums=(0, 1)), spec(*shape), spec(*shape), False) == 0
