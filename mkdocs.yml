@@ -12,6 +12,7 @@ nav:
       - Moving to statefx: migrating.md
       - examples.md
   - Guides:
+      - when.md
       - resets.md
       - batching.md
       - loops.md

@@ -1,8 +1,8 @@
 """A training step with a `when` that reads all the weights and does not fire, over the same step without it.
 
 The model is a four-layer perceptron of 4M parameters, trained by clipped AdamW on 1,024 rows, with donated state.
-Before the update of the weights, any conditional that reads them makes XLA copy them once, which the smaller batch shows.
-`jnp.where` computes the rare update on every step, and keeps it or not.
+Before the update of the weights, any conditional that reads them makes XLA copy them once, which the smaller batch
+shows. `jnp.where` computes the rare update on every step, and keeps it or not.
 """
 
 import functools

@@ -98,7 +98,7 @@ def when(
         name: Identifies the conditional in plans, reports and profiles.
 
     Returns:
-        The result of `fun`, or else the operands: one as itself, several as a tuple, none as None.
+        The result of `fun`, or else the operands (one as itself, several as a tuple, none as None).
 
     Raises:
         TypeError: If `pred` is not a scalar, or `fun` returns another structure or type than the operands'.

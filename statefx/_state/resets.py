@@ -34,7 +34,8 @@ def reset_if(
     [[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]
 
     With donated state, a call that does not fire touches none of it, and under `vmap` or with a
-    vector `pred` only the rows that fire are written.
+    vector `pred` only the rows that fire are written. Under `grad`, what was reset passes its
+    gradient to `init` and none to `state`.
 
     Args:
         pred: A scalar, or a vector with one entry for each row.
@@ -46,6 +47,13 @@ def reset_if(
         strategy: As for `cond`.
         rate: How often `pred` is true.
         name: Identifies the reset in plans, reports and profiles.
+
+    Returns:
+        A pytree like `state`, in the same memory and on the same devices.
+
+    Raises:
+        TypeError: If a leaf is not an array or a number, or `init` does not fit it.
+        ValueError: If `init` or `axis` is not a prefix of `state`, or a leaf does not have the rows of `pred`.
     """
     flat = Flat(*jax.tree.flatten(state))
     leaves = reset_leaves(
@@ -70,7 +78,23 @@ def periodic_reset(
     >>> [float(statefx.periodic_reset(step, 5.0, every=2)) for step in range(4)]
     [5.0, 5.0, 0.0, 5.0]
 
-    `step` may be a vector, with `axis`. `every` may be traced, and then never fires unless positive.
+    Under `vmap` and `grad` it is `reset_if`.
+
+    Args:
+        step: An integer, or a vector with one for each row.
+        state: Any pytree.
+        init: As for `reset_if`.
+        every: The period. It may be traced, and then never fires unless it is positive.
+        axis: As for `reset_if`.
+        strategy: As for `cond`.
+        name: Identifies the reset in plans, reports and profiles.
+
+    Returns:
+        A pytree like `state`.
+
+    Raises:
+        TypeError: If `step` is not an integer, and as for `reset_if`.
+        ValueError: If `every` is not a whole number of steps, and as for `reset_if`.
     """
     period = arguments.period(every, traced=True)
     count = arguments.on_host(arguments.numeric(step, "step", "iu", "an integer"))

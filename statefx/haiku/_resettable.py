@@ -35,6 +35,9 @@ class Resettable(hk.Module):
     2.0
     1.0
 
+    Under `vmap` and `grad` the reset is `statefx.reset_if`: only the lanes that fire are written, and no gradient
+    passes from the state after a reset to the state before it.
+
     Args:
         inner: A module, or a function that calls modules.
         every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
@@ -42,6 +45,10 @@ class Resettable(hk.Module):
         axis: Where the rows lie when `reset` is a vector.
         strategy: As for `statefx.cond`.
         name: The wrapper's own module name.
+
+    Raises:
+        TypeError: If `inner` is not a module or a function, or `init` does not fit the state.
+        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known.
     """
 
     def __init__(

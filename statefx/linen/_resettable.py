@@ -39,12 +39,20 @@ class Resettable(modules.Wrapper):
     It resets the mutable collections, except parameters and what is sown. Its counter and any
     recorded initial values are in the collection "statefx".
 
+    Under `vmap` and `grad` the reset is `statefx.reset_if`: only the lanes that fire are written, and no gradient
+    passes from the state after a reset to the state before it.
+
     Args:
         inner: Any module. Its parameters keep their paths and initial values.
         every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
         init: Overrides the initial values, as for `reset_if`, over `{collection: inner's variables}`.
         axis: Where the rows lie when `reset` is a vector.
         strategy: As for `statefx.cond`.
+
+    Raises:
+        TypeError: If `inner` is not a linen module, or `init` does not fit the state.
+        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known, or
+            a collection that it must write is not mutable.
     """
 
     inner: nn.Module

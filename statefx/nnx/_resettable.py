@@ -54,12 +54,19 @@ class Resettable(objects.Watchful):
     calls, such as a decode cache or all of `inner`, is noted when the wrapper is next called, split or passed to a
     transform. Parameters, RNG state and sown values are not reset.
 
+    Under `vmap` and `grad` the reset is `statefx.reset_if`: only the lanes that fire are written, and no gradient
+    passes from the state after a reset to the state before it.
+
     Args:
         inner: Any module. It becomes the attribute `inner`.
         every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
         init: Overrides the initial values, as for `reset_if`, over dicts of `inner`'s attribute names.
         axis: Where the rows lie when `reset` is a vector.
         strategy: As for `statefx.cond`.
+
+    Raises:
+        TypeError: If `inner` is not an NNX module, or `init` does not fit the state.
+        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known.
     """
 
     def __init__(
