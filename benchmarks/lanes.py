@@ -15,7 +15,8 @@ import statefx
 
 TITLE = "A batched predicate"
 LANES, WIDTH = 1024, 512
-TARGETS = {0.02: (0.12, 0.17), 0.1: (0.2, 0.3), 1.0: (1.15, 1.45)}
+TARGETS = {0.02: (0.08, 0.12), 0.1: (0.2, 0.3), 1.0: (1.15, 1.15)}
+COMPILE_TARGETS = 2.5, 4
 
 
 def inputs() -> tuple[list[jax.Array], jax.Array]:
@@ -71,7 +72,9 @@ def rows(_: Any) -> Iterator[Row | Plot]:
             name: functools.partial(compile_afresh, wrap(f), weights, x, taking(0.1))
             for name, f in (forms | rare).items()
         }
-        yield ratio_row(f"{label}, time to trace and compile", best_of(compiles, 5), "jnp.where", 2.5)
+        yield ratio_row(
+            f"{label}, time to trace and compile", best_of(compiles, 5), "jnp.where", COMPILE_TARGETS[column]
+        )
     yield Plot("lanes", "Time against the share of lanes that take the branch", "lanes (%)", "ms", curves)
 
     conds: dict[str, Any] = {"statefx": statefx.cond, "jnp.where": where, "vmap(lax.cond)": lax.cond}

@@ -23,8 +23,6 @@ Aval: TypeAlias = jax.core.ShapedArray  # A Ref's type, the one other that state
 # Older XLA copies a buffer that a conditional updates in place, unless the conditional has
 # two branches and the first leaves the buffer alone.
 CONDITIONALS_COPY = jax.__version_info__ < (0, 12)
-# What newer scatter primitives require beyond the parameters of older ones.
-SCATTER_PARAMS: dict[str, Any] = {"out_sharding": None} if jax.__version_info__ >= (0, 12) else {}
 
 
 def aval_of(atom: Atom) -> Aval:
