@@ -19,6 +19,19 @@ with unittest.mock.patch.dict(os.environ, QUICK_COMPILES):
     jax.jit(lambda x: x + 1)(0)
 
 
+COMING_DEFAULTS = "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3", "jax_use_simplified_jaxpr_constants"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--coming-defaults", action="store_true", help="switch on what later JAX will do by default")
+
+
+def pytest_configure(config):
+    if config.getoption("--coming-defaults"):
+        for flag in filter(jax.config.values.__contains__, COMING_DEFAULTS):
+            jax.config.update(flag, True)
+
+
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
     items.sort(key=lambda item: item.path.name not in ("test_examples.py", "test_vmap.py"))

@@ -87,14 +87,15 @@ def normal(seed, *shape):
 
 @contextlib.contextmanager
 def forced(lowering):
-    """Makes every automatic conditional that can use this lowering do so."""
+    """Makes every automatic conditional or loop over lanes use this lowering, and fails if one cannot."""
     from statefx._cost.steering import Steering, steering
 
-    class AnyPlan:
+    class Forcing:
         def lowering_for(self, occurrence, candidates):
+            assert lowering in candidates or not occurrence.op.lanes, f"{occurrence.key} can only be {candidates}"
             return lowering if lowering in candidates else None
 
-    with steering(Steering(AnyPlan())):
+    with steering(Steering(Forcing())):
         yield
 
 

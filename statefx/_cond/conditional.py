@@ -53,6 +53,8 @@ class Conditional(Batched):
     site: CallSite
     role: str = "forward"  # Or the derivatives taken so far: "tangent", "backward", "backward.tangent"...
     experts: Experts | None = None
+    # This many last results are saved for a backward pass. Lanes whose branch gives zeros there never read them.
+    saved: int = 0
 
     @property
     def in_avals(self) -> list[Aval]:

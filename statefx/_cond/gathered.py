@@ -11,7 +11,7 @@ from jax import lax
 from statefx._cond import pricing, scalar
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
-from statefx._jaxpr import arrays
+from statefx._jaxpr import analysis, arrays, compat
 from statefx._lanes import buffers, passes, rows, scheduling
 from statefx._lanes.queue import Queue
 
@@ -20,7 +20,10 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     """Each branch runs on every lane, and its results are masked."""
     (level,), aliases = cond.lanes, scalar.written_aliases(cond)
     outs = _unset(cond, aliases, operands)
+    unmade = set(range(len(outs) - cond.saved, len(outs)))  # Saved results that need no mask yet.
     for b, branch in enumerate(cond.branches):
+        outs = [None if j in unmade else x for j, x in enumerate(outs)]
+        unmade &= {j for j, is_zero in enumerate(analysis.zero_outputs(branch)) if is_zero}
         outs = passes.task(branch, level, aliases).on_all(scalar.takes(cond.branch_of(index), b), operands, outs)
     return arrays.conform_all(outs, cond.result_avals())
 
@@ -55,10 +58,7 @@ def gather(
     else:
         task = passes.task(cond.branches[first], level, aliases)
         outs = task.on_all(scalar.takes(index, first), operands, _unset(cond, aliases, operands))
-        outs = [
-            x if axis is None else arrays.conform(x, aval)
-            for x, axis, aval in zip(outs, level.out_axes, cond.result_avals())
-        ]
+        outs = _conformed(cond, outs)
     # With many branches one sort serves all. Otherwise each sorts only if it turns out to need to.
     queue = Queue(index, len(cond.branches)) if len(schedules) > 2 else None
     for b, schedule in schedules.items():
@@ -79,9 +79,11 @@ def _gather_or_select(
     cheap_task, dear_task = (passes.task(cond.branches[b], level, layout.aliases) for b in (1 - dear, dear))
 
     def few() -> list[Any]:
-        # Masked, though the passes overwrite those lanes. If an operand went on as an output here, JAX 0.12's
-        # XLA would copy it ahead of the conditional, for the select too.
-        outs = cheap_task.on_all(~live, operands, starting_outputs(cond, layout.aliases, operands))
+        # If an operand went on as an output here, JAX 0.12's XLA would copy it ahead of the conditional, for the
+        # select too. So there it is masked, though the passes overwrite those lanes.
+        start = _unset if compat.CONDITIONALS_COPY else starting_outputs
+        outs = cheap_task.on_all(~live, operands, start(cond, layout.aliases, operands))
+        outs = _conformed(cond, outs)
         outs = scheduling.run(
             dear_task, layout.costs[dear], schedule._replace(whole_above=None), live, operands, outs, count=count
         )
@@ -103,6 +105,12 @@ def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> lis
 def starting_outputs(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[Any]) -> list[Any]:
     summed = [not mapped for mapped in cond.lanes[0].out_mapped]
     return passes.starting_outputs(cond.result_avals(), summed, aliases, operands)
+
+
+def _conformed(cond: Conditional, outs: Sequence[Any]) -> list[Any]:
+    """The outputs in the types that a loop carries. The running totals have theirs."""
+    kinds = zip(outs, cond.result_avals(), cond.lanes[0].out_mapped)
+    return [arrays.conform(x, aval) if mapped else x for x, aval, mapped in kinds]
 
 
 def _unset(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[Any]) -> list[Any]:

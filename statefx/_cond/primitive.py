@@ -1,13 +1,15 @@
 """The primitive, its types, and the removal of what a conditional does not need."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive, Var
 
 from statefx._cond.conditional import PRIMITIVE_NAME, Conditional
 from statefx._jaxpr import arrays, compat, compat_rules
-from statefx._jaxpr.compat import Atom, Aval, Eqn
+from statefx._jaxpr.compat import Atom, Aval, Eqn, Jaxpr
 
 branch_p = Primitive(PRIMITIVE_NAME)
 branch_p.multiple_results = True
@@ -15,6 +17,7 @@ branch_p.multiple_results = True
 
 def bind(cond: Conditional, index: Any, operands: Sequence[Any]) -> list[Any]:
     """Applies a conditional to those operands that some branch reads."""
+    compat_rules.register_sparse(branch_p, _sparse)
     effects = compat.caller_effects(cond.branches)
     if not cond.out_avals and not any(map(compat.is_observable, effects)):
         return []
@@ -34,6 +37,14 @@ def prune(cond: Conditional, wanted: Sequence[bool]) -> tuple[Conditional, list[
 def as_eqn(old: Eqn, cond: Conditional, args: Sequence[Atom], results: Sequence[Var]) -> Eqn:
     """An equation for `cond`, at the source line of `old`."""
     return compat_rules.new_eqn(old, args, results, dict(vars(cond)), compat.caller_effects(cond.branches))
+
+
+def _sparse(sparsified: Callable[[Jaxpr], Callable[..., Any]], index: Any, *operands: Any, **params: Any) -> list[Any]:
+    """Sparse operands are pytrees of arrays, which `lax.switch` takes. Lanes need them dense."""
+    cond = Conditional(**params)
+    if cond.lanes:
+        return branch_p.bind(index, *(x.todense() if hasattr(x, "todense") else x for x in operands), **params)
+    return lax.switch(jnp.asarray(cond.branch_of(index), jnp.int32), list(map(sparsified, cond.branches)), *operands)
 
 
 def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:

@@ -49,7 +49,8 @@ def emit_reusing(
     split = _split(forward.cond, cond, positions, compat.varying(ctx.avals_in[0]))
     if split is None:
         return emit(cond, operands)
-    saved = forward.results.emit_again(lambda: forward.emit(split.early, forward.operands))
+    early = split.early.replace(saved=len(split.early.out_avals) - len(forward.cond.out_avals))
+    saved = forward.results.emit_again(lambda: forward.emit(early, forward.operands))
     late = [x for x, i in zip(operands, positions) if i is None]
     return emit(split.late.replace(role=cond.role), [*forward.operands, *late, *saved])
 

@@ -1,5 +1,7 @@
 """JAX's private tables of rules for a primitive."""
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from jax._src.state import discharge
 from jax.experimental.key_reuse import _core as key_reuse
 from jax.extend import core
 
+from statefx._jaxpr import jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr, caller_effects, is_ref_effect
 from statefx._jaxpr.compat_derivatives import HAS_STRUCTURED_RESIDUALS
 
@@ -80,3 +83,20 @@ def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Cal
 def new_eqn(old: Eqn, args: Sequence[Any], results: Sequence[Any], params: dict[str, Any], effects: set[Any]) -> Eqn:
     """Unlike `old.replace`, this turns effects that number an operand into ones that name it."""
     return core.new_jaxpr_eqn(list(args), list(results), old.primitive, params, effects, old.source_info, old.ctx)
+
+
+def register_sparse(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Gives `jax.experimental.sparse.sparsify` a rule, if the program has loaded it: importing it is slow.
+
+    `rule(sparsified, *args, **params)` gets and returns sparse arrays, and `sparsified(jaxpr)` is a function of those.
+    """
+    transform = sys.modules.get("jax.experimental.sparse.transform")
+    if transform is None or primitive in transform.sparse_rules_bcoo:
+        return
+
+    def on_values(env: Any, *values: Any, **params: Any) -> Any:
+        sparsified = lambda jaxpr: transform.sparsify(functools.partial(jaxprs.run, jaxpr))
+        outs = rule(sparsified, *transform.spvalues_to_arrays(env, values), **params)
+        return transform.arrays_to_spvalues(env, outs)
+
+    transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = on_values

@@ -66,7 +66,11 @@ class Task:
             return own, shared
 
         own, shared = jax.vmap(one_lane, out_axes=(0, None), axis_name=LANES)(live, lanes, fetched)
-        targets = lanes if len(lanes) == 1 else jnp.where(live, lanes, self.level.size)
+        # Padding writes its lane's result again, unless it may have got another: then it goes out of bounds.
+        repeats = len(lanes) == 1 or not (
+            so_far or any(self.written) or not all(map(analysis.is_repeatable, self.jaxpr.eqns))
+        )
+        targets = lanes if repeats else jnp.where(live, lanes, self.level.size)
         placed = {j: rows.put(outs[j], own[j], targets, axis) for j, axis in self._out_axes.items() if j in own}
         return _updated(outs, shared | placed)
 

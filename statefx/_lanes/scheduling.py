@@ -27,6 +27,7 @@ def run(
     count: jax.Array | None = None,
 ) -> list[Any]:
     """`place` says where the live lanes begin in a queue, if they are sorted already, and `count` how many they are."""
+    is_guarded = count is not None
     count = rows.count(live) if count is None else count
     for buffer in arrays.pick(outs, task.written):
         count = jnp.where(ordering.once_read(buffer), count, 0)
@@ -46,6 +47,8 @@ def run(
         outs = when(is_crowded, functools.partial(at_once, live, operands), outs)
         return when(~is_crowded, in_passes, outs)
 
+    if schedule.whole_above is None and is_guarded and not cost.has_shared_work and not analysis.hazard(task.jaxpr):
+        return in_passes(outs)
     # XLA may move work on shared values out of a loop that makes no trip, but not out of a conditional.
     return when(count > 0, at_once_or_in_passes, outs)
 

@@ -75,6 +75,8 @@ class _Plan:
         self.as_total: set[Var] = set()
         self.by_lane: set[Var] = set()
         self.moves: dict[Eqn, _Move] = {}
+        # Factors that are masked where they are made, in the same kernel. Other code on that lane then sees zeros.
+        self.masked: set[Var] = set()
         self._need(jaxpr.jaxpr.outvars, summed)
         for eqn in reversed(jaxpr.eqns):
             flags = list(map(self._only_summed, eqn.outvars))
@@ -92,7 +94,13 @@ class _Plan:
 
         def rule(eqn: Eqn, values: list[Any]) -> Sequence[Any] | None:
             move = self.moves.get(eqn)
-            return move and move.run(live, self._with_totals(live, eqn.invars, values, move.takes_total))
+            if move is None and self.masked.isdisjoint(eqn.outvars):
+                return None
+            if move is None:
+                outs = interpreter.bind(eqn, values)
+            else:
+                outs = list(move.run(live, self._with_totals(live, eqn.invars, values, move.takes_total)))
+            return [totals.masked(live, x) if var in self.masked else x for x, var in zip(outs, eqn.outvars)]
 
         return self._with_totals(live, self.jaxpr.jaxpr.outvars, interpreter.run(self.jaxpr, args, rule), self.summed)
 
@@ -134,7 +142,20 @@ class _Plan:
         if not self.by_lane.isdisjoint(eqn.outvars):
             return None
         zero = [analysis.is_zero(atom, self.zeros) for atom in eqn.invars]
-        return _as_addition(eqn, mapped, zero) or _as_contraction(eqn, mapped) or _through_linear(eqn, mapped)
+        return _as_addition(eqn, mapped, zero) or self._as_contraction(eqn, mapped) or _through_linear(eqn, mapped)
+
+    def _as_contraction(self, eqn: Eqn, mapped: list[bool]) -> _Move | None:
+        """A product of two of a lane's own values contracts over the lanes. Both are masked, as 0 * NaN is NaN."""
+        if mapped != [True, True] or not totals.can_contract(eqn):
+            return None
+        if not self.hazardous:
+            self.masked.update(set(jaxprs.variables(eqn.invars)) - set(self.jaxpr.jaxpr.invars))
+
+        def run(live: jax.Array, values: list[Any]) -> list[Total]:
+            factors = [x if var in self.masked else totals.masked(live, x) for x, var in zip(values, eqn.invars)]
+            return [totals.contracted(eqn, *factors)]
+
+        return _Move([False, False], run)
 
     def _into_call(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
         plan = _Plan(jaxprs.children(eqn)[0], mapped, summed, hazardous=self.hazardous)
@@ -230,13 +251,6 @@ def _as_addition(eqn: Eqn, mapped: list[bool], zero: list[bool]) -> _Move | None
 
         return _Move([i == 0 for i in range(len(mapped))], add_for_each_lane)
     return None
-
-
-def _as_contraction(eqn: Eqn, mapped: list[bool]) -> _Move | None:
-    """A product of two of a lane's own values contracts over the lanes too."""
-    if mapped != [True, True] or not totals.can_contract(eqn):
-        return None
-    return _Move([False, False], lambda live, values: [totals.contracted(eqn, live, *values)])
 
 
 def _through_linear(eqn: Eqn, mapped: list[bool]) -> _Move | None:

@@ -50,7 +50,7 @@ def known(x: jax.Array) -> Total:
 
 
 def over_lanes(live: jax.Array, x: jax.Array) -> Total:
-    return known(collective.combine(lambda xs: xs.sum(0), [], [_masked(live, x)], jax.typeof(x)))
+    return known(collective.combine(lambda xs: xs.sum(0), [], [masked(live, x)], jax.typeof(x)))
 
 
 def of_shared(live: jax.Array, x: jax.Array) -> Total:
@@ -59,7 +59,7 @@ def of_shared(live: jax.Array, x: jax.Array) -> Total:
 
 
 def if_any(live: jax.Array, x: jax.Array) -> Total:
-    return known(_masked(_count(live) > 0, x))
+    return known(masked(_count(live) > 0, x))
 
 
 def in_window(aval: Aval, x: jax.Array, starts: Sequence[Any]) -> Total:
@@ -82,11 +82,10 @@ def can_contract(eqn: Eqn) -> bool:
     return kind is Kind.DOT or (kind is Kind.CONVOLUTION and eqn.params["feature_group_count"] == 1)
 
 
-def contracted(eqn: Eqn, live: jax.Array, a: jax.Array, b: jax.Array) -> Total:
-    """The total of a product that `can_contract`. Both factors are masked, since zero times NaN is NaN."""
+def contracted(eqn: Eqn, a: jax.Array, b: jax.Array) -> Total:
+    """The total of a product that `can_contract`, from its `masked` factors."""
     contract = {Kind.DOT: _dot, Kind.CONVOLUTION: _convolution, Kind.MULTIPLY: _outer}[table.kind(eqn)]
-    factors = [_masked(live, a), _masked(live, b)]
-    return known(collective.combine(lambda a, b: contract(eqn, a, b), [], factors, compat.aval_of(eqn.outvars[0])))
+    return known(collective.combine(lambda a, b: contract(eqn, a, b), [], [a, b], compat.aval_of(eqn.outvars[0])))
 
 
 def _dot(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -113,7 +112,7 @@ def _outer(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(f"L{dims},L{dims}->{dims}", a, b, precision=lax.Precision.HIGHEST)
 
 
-def _masked(live: jax.Array, x: jax.Array) -> jax.Array:
+def masked(live: jax.Array, x: jax.Array) -> jax.Array:
     return guarding.choose(live, x, arrays.zeros(jax.typeof(x)))
 
 
