@@ -15,6 +15,7 @@ nav:
       - when.md
       - resets.md
       - batching.md
+      - experts.md
       - loops.md
       - rewrite.md
       - optax.md

@@ -17,7 +17,7 @@ PRIMITIVE_NAME = "statefx_branch"
 class Experts(NamedTuple):
     """Makes a conditional a `dispatch`: the index picks an expert, and the first branch serves them all."""
 
-    count: int
+    number: int
     bytes_each: int
     operand: int | None  # The operand that is the index again, by which the branch finds its weights.
     largest_share: float | None = None
@@ -97,7 +97,7 @@ class Conditional(Batched):
         return max(self.site.rates) - min(self.site.rates) > 1e-6
 
     def branch_of(self, index: jax.Array) -> jax.Array:
-        return index if self.experts is None else index >= self.experts.count
+        return index if self.experts is None else index >= self.experts.number
 
     def role_after(self, step: str) -> str:
         if step == "backward" and self.role.endswith("tangent"):

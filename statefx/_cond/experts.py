@@ -27,7 +27,7 @@ def gather(cond: Conditional, index: jax.Array, operands: Sequence[Any], *, devi
     cost, schedule = pricing.expert_layout(cond, cond.lanes[0], device)
     if cost.has_shared_work:
         task, operands = task.with_shared_work_done(operands, varies=cond.experts.operand)
-    queue, total = Queue(index, cond.experts.count), rows.count(index < cond.experts.count)
+    queue, total = Queue(index, cond.experts.number), rows.count(index < cond.experts.number)
 
     def next_expert(carry: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         start, outs = carry
@@ -51,7 +51,7 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
         expert = arrays.vary(expert, compat.varying(jax.typeof(index)))
         return task.on_all(index == expert, _with_expert(cond, operands, expert), outs)
 
-    outs = lax.fori_loop(jnp.int32(0), jnp.int32(cond.experts.count), one_expert, outs)
+    outs = lax.fori_loop(jnp.int32(0), jnp.int32(cond.experts.number), one_expert, outs)
     return arrays.conform_all(outs, cond.result_avals())
 
 
@@ -60,7 +60,7 @@ def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> lis
     assert cond.experts is not None
     task, outs = _start(cond, operands)
     chosen = np.asarray(index)
-    for expert in np.unique(chosen[chosen < cond.experts.count]):
+    for expert in np.unique(chosen[chosen < cond.experts.number]):
         lanes = np.flatnonzero(chosen == expert).astype(np.int32)
         size = 1 << (len(lanes) - 1).bit_length()
         live, padded = jnp.asarray(np.arange(size) < len(lanes)), jnp.asarray(np.resize(lanes, size))

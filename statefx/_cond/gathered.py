@@ -64,7 +64,7 @@ def gather(
     for b, schedule in schedules.items():
         task = passes.task(cond.branches[b], level, aliases)
         if not task.is_idle:
-            place = queue and (queue, rows.count(index < b))
+            place = None if queue is None else (queue, rows.count(index < b))
             outs = scheduling.run(task, costs[b], schedule, scalar.takes(index, b), operands, outs, place)
     return arrays.conform_all(outs, cond.result_avals())
 
@@ -74,6 +74,7 @@ def _gather_or_select(
 ) -> list[Any]:
     """For one dear branch and one cheap one. If many lanes take the dear one, this is just `select`."""
     ((dear, schedule),), (level,) = layout.schedules.items(), cond.lanes
+    assert schedule.whole_above is not None
     live = scalar.takes(index, dear)
     count = rows.count(live)
     cheap_task, dear_task = (passes.task(cond.branches[b], level, layout.aliases) for b in (1 - dear, dear))

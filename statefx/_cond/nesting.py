@@ -17,7 +17,7 @@ from statefx._lanes import collective, sums
 def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[bool]) -> list[Any]:
     """The outer lanes become a level of this conditional. Those that are not live take a branch that gives zeros."""
     cond, (index, *operands) = Conditional(**eqn.params), values
-    idle = cond.experts.count if cond.experts else len(cond.branches)
+    idle = cond.experts.number if cond.experts else len(cond.branches)
     if cond.experts is None or len(cond.branches) == 1:
         nothing = assembling.Part(compat.trace(lambda: [], []), [], [])
         zeros = assembling.assemble(cond, [nothing], cond.inputs, cond.outputs).branches

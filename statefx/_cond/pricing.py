@@ -96,8 +96,8 @@ def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: boo
     """Prices for `lanes` lanes on one device."""
     level, slow = levels.flattened(cond, lanes), schedule.uncached(device)
     if cond.experts is not None:
-        prices = _expert_prices(cond, level, device)
-        return LanePrices(prices, prices)
+        grouped = _expert_prices(cond, level, device)
+        return LanePrices(grouped, grouped)
     first, _, costs, schedules, falls_back = layout(cond, level, device, nested=nested)
     dearest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
     select = _select_seconds(cond, level, costs)
@@ -155,12 +155,12 @@ def expert_layout(cond: Conditional, level: Level, device: Constants) -> tuple[P
     assert cond.experts is not None
     shared = within_expert(cond, level)
     cost = profile.of(cond.branches[0], shared, [None] * len(cond.out_avals), device)
-    return cost, schedule.for_groups(cost, level.size, cond.experts.count, device, cond.experts.largest_share)
+    return cost, schedule.for_groups(cost, level.size, cond.experts.number, device, cond.experts.largest_share)
 
 
 def _expert_prices(cond: Conditional, level: Level, device: Constants) -> dict[str, float]:
     assert cond.experts is not None
-    (branch, *_), count, lanes = cond.branches, cond.experts.count, level.size
+    (branch, *_), count, lanes = cond.branches, cond.experts.number, level.size
     cost, own = expert_layout(cond, level, device)
     busy = min(count, lanes)
     select = count * (cost.over_all(lanes) + lanes * cost.merging)

@@ -12,7 +12,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
 from jax.extend.core import Literal
 
 from statefx._jaxpr import analysis, compat, jaxprs, splitting, table
@@ -42,7 +41,7 @@ def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list
             return add(add(total, eqn.invars[0]), eqn.invars[1])
         if kind in (Kind.SCATTER_ADD, Kind.UPDATE_SLICE) and analysis.is_zero(eqn.invars[0], zeros):
             write = writes.of(eqn, list(map(read, eqn.invars[1:])))
-            return dataclasses.replace(write, primitive=lax.scatter_add_p).apply(total)
+            return dataclasses.replace(write, adds=True).apply(total)
         return total + read(atom)
 
     outs = jaxpr.jaxpr.outvars

@@ -88,8 +88,8 @@ def for_dispatch(
 ) -> Call:
     check_options(strategy, name)
     if rates is not None:
-        experts = experts._replace(largest_share=max(_shares(rates, experts.count)))
-    return Call(_clamped(index, experts.count), [fun], ["fun"], [0], (1.0,), strategy, name, experts=experts)
+        experts = experts._replace(largest_share=max(_shares(rates, experts.number)))
+    return Call(_clamped(index, experts.number), [fun], ["fun"], [0], (1.0,), strategy, name, experts=experts)
 
 
 class _OperandError(TypeError, ValueError):

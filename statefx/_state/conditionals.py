@@ -1,4 +1,4 @@
-"""`cond` and `switch` for pure functions."""
+"""`cond`, `switch` and `when` for pure functions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,11 +39,19 @@ def cond(
         pred: A scalar; numbers count as true unless zero.
         true_fun: Traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
-        operands: Pytrees passed to the branch.
+        *operands: Pytrees passed to the branch. Python numbers in them become arrays.
         operand: A single operand, as `lax.cond` takes it.
-        strategy: "cond" skips the branch not taken, "select" computes both, "auto" goes by cost.
+        strategy: "cond" skips the branch not taken, "select" computes both, "auto" goes by cost. Under
+            `vmap`, "gather" and "loop" say how to skip.
         rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
         name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If `pred` is not a scalar, or the branches return different structures or types.
+        ValueError: If a branch changes Haiku or linen state, or "select" is forced on one with effects or a loop.
     """
     true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
@@ -65,7 +73,24 @@ def switch(
     >>> float(statefx.switch(1, [jnp.sin, jnp.square, jnp.abs], -3.0))
     9.0
 
-    All that `cond` says holds here. `rates` gives each branch's share of the calls, and adds up to 1.
+    Under `vmap` and `grad` it behaves as `cond` does. For many branches that differ only in their weights, use
+    `dispatch`, which compiles one.
+
+    Args:
+        index: A scalar integer.
+        branches: Pure functions that return the same types. Each is traced once.
+        *operands: Pytrees passed to the branch. Python numbers in them become arrays.
+        operand: A single operand, as `lax.switch` takes it.
+        strategy: As for `cond`.
+        rates: Each branch's share of the calls, adding up to 1. They guide "auto" and never change a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If `index` is not a scalar integer, or the branches return different structures or types.
+        ValueError: If `branches` is empty, `rates` does not fit it, or as for `cond`.
     """
     call = arguments.for_switch(index, branches, strategy, rates, name)
     return route(call, arguments.operands(operands, operand), Pure())
