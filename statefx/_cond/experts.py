@@ -16,7 +16,7 @@ from statefx._cond import gathered, pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
 from statefx._jaxpr import arrays, compat
-from statefx._lanes import passes, rows
+from statefx._lanes import passes, rows, scheduling
 from statefx._lanes.queue import Queue
 
 
@@ -51,7 +51,7 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
         expert = arrays.vary(expert, compat.varying(jax.typeof(index)))
         return task.on_all(index == expert, _with_expert(cond, operands, expert), outs)
 
-    outs = lax.fori_loop(jnp.int32(0), jnp.int32(cond.experts.number), one_expert, outs)
+    outs = scheduling.repeat(cond.experts.number, one_expert, outs)
     return arrays.conform_all(outs, cond.result_avals())
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from statefx._cond import pricing, scalar
@@ -40,7 +39,7 @@ def loop(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[A
                 outs = scheduling.when(scalar.takes(own, b), functools.partial(task.on_one, lane, operands), outs)
         return outs
 
-    outs = lax.fori_loop(jnp.int32(0), jnp.int32(level.size), step, starting_outputs(cond, aliases, operands))
+    outs = scheduling.repeat(level.size, step, starting_outputs(cond, aliases, operands))
     return arrays.conform_all(outs, cond.result_avals())
 
 

@@ -1,5 +1,6 @@
 """Reduces nested vmaps to the one level that the lane lowerings handle."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,10 +39,9 @@ def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) 
 
 def flattened(op: Batched, lanes: int) -> Level:
     """One level that stands for all, for pricing. An ensemble's weights count as shared, and small values do not."""
-    limit = _spreadable(op)
 
     def axes(avals: Sequence[Aval], per_level: Sequence[Sequence[bool]]) -> tuple[int | None, ...]:
-        own = (all(flags) or (any(flags) and arrays.nbytes(aval) <= limit) for aval, *flags in zip(avals, *per_level))
+        own = (any(flags) and _may_spread(aval, flags, op.lanes) for aval, *flags in zip(avals, *per_level))
         return tuple(0 if flag else None for flag in own)
 
     in_axes = axes(op.in_avals, [level.in_mapped for level in op.lanes])
@@ -60,16 +60,17 @@ def can_merge_all(op: Batched) -> bool:
 def _can_merge(op: Batched) -> bool:
     """Whether the first two levels can become one, by copying what only one of them maps to each lane."""
     outer, inner = op.lanes[:2]
-    partly = [a != b for a, b in zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)]
-    avals = arrays.pick([*op.in_avals, *op.out_avals], partly)
+    flags = zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)
+    values = zip([*op.in_avals, *op.out_avals], flags)
     # Lanes that are split between devices can only lead a merged axis.
-    return not inner.mesh_axis and all(arrays.nbytes(aval) <= _spreadable(op) for aval in avals)
+    return not inner.mesh_axis and all(_may_spread(aval, own, [outer, inner]) for aval, own in values if any(own))
 
 
-def _spreadable(op: Batched) -> int:
-    """The size up to which a value may be copied to the lanes that share it. A top-k shares its token among a few."""
-    has_few = len(op.lanes) > 1 and isinstance(op.lanes[-1].size, int) and op.lanes[-1].size <= _FEW
-    return IN_PLACE if has_few else SPREADABLE
+def _may_spread(aval: Aval, mapped: Sequence[bool], levels: Sequence[Level]) -> bool:
+    """Whether a value may be copied to the lanes that share it: it is small, or they are as few as in a top-k."""
+    copies = math.prod(level.size for level, flag in zip(levels, mapped) if not flag)
+    has_few = isinstance(copies, int) and copies <= _FEW
+    return all(mapped) or arrays.nbytes(aval) <= (IN_PLACE if has_few else SPREADABLE)
 
 
 def _single(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:

@@ -31,12 +31,26 @@ class Task:
 
     def on_all(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         """Every lane runs on its own values, live or not. An output that is None so far is not masked."""
+        return self._masked(live, current(operands, self.aliases, outs), outs)
+
+    def on_all_padded(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        """`on_all` for code with a hazard: the lanes that are not live repeat one that is. There must be one."""
+        first = live.argmax().astype(jnp.int32)
+        if len(self._fetched_axes) < sum(self.level.in_mapped):  # A buffer must not be rewritten to fill it.
+            return self.on_some(live, jnp.where(live, lax.iota(jnp.int32, len(live)), first), operands, outs)
+
+        def filled(x: jax.Array, axis: int) -> jax.Array:
+            donor = lax.dynamic_slice_in_dim(x, first, 1, axis, allow_negative_indices=False)
+            return arrays.where(live, x, arrays.conform(jnp.broadcast_to(donor, x.shape), jax.typeof(x)), axis)
+
+        args = current(operands, self.aliases, outs)
+        return self._masked(live, _updated(args, {i: filled(args[i], a) for i, a in self._fetched_axes.items()}), outs)
+
+    def _masked(self, live: jax.Array, args: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         in_axes = (0, *self.level.in_axes, *[None] * len(self._totals(outs)))
         aliases = [_shifted(i) if flag else None for i, flag in zip(self.aliases, self.written)]
         one_lane = lambda *args: guarding.guarded(self.step, args[0], args, aliases)
-        results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(
-            live, *current(operands, self.aliases, outs), *self._totals(outs)
-        )
+        results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(live, *args, *self._totals(outs))
         merged = []
         for j, (new, old, axis) in enumerate(zip(results, outs, self.level.out_axes)):
             if axis is None or old is None or self.written[j]:
@@ -67,17 +81,10 @@ class Task:
 
         own, shared = jax.vmap(one_lane, out_axes=(0, None), axis_name=LANES)(live, lanes, fetched)
         # Padding writes its lane's result again, unless it may have got another: then it goes out of bounds.
-        repeats = len(lanes) == 1 or not (
-            so_far or any(self.written) or not all(map(analysis.is_repeatable, self.jaxpr.eqns))
-        )
-        targets = lanes if repeats else jnp.where(live, lanes, self.level.size)
+        may_differ = so_far or any(self.written) or not all(map(analysis.is_repeatable, self.jaxpr.eqns))
+        targets = lanes if len(lanes) == 1 or not may_differ else jnp.where(live, lanes, self.level.size)
         placed = {j: rows.put(outs[j], own[j], targets, axis) for j, axis in self._out_axes.items() if j in own}
         return _updated(outs, shared | placed)
-
-    def on_all_padded(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-        """`on_all`, for code that must not see a lane that is not live. At least one must be."""
-        lanes = jnp.where(live, lax.iota(jnp.int32, len(live)), live.argmax().astype(jnp.int32))
-        return self.on_some(live, lanes, operands, outs)
 
     def on_one(self, lane: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         """One lane runs with no vmap, so its effects, loops and conditionals are as they were written."""

@@ -53,6 +53,12 @@ def run(
     return when(count > 0, at_once_or_in_passes, outs)
 
 
+def repeat(count: Any, step: Callable[[jax.Array, list[Any]], list[Any]], values: list[Any]) -> list[Any]:
+    """`lax.fori_loop`, which would become a scan. Under `jax_scan3`, JAX 0.12 drops one that stacks nothing."""
+    one_trip = lambda carry: (carry[0] + 1, step(*carry))
+    return lax.while_loop(lambda carry: carry[0] < count, one_trip, (jnp.int32(0), values))[1]
+
+
 def when(pred: jax.Array, update: Callable[[list[Any]], list[Any]], values: list[Any]) -> list[Any]:
     """Updates `values` in place if `pred`. The no-op comes first, which every XLA keeps free."""
     return lax.switch(pred.astype(jnp.int32), [lambda xs: xs, update], values)

@@ -220,3 +220,9 @@ def test_auto_gathers_costly_lanes_and_selects_cheap_ones():
     cheap = jax.vmap(lambda x: statefx.cond(x > 0, jnp.sqrt, jnp.negative, x))
     assert lowerings(costly, spec(512, 512), spec(1024), spec(1024, 512)) == ["gather"]
     assert lowerings(cheap, spec(1 << 20)) == ["select"]
+
+
+def test_a_small_inner_ensemble_is_not_copied_for_each_outer_lane():
+    member = functools.partial(lane, functools.partial(statefx.cond, strategy="gather"))
+    f = jax.vmap(jax.vmap(member, (0, 0, None)), AXES)
+    assert temp_bytes(f, spec(4, 64, 64), spec(512, 4), spec(512, 64)) < 512 * 64 * 64 * 4 / 2
