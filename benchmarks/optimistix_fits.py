@@ -24,8 +24,9 @@ def curve(params: Any) -> jax.Array:
 
 
 def fit(solver: Any, start: jax.Array, data: jax.Array) -> jax.Array:
+    """The fitted curve. Its parameters would not do for a comparison, since a fit can end on a plateau."""
     residuals = lambda params, data: curve(params) - data
-    return optimistix.least_squares(residuals, solver, start, data, max_steps=500, throw=False).value
+    return curve(optimistix.least_squares(residuals, solver, start, data, max_steps=500, throw=False).value)
 
 
 def rows(_: Any) -> Iterator[Row]:
@@ -34,7 +35,7 @@ def rows(_: Any) -> Iterator[Row]:
     cases = {
         "Levenberg-Marquardt": marquardt,
         "BFGS": functools.partial(fit, optimistix.BFGS(1e-8, 1e-8)),
-        "The gradient of Levenberg-Marquardt": jax.grad(lambda start, data: marquardt(start, data)[1], 1),
+        "The gradient of Levenberg-Marquardt": jax.grad(lambda start, data: marquardt(start, data)[POINTS // 2], 1),
     }
     with jax.enable_x64():
         truth = jnp.asarray(rng.uniform([1, 0.5, -1], [3, 4, 1], (FITS, 3)))
