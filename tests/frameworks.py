@@ -24,7 +24,7 @@ def initial_state():
     return {"a": jnp.ones(WIDTH), "b": jnp.zeros((), jnp.bfloat16), "n": jnp.zeros((), jnp.int32)}
 
 
-def python_when(pred, fun, *operands):
+def python_when(pred, fun, *operands, **_):
     if pred:
         return fun(*operands)
     return operands[0] if len(operands) == 1 else operands or None

@@ -1,0 +1,95 @@
+"""Transforms that keep the signature `(scope, state) -> state`, so that any stack of them is a program."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+FLOATS = ("x", "y", "buffer")
+
+
+class Vmap(NamedTuple):
+    lanes: int
+    controls: tuple  # Those that differ between lanes.
+    mapped: tuple  # Likewise, the names of weights and of state.
+    axis: int = 0  # Of the lanes, in arrays of floats.
+
+
+class Derivative(NamedTuple):
+    mode: str
+    of: tuple  # Names of weights and of state.
+    reads: tuple = FLOATS
+
+
+class Wrap(NamedTuple):
+    kind: str  # "jit", "scan", or a policy of `jax.checkpoint`.
+
+
+def pattern(seed, *shape):
+    """Fixed numbers that single precision holds exactly."""
+    return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
+
+
+def transformed(fun, transform):
+    how = {Vmap: _over_lanes, Derivative: _differentiated, Wrap: _wrapped}[type(transform)]
+    return lambda scope, state: how(transform, fun, scope, state)
+
+
+def _over_lanes(vmap, fun, scope, state):
+    """Makes lanes that differ, and mixes their results with a different weight for each."""
+    np_, lanes = scope.api.np, vmap.lanes
+    rng = np.random.default_rng(lanes)
+
+    def spread(name, x):
+        if name == "count":
+            return x + np.arange(lanes, dtype=np.int32) % 3
+        if name == "rest":
+            return jax.tree.map(lambda leaf: np_.broadcast_to(leaf, (lanes, *leaf.shape)), x)
+        return np_.moveaxis(x[None] + pattern(1, lanes, *x.shape) / 2, 0, vmap.axis)
+
+    def batch(values):
+        axes = {
+            name: None if name not in vmap.mapped else 0 if name in ("count", "rest") else vmap.axis for name in values
+        }
+        return {name: x if axes[name] is None else spread(name, x) for name, x in values.items()}, axes
+
+    def varied(c):
+        """The controls also decide whether no lane, a few or most differ from the others."""
+        differs = rng.permutation(lanes) < (sum(scope.controls) % 4) ** 2 * lanes // 9 + sum(scope.controls) % 2
+        return c + differs * rng.integers(1, 4, lanes, np.int32)
+
+    (weights, weight_axes), (states, state_axes) = batch(scope.weights), batch(state)
+    controls = tuple(varied(c) if k in vmap.controls else c for k, c in enumerate(scope.controls))
+    control_axes = tuple(0 if k in vmap.controls else None for k in range(len(controls)))
+    lane = lambda weights, controls, state: fun(scope._replace(weights=weights, controls=controls), state)
+    outs = scope.api.vmap(lane, (weight_axes, control_axes, state_axes), axis_size=lanes)(weights, controls, states)
+    shares = (1.5 + pattern(2, lanes)) / np.float32(1.5 * lanes)
+    mixed = {name: np_.tensordot(shares, outs[name], 1) for name in FLOATS}
+    count = (outs["count"] * np.arange(1, lanes + 1, dtype=np.int32)).sum(dtype=np.int32) % 7
+    return mixed | {"count": count, "rest": jax.tree.map(lambda leaf: leaf[-1], outs["rest"])}
+
+
+def _differentiated(derivative, fun, scope, state):
+    """Puts the slope along one fixed direction into "y". An error in any entry of a gradient changes it."""
+    np_ = scope.api.np
+
+    def loss(at):
+        replaced = lambda values: {name: at.get(name, x) for name, x in values.items()}
+        out = fun(scope._replace(weights=replaced(scope.weights)), replaced(state))
+        return sum((np_.sin(out[name]) * pattern(3, *out[name].shape)).sum() for name in derivative.reads), out
+
+    at = {name: x for name, x in (scope.weights | state).items() if name in derivative.of}
+    direction = {name: pattern(4 + i, *x.shape) for i, (name, x) in enumerate(sorted(at.items()))}
+    slope, out = scope.api.slope(derivative.mode, loss, at, direction)
+    return out | {"y": out["y"] + np_.arcsinh(slope)}
+
+
+def _wrapped(wrap, fun, scope, state):
+    def call(weights, controls, state):
+        return fun(scope._replace(weights=weights, controls=controls), state)
+
+    if wrap.kind == "scan":
+        step = lambda state, i: (call(scope.weights, tuple(c + i for c in scope.controls), state), None)
+        return scope.api.scan(step, state, np.arange(2, dtype=np.int32))[0]
+    wrapped = scope.api.jit(call) if wrap.kind == "jit" else scope.api.checkpoint(call, wrap.kind)
+    return wrapped(scope.weights, scope.controls, state)
