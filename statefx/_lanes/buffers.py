@@ -31,27 +31,35 @@ def is_buffer(aval: Aval) -> bool:
 
 def versions(jaxpr: Jaxpr, aliases: Aliases) -> set[Var]:
     """The values on the way from an operand to the output that overwrites it, where that way is only writes."""
-    producers, found = jaxprs.producers(jaxpr), set()
-    for output, alias in zip(jaxpr.jaxpr.outvars, aliases):
-        if alias is None or not is_buffer(jaxpr.in_avals[alias]):
-            continue
+    return {var for way in _ways(jaxpr, aliases) for var in way}
+
+
+def in_place(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
+    """Which outputs are a version of their own operand. One that is a version of another buffer is a copy."""
+    return list(map(bool, _ways(jaxpr, aliases)))
+
+
+def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
+    """Which outputs are their operand after one or more partial writes."""
+    return [stays and source is None for stays, source in zip(in_place(jaxpr, aliases), analysis.sources(jaxpr))]
+
+
+def _ways(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
+    """For each output, the versions that lead to it from its operand. Empty if writes alone do not."""
+    producers = jaxprs.producers(jaxpr)
+
+    def way(output: compat.Atom, operand: Var) -> list[Var]:
         path = [output]
         while not isinstance(path[-1], Literal) and (eqn := producers.get(path[-1])) is not None:
             source = analysis.handed_on(eqn, updated=True)[eqn.outvars.index(path[-1])]
             if source is None:
                 break
             path.append(eqn.invars[source])
-        if path[-1] is jaxpr.jaxpr.invars[alias]:
-            found.update(jaxprs.variables(path))
-    return found
+        return list(jaxprs.variables(path)) if path[-1] is operand else []
 
-
-def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
-    """Which outputs are their operand after one or more partial writes."""
-    chained, unchanged = versions(jaxpr, aliases), analysis.sources(jaxpr)
     return [
-        alias is not None and source is None and not isinstance(output, Literal) and output in chained
-        for output, alias, source in zip(jaxpr.jaxpr.outvars, aliases, unchanged)
+        way(output, jaxpr.jaxpr.invars[alias]) if alias is not None and is_buffer(jaxpr.in_avals[alias]) else []
+        for output, alias in zip(jaxpr.jaxpr.outvars, aliases)
     ]
 
 
@@ -90,8 +98,8 @@ def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:
         if not isinstance(atom, Literal):
             found[atom] = found.get(atom, Use()) | use
 
-    for output, alias in zip(jaxpr.jaxpr.outvars, aliases):
-        if alias is None or isinstance(output, Literal) or output not in chained:
+    for output, stays in zip(jaxpr.jaxpr.outvars, in_place(jaxpr, aliases)):
+        if not stays:
             note(output, Use(wholly=True))
     for eqn in reversed(jaxpr.eqns):
         if not any(is_buffer(compat.aval_of(atom)) for atom in eqn.invars):

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from statefx._jaxpr import arrays, devices, interpreter, jaxprs, table
+from statefx._jaxpr import arrays, devices, interpreter, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, writes
@@ -33,8 +33,8 @@ def guarded(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buf
         return interpreter.reopen(eqn, values, lambda body: lambda *args: guarded(body, live, args, inner))
 
     outs = interpreter.run(buffers.reads_first(jaxpr, chained), operands, rule)
-    for j, (output, alias) in enumerate(zip(jaxpr.jaxpr.outvars, aliases)):
-        if alias is not None and chained.isdisjoint(jaxprs.variables([output])):
+    for j, (stays, alias) in enumerate(zip(buffers.in_place(jaxpr, aliases), aliases)):
+        if alias is not None and not stays:
             outs[j] = choose(live, arrays.conform(outs[j], jaxpr.out_avals[j]), operands[alias])
     return outs
 

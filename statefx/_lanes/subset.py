@@ -76,7 +76,8 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
     """Evaluates a jaxpr on values and `View`s. An output is a `View` only if it is its alias, written in place."""
     if not any(isinstance(x, View) for x in args):
         return jaxprs.run(jaxpr, *args)
-    chained = buffers.versions(jaxpr, [i if i is not None and isinstance(args[i], View) else None for i in aliases])
+    aliases = [i if i is not None and isinstance(args[i], View) else None for i in aliases]
+    chained = buffers.versions(jaxpr, aliases)
 
     def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
         if not any(isinstance(x, View) for x in values):
@@ -97,8 +98,8 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
 
     outs = interpreter.run(buffers.reads_first(jaxpr, chained), args, rule)
     return [
-        x if alias is not None and not chained.isdisjoint(jaxprs.variables([output])) else _value(x, output)
-        for x, output, alias in zip(outs, jaxpr.jaxpr.outvars, aliases)
+        x if stays else _value(x, output)
+        for x, output, stays in zip(outs, jaxpr.jaxpr.outvars, buffers.in_place(jaxpr, aliases))
     ]
 
 

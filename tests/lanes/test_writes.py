@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, loop_map, normal, python_if, spec
 from jax import lax
+from oracles import python_while
 
 import statefx
 import statefx.testing
@@ -107,3 +108,20 @@ def test_one_predicate_under_select():
     c, row = normal(0, 20, 16), normal(1, 16)
     assert_close([jax.jit(step)(c, p, 4, row) for p in (True, False)], [c.at[4].set(row), c])
     assert_in_place(step)
+
+
+TWO_BUFFERS = {
+    "keeps the old one": lambda new, old: (new, old),
+    "copies the new one": lambda new, old: (new, new),
+}
+
+
+@pytest.mark.parametrize("name", TWO_BUFFERS)
+def test_a_second_buffer_takes_a_version_of_the_first(name, lowering):
+    def step(cond, while_loop, c, p, i, row):
+        update = lambda c, _: TWO_BUFFERS[name](c.at[i].set(c[i] + row), c)
+        pair = cond(p, update, lambda c, spare: (c, spare.at[0].set(row)), c, -c)
+        return pair, while_loop(lambda s: s[0] < i, lambda s: (s[0] + 1, *update(*s[1:])), (0, c, -c))
+
+    got = jax.jit(jax.vmap(functools.partial(step, statefx.cond, statefx.while_loop)))(*arguments(3))
+    assert_close(got, loop_map(functools.partial(step, python_if, python_while))(*arguments(3)))
