@@ -29,9 +29,13 @@ def run_in_model(m, draw, block, scope, x):
     return x
 
 
+def buffers_of(state):
+    return {"buffer": state["buffer"], "spare": state["spare"]}
+
+
 def stored(m):
-    y, others = m.get("a")
-    return {"y": y, "buffer": others["buffer"], "count": m.get("n"), "rest": {"bfloat16": m.get("b")}}
+    y, buffers = m.get("a")
+    return {"y": y, "count": m.get("n"), "rest": {"bfloat16": m.get("b")}} | buffers
 
 
 def store(m, statement, changed):
@@ -42,10 +46,10 @@ def store(m, statement, changed):
     if "rest" in changed:
         m.set("b", new["rest"]["bfloat16"])
     if isinstance(statement, Nest) or statement.control == 0:
-        m.set("a", [new["y"], {"buffer": new["buffer"]}])
+        m.set("a", [new["y"], buffers_of(new)])
     else:
         m.live("a")[0] = new["y"]
-        m.live("a")[1]["buffer"] = new["buffer"]
+        m.live("a")[1].update(buffers_of(new))
     return changed
 
 
@@ -69,7 +73,7 @@ def as_function(framework, block, has_draws):
 
     def apply(scope, state):
         w = scope.weights["w"]
-        held = {"a": [state["y"], {"buffer": state["buffer"]}], "b": state["rest"]["bfloat16"], "n": state["count"]}
+        held = {"a": [state["y"], buffers_of(state)], "b": state["rest"]["bfloat16"], "n": state["count"]}
 
         def program(m, draw=uniform):
             return {"x": run_in_model(m, has_draws and draw, block, scope, state["x"])} | stored(m)

@@ -70,7 +70,7 @@ def changes(step, scope, state):
         case "set_or_drop":
             return {"buffer": api.write("set", buffer, c * (ROWS // 2), y)}
         case "add_rows":
-            return {"buffer": api.write("add", buffer, np_.stack([c, count, -1 - c]), w * x)}
+            return {"buffer": api.write("add", buffer, np_.stack([c, count, -1 - c]), w * x[None])}
         case "set_window":
             return {"buffer": api.write_window(buffer, c * (ROWS // 2), np_.stack([x, y]))}
         case "exchange":
@@ -87,6 +87,14 @@ def changes(step, scope, state):
             return {"y": np_.sin((buffer * table).sum(0) / 4)}
         case "replace":
             return {"buffer": buffer / 2 + table * np_.cos(x)[None]}
+        case "snapshot":
+            return {"spare": buffer}
+        case "keep_old":
+            return {"spare": buffer, "buffer": api.write("add", buffer, c, x)}
+        case "swap_buffers":
+            return {"spare": api.write("set", buffer, c, y), "buffer": state["spare"]}
+        case "use_spare":
+            return {"spare": api.write("set", state["spare"], count, buffer[c]), "y": state["spare"][c]}
         case "reset":
             return api.reset_if(c % 2 == 1, {"x": x, "buffer": buffer}, 0.5, **options)
         case "reset_rows":
@@ -106,4 +114,5 @@ KINDS = (
     *("rule", "solve", "root", "embed", "embed_many", "dispatch", "dispatch_write"),
     *("set_row", "set_fixed", "set_or_drop", "add_rows", "set_window", "exchange", "move_row"),
     *("read_row", "read_slices", "read_rows", "read_all", "replace", "reset", "reset_rows", "periodic"),
+    *("snapshot", "keep_old", "swap_buffers", "use_spare"),
 )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-FLOATS = ("x", "y", "buffer")
+FLOATS = ("x", "y", "buffer", "spare")
 
 
 class Vmap(NamedTuple):

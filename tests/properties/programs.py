@@ -5,7 +5,6 @@ A failure prints the smallest `Program` found. `check(Program(...))` runs that o
 
 import functools
 import os
-import unittest.mock
 from typing import NamedTuple
 
 import hypothesis
@@ -16,28 +15,18 @@ import program_models
 import program_steps
 import pytest
 from frameworks import FRAMEWORKS, WIDTH
-from helpers import CPU, GPU, assert_close, forced
+from helpers import assert_close, forced
 from hypothesis import strategies as st
 from program_apis import POLICIES, Oracle, Ours
 from program_blocks import Nest, run_pure
+from program_sizes import DEVICES, on_device, taken_for_large
 from program_steps import ROWS, Scope, Step
 from program_transforms import FLOATS, Derivative, Vmap, Wrap, pattern, transformed
-
-from statefx._cost import cache
-from statefx._cost.calibration import Constants
-from statefx._rewrite import survey
 
 PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "30"))
 SEED = int(os.environ.get("STATEFX_SEED", "0"))
 BATCH = 100
 
-# On the slow devices a tiny program gets the schedules that a large one gets on a real device.
-DEVICES = {
-    "slow arithmetic": Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=5e10, flops_per_second=1e5),
-    "slow memory": Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=1e5, flops_per_second=1e7),
-    "cpu": CPU,
-    "gpu": GPU,
-}
 # Each program is compiled once and run on all of these. Their sums cover each share of lanes that `Vmap` varies.
 CONTROLS = [(1, 1, 3), (0, 0, 0), (2, 3, 1), (3, 2, 2), (4, 0, 1), (1, 3, 0)]
 
@@ -47,6 +36,7 @@ class Program(NamedTuple):
     transforms: list  # The innermost first.
     lowering: str | None = None  # For every "auto" that can take it. "eager" runs outside `jit`.
     device: str = "cpu"
+    is_large: bool = False
     leaves: tuple = ()  # More state, of other types.
     framework: str | None = None
 
@@ -71,7 +61,7 @@ def steps(kinds):
 @st.composite
 def blocks(draw, depth, kinds=program_steps.KINDS, is_outermost=False):
     """Some steps, with at most one nest among them, since time to compile grows with each."""
-    block = draw(st.lists(steps(kinds), min_size=0 if depth else 1, max_size=2 if depth else 3))
+    block = draw(st.lists(steps(kinds), min_size=0 if depth else 1, max_size=1 if is_outermost else 3))
     if depth and (is_outermost or draw(st.booleans())):
         inner, pure = blocks(depth - 1, kinds), blocks(depth - 1)
         nest = st.one_of(
@@ -85,16 +75,14 @@ def blocks(draw, depth, kinds=program_steps.KINDS, is_outermost=False):
             nests("rewrite", blocks(depth - 1, is_outermost=True)),
         )
         block.insert(draw(st.integers(0, len(block))), draw(nest))
-    elif depth:
-        block += draw(st.lists(steps(kinds), max_size=1))
     return block
 
 
 WEIGHTS = ("w", "table", "experts")
 vmaps = st.builds(
     Vmap,
-    st.sampled_from([3, 8, 17, 1]),
-    st.just((0, 1, 2)) | subsets(0, 1, 2),
+    st.sampled_from([3, 8, 17, 3, 8, 17, 1]),
+    st.sampled_from([(0, 1, 2)] * 4 + [(0, 1), (0, 2), (1, 2), (0,), (1,), (2,), ()]),
     st.just((*FLOATS, "count", "rest")) | subsets(*FLOATS, "count", "rest", *WEIGHTS),
     st.integers(0, 1),
 )
@@ -115,7 +103,7 @@ def stacks(draw):
     return list(draw(st.permutations(stack)))
 
 
-lowerings = st.sampled_from([None, "gather", "select", "loop", "cond", "gather", None, "eager"])
+lowerings = st.sampled_from([None, "gather", "select", "loop", "cond", "gather"] * 3 + ["eager"])
 devices = st.sampled_from(list(DEVICES))
 depths = st.sampled_from([1, 2, 2, 3])
 pure_programs = st.builds(
@@ -124,6 +112,7 @@ pure_programs = st.builds(
     stacks(),
     lowerings,
     devices,
+    st.booleans(),
     subsets("bool", "bfloat16", "uint8", "key", "empty"),
     st.none(),
 )
@@ -133,6 +122,7 @@ model_programs = st.builds(
     stacks(),
     lowerings,
     devices,
+    st.booleans(),
     st.just(("bfloat16",)),
     st.sampled_from([framework.__name__ for framework in FRAMEWORKS]),
 )
@@ -151,7 +141,7 @@ def inputs(leaves):
         "key": np.uint32([0, 7]),
         "empty": np.ones((0, 2), np.float32),
     }
-    floats = {"x": pattern(13, WIDTH), "y": pattern(14, WIDTH), "buffer": pattern(15, ROWS, WIDTH)}
+    floats = dict(zip(FLOATS, [*pattern(13, 2, WIDTH), *pattern(14, 2, ROWS, WIDTH)]))
     return weights, floats | {"count": np.int32(0), "rest": {name: rest[name] for name in leaves}}
 
 
@@ -175,11 +165,7 @@ def check(program):
         our_state["rest"]["key"] = jax.random.wrap_key_data(our_state["rest"]["key"])
     weights, floats = jax.tree.map(np.float64, (weights, {name: state[name] for name in FLOATS}))
 
-    with (
-        forced(program.lowering),
-        unittest.mock.patch.object(cache, "constants_for", lambda _: DEVICES[program.device]),
-        unittest.mock.patch.object(survey, "_WORTH", 1),  # Or `rewrite` would leave such small branches alone.
-    ):
+    with forced(program.lowering), on_device(program.device), taken_for_large(program.is_large):
         for numbers in CONTROLS[2:3] if program.lowering == "eager" else CONTROLS:
             numbers = tuple(map(np.int32, numbers))
             got = ours(our_weights, tuple(map(jnp.asarray, numbers)), our_state)
