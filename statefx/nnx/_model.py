@@ -78,7 +78,7 @@ class _Journal:
         self._positions = dict(zip(map(id, self._nodes), itertools.count()))
         # These stay true while the journal is in use, since any lasting change to a module ends that.
         self._attributes = compat.NODE.read(self._nodes)
-        self._dicts = list(map(vars, self._nodes))
+        self._dicts: list[Any] = list(map(vars, self._nodes))
         self._sizes, self._states = list(map(len, self._dicts)), list(compat.node_states(self._dicts))
 
         metadata = set(map(id, map(compat.metadata, model.found(compat.VARIABLE))))
