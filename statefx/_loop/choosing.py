@@ -9,7 +9,6 @@ from statefx._loop.loop import Loop
 
 _CANDIDATES = ("gather", "loop", "select")
 _MOSTLY = 0.85
-_MARGIN = 2.0  # What one lane after another must gain even if all lanes are equally long.
 
 
 def choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
@@ -47,7 +46,7 @@ def _automatic(loop: Loop, target: Target, is_cpu: bool) -> tuple[str, str]:
     reason = (
         f"a trip is estimated at {cost.masked(lanes) * 1e6:.3g} us for all lanes, {cost.alone * 1e6:.3g} us for one"
     )
-    if _MARGIN * lanes * (cost.alone + cost.visit / loop.trips) < cost.masked(lanes):
+    if pricing.needs_no_batch(flat, cost):
         return "loop", reason
     stages = pricing.stages(cost, lanes, target.constants())
     if stages.few <= 1:

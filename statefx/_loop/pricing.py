@@ -18,6 +18,10 @@ _KERNELS_IN_A_BRANCH = 10  # Starting this many kernels takes as long as one bra
 _ONE_KERNEL = 1 << 10  # XLA compiles a loop for the CPU as one kernel if a trip touches fewer bytes than this.
 _LOOKS_IN_A_FETCH = 16  # Looking at this many flags takes as long as fetching a lane.
 _WORTH_A_STAGE = 3  # What the last stage must gain on a single lane, to be worth compiling after the chunks.
+_CLOSE = 2  # A lane that takes at most this much longer alone than in a batch is worth a trial.
+_TRIAL = 16
+_MARGIN = 2  # What the prices may be wrong by.
+_MANY = 1024  # More flags than this take XLA several kernels to count.
 _FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.SELECT, Kind.ASSEMBLE}
 
 
@@ -28,6 +32,8 @@ class Stages(NamedTuple):
     patience: int  # The price of moving on, in lanes that run a trip for nothing.
     chunk: int  # The lanes in a chunk, or 0 for no such stage.
     last_few: int  # This many lanes are faster one after another than in a chunk.
+    trial: int = 0  # The lanes to run alone at the start, to learn whether the batch is worth a try.
+    estimates: bool = False  # Whether the first stage goes by a sample of the flags.
 
 
 class Prices(NamedTuple):
@@ -39,6 +45,7 @@ class Prices(NamedTuple):
     launches: float  # The part of `fixed` that only starts kernels.
     fetch: float  # Not for a trip: to take one lane out of the batch and put it back.
     visit: float  # The same for a lane that runs alone, which leaves its large buffers where they are.
+    is_one_kernel: bool  # Whether a lane's whole loop, when it runs alone, becomes one kernel.
 
     def masked(self, lanes: int) -> float:
         return self.fixed + lanes * self.per_lane
@@ -56,11 +63,12 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
     alone = device.seconds(one + _idle_vector_work(loop.body))
     moved = [aval for aval, flag, stays in zip(loop.in_avals, level.in_mapped, serial.staying(loop)) if flag > stays]
     fetch, visit = (device.seconds(Work(bytes=4 * sum(map(arrays.nbytes, avals)))) for avals in (own, moved))
-    if not (is_cpu and one.bytes < _ONE_KERNEL):
+    is_one_kernel = is_cpu and one.bytes < _ONE_KERNEL
+    if not is_one_kernel:
         alone += launches
         visit += 2 * kernel * len(moved)
     fixed = batch.fixed + launches + 2 * kernel
-    return Prices(fixed, max(batch.per_lane, 1e-12), alone, launches, fetch, visit + kernel / 10)
+    return Prices(fixed, max(batch.per_lane, 1e-12), alone, launches, fetch, visit + kernel / 10, is_one_kernel)
 
 
 def stages(cost: Prices, lanes: int, device: Constants) -> Stages:
@@ -76,7 +84,16 @@ def stages(cost: Prices, lanes: int, device: Constants) -> Stages:
             few = min(_rounded(cost.masked(lanes) / in_chunk), lanes)
             return Stages(few, _rounded((lanes * device.lane_seconds + chunk * cost.fetch) / in_chunk), chunk, last_few)
     few = min(_rounded(cost.masked(lanes) / cost.alone), lanes)
-    return Stages(few, _rounded(lanes * cost.visit / cost.alone), 0, 0)
+    is_close = cost.is_one_kernel and cost.alone < _CLOSE * cost.per_lane
+    trial = min(lanes // 32, _TRIAL) if is_close and lanes >= 128 else 0
+    estimates = cost.is_one_kernel and lanes > _MANY and few >= lanes // 8
+    return Stages(few, _rounded(lanes * cost.visit / cost.alone), 0, 0, trial, estimates)
+
+
+def needs_no_batch(loop: Loop, cost: Prices) -> bool:
+    """Whether one lane after another beats the batch even if all lanes are equally long."""
+    lanes = loop.lane_count
+    return _MARGIN * lanes * (cost.alone + cost.visit / loop.trips) < cost.masked(lanes)
 
 
 def resting_share(loop: Loop, device: Constants) -> float:

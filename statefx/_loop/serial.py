@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from statefx._cost.work import IN_PLACE
@@ -22,8 +21,8 @@ def alone(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
     return lax.while_loop(lambda state: state[0], lambda state: in_place.trip(loop, *consts, *state[1:]), start)[1:]
 
 
-def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, skip: jax.Array | None = None) -> list[Any]:
-    """Each lane to its end, in order. If `skip`, no lane is visited."""
+def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, lanes: jax.Array | int | None = None) -> list[Any]:
+    """Each lane to its end, in order. With `lanes`, only the first so many."""
     (level,) = loop.lanes
     consts, init = loop.split(operands)
     stays = staying(loop)
@@ -41,7 +40,7 @@ def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, skip: jax.
             for old, new, is_whole in zip(carry, results, loop.split(stays)[1])
         ]
 
-    count = level.size if skip is None else jnp.where(skip, 0, level.size)
+    count = level.size if lanes is None else lanes
     return lax.fori_loop(0, count, finish, arrays.conform_all(init, loop.result_avals()))
 
 

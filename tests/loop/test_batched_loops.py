@@ -32,7 +32,7 @@ def test_lanes_end_apart(lowering):
         assert_close(batched(W, jnp.array(n), x), loop_map(oracle, (None, 0, 1))(W, np.array(n), x))
 
 
-@pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5, 0, 0)], ids=str)
+@pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5, 0, 0, 4, True)], ids=str)
 def test_every_stage_hands_on_its_lanes(schedule, monkeypatch):
     monkeypatch.setattr(pricing, "stages", lambda *_: pricing.Stages(*schedule))
 
@@ -62,6 +62,13 @@ def test_the_work_is_near_the_sum_of_the_trips(monkeypatch):
     assert jax.jit(batched)(w, n, x)[0].tolist() == n.tolist()
     jax.effects_barrier()
     assert n.sum() <= sum(sizes) < 3 * n.sum() < 256 * n.max() / 10
+
+
+def test_a_body_with_an_inner_loop_leaves_the_shrinking_to_it():
+    def nested(w, n, x):
+        return statefx.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, ours(w, s[0], s[1])[1]), (0, x))
+
+    assert lowerings(jax.vmap(nested, (None, 0, 0)), spec(256, 256), np.arange(64), spec(64, 256)) == ["select", "gather"]
 
 
 def test_auto_keeps_a_cheap_batch_whole_where_kernels_are_dear(monkeypatch):
