@@ -1,14 +1,19 @@
 """Picks the lowering of a loop, and says why."""
 
+import contextvars
+
 from statefx._cost.choice import Choice, Planned, Target, strategy_in_force
 from statefx._cost.steering import Occurrence
 from statefx._jaxpr import analysis
 from statefx._lanes import levels
 from statefx._loop import pricing, repeating
-from statefx._loop.loop import Loop
 
 _CANDIDATES = ("gather", "loop", "select")
 _MOSTLY = 0.85
+_WORTH_COPIES = 2000  # Times the cost of a branch, for a trip of all lanes.
+
+# Whether all that lies around what is being lowered is loops with one copy of their body.
+is_only_copy = contextvars.ContextVar("is_only_copy", default=False)
 
 
 def choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
@@ -26,14 +31,20 @@ def choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
         return Choice("gather" if strategy == "cond" else strategy, f"{origin}={strategy!r}")
     if lowering := planned(_CANDIDATES):
         return Choice(lowering, "the plan says so", _CANDIDATES)
-    return Choice(*_automatic(loop, target, on_cpu(occurrence)), _CANDIDATES)
+    return Choice(*_automatic(occurrence, target), _CANDIDATES)
 
 
 def on_cpu(occurrence: Occurrence) -> bool:
     return (occurrence.device or "").startswith("cpu/")
 
 
-def _automatic(loop: Loop, target: Target, is_cpu: bool) -> tuple[str, str]:
+def is_copied(occurrence: Occurrence) -> bool:
+    """Whether an outer conditional or loop may emit this one several times."""
+    return occurrence.nested and not is_only_copy.get()
+
+
+def _automatic(occurrence: Occurrence, target: Target) -> tuple[str, str]:
+    loop = occurrence.op
     if target.hides_shardings or target.shards is None:
         return "select", "gathering lanes could move them between devices"
     if target.constants is None:
@@ -42,12 +53,14 @@ def _automatic(loop: Loop, target: Target, is_cpu: bool) -> tuple[str, str]:
     flat = loop.replace(lanes=(levels.flattened(loop, lanes),))
     if pricing.resting_share(flat, target.constants()) > _MOSTLY:
         return "select", "its work is in inner loops, which skip the finished lanes"
-    cost = pricing.prices(flat, target.constants(), is_cpu=is_cpu)
+    cost = pricing.prices(flat, target.constants(), is_cpu=on_cpu(occurrence))
     reason = (
         f"a trip is estimated at {cost.masked(lanes) * 1e6:.3g} us for all lanes, {cost.alone * 1e6:.3g} us for one"
     )
     if pricing.needs_no_batch(flat, cost):
         return "loop", reason
+    if is_copied(occurrence) and cost.masked(lanes) < _WORTH_COPIES * target.constants().branch_seconds:
+        return "select", f"{reason}, too little to multiply the copies that the code around it makes"
     stages = pricing.stages(cost, lanes, target.constants())
     if stages.few <= 1:
         return "select", reason

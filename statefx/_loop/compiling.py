@@ -24,8 +24,13 @@ def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
     if loop.is_inner_part and not loop.lanes:  # There is nothing to choose, and no report need list it.
         return _emit(ctx, args, loop, serial.alone)
     decision = deciding.decide(ctx, loop, [loop.body], choosing.choose)
-    with decision.emitting():
-        return _emit(ctx, args, loop, _lowering(decision))
+    is_only_copy = decision.choice.lowering == "select" and not choosing.is_copied(decision.occurrence)
+    token = choosing.is_only_copy.set(is_only_copy)
+    try:
+        with decision.emitting():
+            return _emit(ctx, args, loop, _lowering(decision))
+    finally:
+        choosing.is_only_copy.reset(token)
 
 
 def _emit(ctx: Any, args: Sequence[Any], loop: Loop, lowering: Lowering) -> Any:

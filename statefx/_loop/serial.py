@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from statefx._cost.work import IN_PLACE
@@ -21,7 +22,9 @@ def alone(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
     return lax.while_loop(lambda state: state[0], lambda state: in_place.trip(loop, *consts, *state[1:]), start)[1:]
 
 
-def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, lanes: jax.Array | int | None = None) -> list[Any]:
+def in_turn(
+    loop: Loop, going: jax.Array, operands: Sequence[Any], *, lanes: jax.Array | int | None = None
+) -> list[Any]:
     """Each lane to its end, in order. With `lanes`, only the first so many."""
     (level,) = loop.lanes
     consts, init = loop.split(operands)
@@ -41,7 +44,9 @@ def in_turn(loop: Loop, going: jax.Array, operands: Sequence[Any], *, lanes: jax
         ]
 
     count = level.size if lanes is None else lanes
-    return lax.fori_loop(0, count, finish, arrays.conform_all(init, loop.result_avals()))
+    # Not `fori_loop`, which makes a scan: under `jax_scan3`, JAX 0.12.1 drops a scan that stacks no output.
+    start = jnp.int32(0), arrays.conform_all(init, loop.result_avals())
+    return lax.while_loop(lambda state: state[0] < count, lambda state: (state[0] + 1, finish(*state)), start)[1]
 
 
 def staying(loop: Loop) -> list[bool]:

@@ -115,8 +115,10 @@ def test_checkify_sees_only_the_trips_that_run():
 
 def test_eager_calls_compile_once_and_never_mix_up_bodies():
     def f(x, scale=1.5):
-        inner = lambda x: lax.scan(lambda x, _: (jax.nn.relu(x) * scale, None), x, length=2)[0]
-        return statefx.while_loop(lambda x: x < 50, lambda x: statefx.cond(x > 9, jnp.square, inner, x), x)
+        inner = lambda x: lax.scan(lambda x, _: (jax.nn.relu(x) * scale, x), x, length=2)[1][1] * scale
+        return statefx.while_loop(
+            lambda x: x < 50, lambda x: statefx.cond(x > 9, jnp.square, inner, x), x, max_steps=99
+        )
 
     assert f(1.0) == 1.5**12
     with counting_compiles() as compiles:
