@@ -58,8 +58,8 @@ def _trial(loop: Loop, consts: list[Any], state: State, count: int) -> tuple[Sta
     body = compat.trace(counted, [*loop.in_avals, jax.typeof(none[0])])
     first = level._replace(in_axes=(*level.in_axes, 0), out_axes=(*level.out_axes, 0))
     *carry, trips = serial.in_turn(loop.replace(body=body, lanes=(first,)), going, [*consts, *carry, none], lanes=count)
-    is_uneven = trips[:count].mean() < _MOST * trips[:count].max()
-    return [going & (np.arange(level.size) >= count), *carry], is_uneven
+    lengths = trips[:count].astype(jnp.float32)
+    return [going & (np.arange(level.size) >= count), *carry], lengths.mean() < _MOST * lengths.max()
 
 
 def _all_lanes(loop: Loop, consts: list[Any], state: State, stages: Stages, *, skip: Any) -> State:

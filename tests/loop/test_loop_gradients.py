@@ -17,6 +17,11 @@ import statefx
 W, X, N = normal(0, 3, 2) / 4 + 1, normal(1, 3, 2), np.array([0, 9, 2])
 
 
+def needs_lax_scan():
+    if jax.config.values.get("jax_scan3"):
+        pytest.skip("JAX cannot yet differentiate its own scan under jax_scan3")
+
+
 def orbit(while_loop, w, n, x, checkpoints=3):
     step = lambda s: (s[0] + 1, jnp.sin(s[1] * w[s[0] % 3]) + 0.3)
     return (while_loop(lambda s: s[0] < n, step, (0, x), checkpoints=checkpoints)[1] ** 2).sum()
@@ -64,6 +69,7 @@ def test_any_number_of_trips_is_reversed_with_little_recomputation(checkpoints):
 
 
 def inside_a_scan(f):
+    needs_lax_scan()
     return lambda w, n, x: lax.scan(lambda y, _: (f(w, n, x * y), None), 1.0, length=2)[0]
 
 
@@ -155,8 +161,6 @@ def test_nested_loops_conditionals_and_custom_rules():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
 def test_effects_fire_once_however_often_a_trip_is_recomputed(wrap):
-    if wrap is jax.checkpoint and jax.config.jax_remat3:
-        pytest.skip("JAX's new checkpoint itself repeats effects")
     seen = []
 
     @jax.jit
@@ -217,6 +221,8 @@ def recurrence(scan, w, xs, **options):
 
 @pytest.mark.parametrize(("steps", "reverse"), [(11, True), (0, False)])
 def test_scan_equals_lax_scan(steps, reverse):
+    needs_lax_scan()
+
     def run(scan):
         f = jax.value_and_grad(functools.partial(recurrence, scan, reverse=reverse), (0, 1), has_aux=True)
         return jax.jit(jax.vmap(f))(W, normal(2, 3, steps, 2))
@@ -233,6 +239,7 @@ def test_scan_keeps_only_its_checkpoints_and_never_copies_its_rows():
     text = gradient.lower(w, xs).compile().as_text()
     in_loops = text[: text.index("ENTRY")]
     assert "f32[500,64]{1,0} copy(" not in in_loops and "f32[500,64]{1,0} add(" not in in_loops
+    needs_lax_scan()
     assert_close(gradient(w, xs), jax.grad(lambda w, xs: recurrence(lax.scan, w, xs)[0], (0, 1))(w, xs), 1e-3)
 
 
