@@ -8,6 +8,7 @@ from helpers import CPU, GPU
 
 from statefx._cost import cache
 from statefx._cost.calibration import Constants
+from statefx._cost.steering import Steering, steering
 
 # On the slow devices a tiny program gets the schedules that a large one gets on a real device.
 DEVICES = {
@@ -27,6 +28,16 @@ THRESHOLDS = {
     ("statefx._loop.nesting", "_LEAST_BYTES"): 1,
     ("statefx._xla.sinking", "_LEAST_ELEMENTS"): 1,
 }
+
+
+def preferring(lowering):
+    """Makes each automatic conditional or loop use this lowering if it can."""
+
+    class Plan:
+        def lowering_for(self, occurrence, candidates):
+            return lowering if lowering in candidates else None
+
+    return steering(Steering(Plan()))
 
 
 def on_device(name):

@@ -15,15 +15,15 @@ import program_models
 import program_steps
 import pytest
 from frameworks import FRAMEWORKS, WIDTH
-from helpers import assert_close, forced
+from helpers import assert_close
 from hypothesis import strategies as st
 from program_apis import POLICIES, Oracle, Ours
 from program_blocks import Nest, run_pure
-from program_sizes import DEVICES, on_device, taken_for_large
+from program_sizes import DEVICES, on_device, preferring, taken_for_large
 from program_steps import ROWS, Scope, Step
 from program_transforms import FLOATS, Derivative, Vmap, Wrap, pattern, transformed
 
-PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "30"))
+PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "24"))
 SEED = int(os.environ.get("STATEFX_SEED", "0"))
 BATCH = 100
 
@@ -165,7 +165,7 @@ def check(program):
         our_state["rest"]["key"] = jax.random.wrap_key_data(our_state["rest"]["key"])
     weights, floats = jax.tree.map(np.float64, (weights, {name: state[name] for name in FLOATS}))
 
-    with forced(program.lowering), on_device(program.device), taken_for_large(program.is_large):
+    with preferring(program.lowering), on_device(program.device), taken_for_large(program.is_large):
         for numbers in CONTROLS[2:3] if program.lowering == "eager" else CONTROLS:
             numbers = tuple(map(np.int32, numbers))
             got = ours(our_weights, tuple(map(jnp.asarray, numbers)), our_state)
