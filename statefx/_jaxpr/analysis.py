@@ -40,7 +40,7 @@ def handed_on(eqn: Eqn, *, updated: bool) -> list[int | None]:
         fixed, carried = compat.scan_counts(eqn)
         inner = sources(jaxprs.children(eqn)[0], updated=True)
         return [i if j < carried and i == fixed + j else None for j, i in enumerate(inner)]
-    if updated and kind in table.CONDITIONALS and not eqn.params.get("lanes"):
+    if updated and kind in table.CONDITIONALS and not eqn.params.get("lanes") and interpreter.can_open(eqn):
         per_branch = [sources(branch, updated=True) for branch in jaxprs.children(eqn)]
         firsts = [next((i for i in options if i is not None), None) for options in zip(*per_branch)]
         return [None if i is None else 1 + i for i in firsts]  # The index comes first.

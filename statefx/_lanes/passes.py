@@ -36,7 +36,8 @@ class Task:
     def on_all_padded(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         """`on_all` for code with a hazard: the lanes that are not live repeat one that is. There must be one."""
         first = live.argmax().astype(jnp.int32)
-        if len(self._fetched_axes) < sum(self.level.in_mapped):  # A buffer must not be rewritten to fill it.
+        # A buffer must not be filled: that would rewrite it, and one that is written in place would keep the filling.
+        if any(self.written) or len(self._fetched_axes) < sum(self.level.in_mapped):
             return self.on_some(live, jnp.where(live, lax.iota(jnp.int32, len(live)), first), operands, outs)
 
         def filled(x: jax.Array, axis: int) -> jax.Array:

@@ -125,3 +125,25 @@ def test_a_second_buffer_takes_a_version_of_the_first(name, lowering):
 
     got = jax.jit(jax.vmap(functools.partial(step, statefx.cond, statefx.while_loop)))(*arguments(3))
     assert_close(got, loop_map(functools.partial(step, python_if, python_while))(*arguments(3)))
+
+
+def test_padding_for_a_hazard_leaves_a_buffer_that_an_inner_conditional_writes():
+    def step(cond, c, p, i, row):
+        def branch(c, i, row):
+            row = lax.while_loop(lambda row: row[0] < 0, lambda row: row + 1, row)
+            return cond(i > 0, lambda: c.at[i].set(row), lambda: c), row
+
+        return lane(cond, branch, c, p, i, row)
+
+    # Outside `jit`, every pass is a padded one over all lanes.
+    got = jax.vmap(functools.partial(step, statefx.cond))(*arguments(3))
+    assert_close(got, loop_map(functools.partial(step, python_if))(*arguments(3)))
+
+
+def test_a_write_that_depends_on_the_platform():
+    def branch(c, i, row):
+        return lax.platform_dependent(cpu=lambda: c.at[i].set(row), default=lambda: c.at[i].add(row)), row
+
+    ours = functools.partial(lane, functools.partial(statefx.cond, strategy="select"), branch)
+    python = functools.partial(lane, python_if, BRANCHES["set"])
+    assert_close(jax.jit(jax.vmap(ours))(*arguments(3)), loop_map(python)(*arguments(3)))
