@@ -13,8 +13,10 @@ nav:
       - examples.md
   - Guides:
       - when.md
+      - when.md
       - resets.md
       - batching.md
+      - experts.md
       - experts.md
       - loops.md
       - rewrite.md
