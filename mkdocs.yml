@@ -13,10 +13,8 @@ nav:
       - examples.md
   - Guides:
       - when.md
-      - when.md
       - resets.md
       - batching.md
-      - experts.md
       - experts.md
       - loops.md
       - rewrite.md
@@ -68,7 +66,7 @@ plugins:
               warn_missing_types: false
               warn_unknown_params: false
             extensions: [docs/fence_examples.py]
-            filters: ["!^_"]
+            filters: ["!^_", "^__call__$"]
             heading_level: 3
             separate_signature: true
             show_bases: false

@@ -77,7 +77,7 @@ def _wastes_work(decision: Decision) -> bool:
     lanes = cond.lane_count
     if cond.experts:
         runs_every_expert = bool(cond.lanes) and not pricing.has_tiny_experts(cond)
-        others = work.of_jaxpr(cond.branches[0]) * (lanes * (cond.experts.count - 1))
+        others = work.of_jaxpr(cond.branches[0]) * (lanes * (cond.experts.number - 1))
         return runs_every_expert and findings.wastes_work(others, lanes)
     not_always_taken = (branch for branch, rate in zip(cond.branches, cond.rates) if rate < 1)
     return any(findings.wastes_work(work.of_jaxpr(branch) * lanes, lanes) for branch in not_always_taken)
