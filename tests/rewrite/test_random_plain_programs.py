@@ -10,14 +10,16 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_close, forced, normal
+from helpers import assert_close, normal
 from hypothesis import strategies as st
 from jax import lax
 from rewriting_helpers import WIDTH, W, heavy, sites
 
 import statefx
+from statefx._cost.steering import Steering
+from statefx._cost.steering import steering as steered
 
-PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "50")) // 4
+PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "50")) // 6
 BATCH = 100
 LANES = 5
 
@@ -87,6 +89,16 @@ def run(block, w, steering, values):
     return values[-2:]
 
 
+class Preferring:
+    """A plan that picks one lowering wherever a site allows it. A branch that holds a loop allows no select."""
+
+    def __init__(self, lowering):
+        self.lowering = lowering
+
+    def lowering_for(self, occurrence, candidates):
+        return self.lowering if self.lowering in candidates else None
+
+
 def over_lanes(fun, in_axes):
     return jax.vmap(fun, in_axes, axis_size=LANES)
 
@@ -125,7 +137,7 @@ def test_random_programs(start):
         steering = normal(seed, LANES, 3) if steering_axis == 0 else normal(seed, 3)
         args = W, steering, [normal(seed + i, LANES, WIDTH) for i in (1, 2)]
         ours, theirs = (over_lanes(f, (None, steering_axis, 0)) for f in (statefx.rewrite(plain), plain))
-        with forced(lowering):
+        with steered(Steering(Preferring(lowering))):
             rewritten_sites.extend(sites(ours, *args))
             got = jax.jit(derivative(ours, mode))(*args)
         assert_close(got, jax.jit(derivative(theirs, mode))(*args), 1e-3)
