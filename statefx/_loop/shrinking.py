@@ -30,7 +30,8 @@ _GOLDEN = 0.6180339887  # Its multiples spread evenly, and fall in step with no 
 
 def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, stages: Stages) -> list[Any]:
     consts, init = loop.split(operands)
-    state, is_uneven = masked.start(loop, going, init), False
+    state = masked.start(loop, going, init)
+    is_uneven: jax.Array | bool = False
     if stages.trial:
         state, is_uneven = _trial(loop, consts, state, stages.trial)
     state = _all_lanes(loop, consts, state, stages, skip=is_uneven)
