@@ -7,6 +7,7 @@ import unittest.mock
 import jax
 import pytest
 from helpers import CPU, QUICK_COMPILES, forced
+from jax._src import config as private_config
 from jax._src import dispatch
 
 os.environ["STATEFX_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
@@ -30,6 +31,17 @@ def pytest_configure(config):
     if config.getoption("--coming-defaults"):
         for flag in filter(jax.config.values.__contains__, COMING_DEFAULTS):
             jax.config.update(flag, True)
+        # JAX's own new scan has no gradient yet, and loses its carry if it stacks nothing. So the scans that tests
+        # write stay as they are, and test_table.py puts a new one in a branch.
+        jax.lax.scan, jax.lax.fori_loop = map(with_todays_scan, (jax.lax.scan, jax.lax.fori_loop))
+
+
+def with_todays_scan(loop):
+    def call(*args, **options):
+        with private_config.scan3(False):
+            return loop(*args, **options)
+
+    return functools.wraps(loop)(call)
 
 
 def pytest_collection_modifyitems(items):

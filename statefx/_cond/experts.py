@@ -16,7 +16,7 @@ from statefx._cond import gathered, pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
 from statefx._jaxpr import arrays, compat
-from statefx._lanes import passes, rows, scheduling
+from statefx._lanes import passes, scheduling
 from statefx._lanes.queue import Queue
 
 
@@ -27,12 +27,12 @@ def gather(cond: Conditional, index: jax.Array, operands: Sequence[Any], *, devi
     cost, schedule = pricing.expert_layout(cond, cond.lanes[0], device)
     if cost.has_shared_work:
         task, operands = task.with_shared_work_done(operands, varies=cond.experts.operand)
-    queue, total = Queue(index, cond.experts.number), rows.count(index < cond.experts.number)
+    queue, total = Queue(index, cond.experts.number), (index < cond.experts.number).sum(dtype=jnp.int32)
 
     def next_expert(carry: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         start, outs = carry
         expert = queue.group_at(start)
-        end, args = rows.count(index <= expert), _with_expert(cond, operands, expert)
+        end, args = (index <= expert).sum(dtype=jnp.int32), _with_expert(cond, operands, expert)
         run_pass = lambda live, lanes, outs: task.on_some(live, lanes, args, outs)
         return end, queue.drain(start, end, schedule.passes, run_pass, outs)
 

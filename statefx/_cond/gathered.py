@@ -11,7 +11,7 @@ from statefx._cond import pricing, scalar
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
 from statefx._jaxpr import analysis, arrays, compat
-from statefx._lanes import buffers, passes, rows, scheduling
+from statefx._lanes import buffers, passes, scheduling
 from statefx._lanes.queue import Queue
 
 
@@ -63,7 +63,7 @@ def gather(
     for b, schedule in schedules.items():
         task = passes.task(cond.branches[b], level, aliases)
         if not task.is_idle:
-            place = None if queue is None else (queue, rows.count(index < b))
+            place = None if queue is None else (queue, (index < b).sum(dtype=jnp.int32))
             outs = scheduling.run(task, costs[b], schedule, scalar.takes(index, b), operands, outs, place)
     return arrays.conform_all(outs, cond.result_avals())
 
@@ -75,7 +75,7 @@ def _gather_or_select(
     ((dear, schedule),), (level,) = layout.schedules.items(), cond.lanes
     assert schedule.whole_above is not None
     live = scalar.takes(index, dear)
-    count = rows.count(live)
+    count = live.sum(dtype=jnp.int32)
     cheap_task, dear_task = (passes.task(cond.branches[b], level, layout.aliases) for b in (1 - dear, dear))
 
     def few() -> list[Any]:

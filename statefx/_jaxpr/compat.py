@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
-from jax._src import checkify, literals
+from jax._src import checkify, config, literals
 from jax._src import core as private_core
 from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
@@ -104,6 +104,12 @@ def batch(jaxpr: Jaxpr, axis: Any, in_axes: Sequence[Any], out_axes: Sequence[An
     if out_axes is None:
         out_axes = [batching.zero_if_mapped] * len(jaxpr.out_avals)
     return batching.batch_jaxpr_axes(jaxpr, axis, in_axes, out_axes)
+
+
+def scan(*args: Any, **options: Any) -> Any:
+    """`lax.scan` as the table knows it. Under `jax_scan3`, JAX 0.12.2 drops one that stacks nothing."""
+    with config.scan3(False):
+        return jax.lax.scan(*args, **options)
 
 
 def scan_counts(eqn: Eqn) -> tuple[int, int]:

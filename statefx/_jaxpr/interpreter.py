@@ -170,7 +170,7 @@ def _scan(eqn: Eqn, values: Values, opened: Opener) -> Values:
         return results[:carried], results[carried:]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, init, xs, **options)
+    carry, ys = compat.scan(step, init, xs, **options)
     return [*carry, *ys]
 
 

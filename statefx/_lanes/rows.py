@@ -24,14 +24,6 @@ def put(out: jax.Array, rows: jax.Array, lanes: jax.Array, axis: int) -> jax.Arr
     return out.at[(slice(None),) * axis + (lanes,)].set(rows, **_indexing(out, "drop"))
 
 
-def count(live: jax.Array) -> jax.Array:
-    """How many lanes are live. XLA makes four kernels of a sum for the CPU, and each takes its time to compile."""
-    if len(live) > 2**24:  # Beyond what float32 counts exactly.
-        return live.sum(dtype=jnp.int32)
-    ones = live.astype(jnp.float32)
-    return lax.dot(ones, ones).astype(jnp.int32)
-
-
 def _indexing(x: jax.Array, mode: str) -> dict[str, Any]:
     sharding = jax.typeof(x).sharding
     placed = {"out_sharding": sharding} if any(sharding.spec) else {}

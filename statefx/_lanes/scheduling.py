@@ -10,7 +10,6 @@ from jax import lax
 
 from statefx._cost.schedule import Profile, Schedule
 from statefx._jaxpr import analysis, arrays
-from statefx._lanes import rows
 from statefx._lanes.passes import Task
 from statefx._lanes.queue import Queue
 from statefx._xla import ordering
@@ -28,7 +27,7 @@ def run(
 ) -> list[Any]:
     """`place` says where the live lanes begin in a queue, if they are sorted already, and `count` how many they are."""
     is_guarded = count is not None
-    count = rows.count(live) if count is None else count
+    count = live.sum(dtype=jnp.int32) if count is None else count
     for buffer in arrays.pick(outs, task.written):
         count = jnp.where(ordering.once_read(buffer), count, 0)
 

@@ -1,5 +1,7 @@
 """What the table of primitives does not vouch for is never run unasked, padded with zeros, or run twice."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,3 +118,28 @@ def test_a_jaxpr_with_constants_of_its_own_among_the_parameters():
 def test_a_ragged_product_is_priced_by_xla():
     jaxpr = jax.make_jaxpr(lax.ragged_dot)(spec(256, 64), spec(4, 64, 64), jnp.full(4, 64))
     assert work.of_jaxpr(jaxpr).flops >= 2 * 256 * 64 * 64
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3"])
+def test_a_loop_inside_a_primitive_of_a_coming_jax(flag, monkeypatch):
+    if flag not in jax.config.values:
+        pytest.skip("this JAX has no such flag")
+    monkeypatch.setenv("STATEFX_STRATEGY", "select")
+    before = jax.config.values[flag]
+    jax.config.update(flag, True)
+    try:
+        if flag == "jax_scan3":
+            wrapped = lambda x: inspect.unwrap(lax.scan)(lambda c, x: (c, halved(x)), (), x[None])[1][0]
+        else:
+            wrapped = {"jax_remat3": jax.checkpoint, "jax_custom_vjp3": jax.custom_vjp}.get(flag, jax.custom_jvp)(
+                halved
+            )
+            if flag != "jax_remat3":
+                wrapped.defvjp(
+                    lambda x: (halved(x), None), lambda *_: (0.0,)
+                ) if flag == "jax_custom_vjp3" else wrapped.defjvps(None)
+        guarded = lambda x: statefx.cond(jnp.isfinite(x), wrapped, jnp.zeros_like, x)
+        assert statefx.explain(guarded, 8.0).sites[0].lowering == "cond"
+        assert [jax.jit(guarded)(x) for x in (8.0, jnp.inf)] == [3, 0]
+    finally:
+        jax.config.update(flag, before)
