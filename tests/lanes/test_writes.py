@@ -147,3 +147,14 @@ def test_a_write_that_depends_on_the_platform():
     ours = functools.partial(lane, functools.partial(statefx.cond, strategy="select"), branch)
     python = functools.partial(lane, python_if, BRANCHES["set"])
     assert_close(jax.jit(jax.vmap(ours))(*arguments(3)), loop_map(python)(*arguments(3)))
+
+
+def test_the_uses_of_a_branchs_own_ref_keep_their_order():
+    def branch(c, i, row):
+        ref, c = jax.new_ref(row), c.at[i].add(row)
+        ref[...] = c[i]
+        return c, ref[...]
+
+    ours = functools.partial(lane, functools.partial(statefx.cond, strategy="select"), branch)
+    python = functools.partial(lane, python_if, branch)
+    assert_close(jax.jit(jax.vmap(ours))(*arguments(3)), loop_map(python)(*arguments(3)))
