@@ -115,7 +115,7 @@ class Plan:
             problem = f"was tuned on another device, {self.device}, and this is {occurrence.device}"
         elif entry is None:
             problem = "has no entry for it, so the model has changed or is another"
-        elif entry.signature != occurrence.signature or entry.lowering not in candidates:
+        elif not self._knows_structure(occurrence) or entry.lowering not in candidates:
             problem = "was tuned before this part of the model changed"
         else:
             return entry.lowering
@@ -125,6 +125,12 @@ class Plan:
             stacklevel=2,
         )
         return None
+
+    def _knows_structure(self, occurrence: Occurrence) -> bool:
+        # In 0.1.0 `multi_steps` had other branches, so another digest, and a second conditional for its accumulator.
+        if occurrence.op.site.name == "multi_steps" and "accumulator" in self.entries:
+            return True
+        return self.entries[occurrence.key].signature == occurrence.signature
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""

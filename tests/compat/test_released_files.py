@@ -30,6 +30,14 @@ def test_a_plan_finds_each_of_its_conditionals(step):
     assert {site.key: site.lowering for site in sites} == {key: entry.lowering for key, entry in plan.entries.items()}
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("make", released.CHECKPOINTED, ids=name)
+def test_a_plan_finds_the_conditionals_of_adapters_and_optimizers(make):
+    plan, run = load_plan(make), make()
+    sites = statefx.explain(plan.apply(jax.jit(run.step)), run.state, released.wave(0, 3)).sites
+    assert sites and all(site.lowering == plan.entries[site.key].lowering for site in sites)
+
+
 def test_a_planned_gradient_equals_python_s(monkeypatch):
     w, xs = released.PLANNED_ARGUMENTS
     got = load_plan(released.batched_gradient).apply(jax.jit(released.batched_gradient))(w, xs)

@@ -15,14 +15,14 @@ from flax import serialization
 import statefx
 
 
-def write_plan(step):
+def write_plan(name, step, *args):
     """Each entry gets a lowering that "auto" did not pick, so that a test can tell whether it is in force."""
-    tuned = statefx.tune(jax.jit(step), *released.PLANNED_ARGUMENTS, progress=False)
+    tuned = statefx.tune(jax.jit(step), *args, progress=False)
     entries = {}
     for key, entry in tuned.entries.items():
         others = sorted(entry.seconds.keys() - {entry.automatic})
         entries[key] = dataclasses.replace(entry, lowering=others[0] if others else entry.automatic)
-    statefx.Plan(entries, tuned.device).save(released.FILES / f"plan_{step.__name__}.json")
+    statefx.Plan(entries, tuned.device).save(released.FILES / f"plan_{name}.json")
 
 
 def write_checkpoint(make):
@@ -36,6 +36,7 @@ def write_checkpoint(make):
 if __name__ == "__main__":
     os.environ["STATEFX_CACHE_DIR"] = str(released.FILES / "cache")
     for step in released.PLANNED:
-        write_plan(step)
+        write_plan(step.__name__, step, *released.PLANNED_ARGUMENTS)
     for make in released.CHECKPOINTED:
         write_checkpoint(make)
+        write_plan(make.__name__, make().step, make().state, released.wave(0, 3))
