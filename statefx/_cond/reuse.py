@@ -80,7 +80,7 @@ def _split(
         second = splitting.inlined(second, lambda eqn: analysis.contains(jaxprs.children(eqn)[0], table.PRODUCTS))
         products = _recomputed_products(second, backward, positions)
         saved, rest = splitting.without(second, second.jaxpr.outvars, products.__contains__)
-        recompute = splitting.with_outputs(second, saved)
+        _, recompute = splitting.without(second, saved, lambda _: False)
         both = compat.trace(functools.partial(_both, first, recompute, positions), forward.in_avals)
         early = assembling.own_part(both)._replace(gives=range(len(forward.out_avals)))
         halves.append(residuals.Halves(early, Part(rest, reads, range(len(backward.out_avals)))))
@@ -101,9 +101,9 @@ def _recomputed_products(branch: Jaxpr, backward: Conditional, positions: Sequen
     late = {var for var, i in zip(branch.jaxpr.invars, positions) if i is None}
     products = set()
     for eqn in branch.eqns:
-        kinds = {table.kind(inner) for child in jaxprs.children(eqn) for inner in jaxprs.distinct_eqns(child)}
-        is_merged = table.CONTROL_FLOW.isdisjoint({table.kind(eqn), *kinds})  # XLA would run both copies of a loop.
-        if not is_merged or not late.isdisjoint(jaxprs.variables(eqn.invars)):
+        # XLA would run both copies of a loop.
+        is_merged = table.CONTROL_FLOW.isdisjoint(map(table.kind, jaxprs.with_inner(eqn)))
+        if not is_merged or not analysis.is_repeatable(eqn) or not late.isdisjoint(jaxprs.variables(eqn.invars)):
             late.update(eqn.outvars)
         elif table.kind(eqn) in table.PRODUCTS and not own.isdisjoint(eqn.outvars):
             products.add(eqn)

@@ -53,7 +53,8 @@ def dependents(jaxpr: Jaxpr, flags: Sequence[bool]) -> set[Var]:
     for eqn in jaxpr.eqns:
         reached = [not isinstance(atom, Literal) and atom in found for atom in eqn.invars]
         if any(reached):
-            found.update(arrays.pick(eqn.outvars, _reached_results(eqn, reached)))
+            takes_ref = len(changed := jaxprs.changed_by(eqn)) > len(eqn.outvars)
+            found.update(changed if takes_ref else arrays.pick(changed, _reached_results(eqn, reached)))
     return found
 
 
@@ -184,8 +185,7 @@ def is_repeatable(eqn: Eqn) -> bool:
     """Whether an equation may be run again, in another batch, in place of saving its results."""
     if any(map(compat.is_observable, eqn.effects)):
         return False
-    inside = (inner for child in jaxprs.children(eqn) for inner in jaxprs.distinct_eqns(child))
-    return all(table.of(each).repeatable and not draws_by_batch(each) for each in (eqn, *inside))
+    return all(table.of(each).repeatable and not draws_by_batch(each) for each in jaxprs.with_inner(eqn))
 
 
 def draws_by_batch(eqn: Eqn) -> bool:

@@ -1,6 +1,6 @@
 """Running, walking and editing jaxprs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,13 @@ def distinct_eqns(jaxpr: Jaxpr) -> Iterator[Eqn]:
             waiting += fresh
 
 
+def with_inner(eqn: Eqn) -> Iterator[Eqn]:
+    """The equation, and the `distinct_eqns` inside it."""
+    yield eqn
+    for child in children(eqn):
+        yield from distinct_eqns(child)
+
+
 def walk(jaxpr: Jaxpr) -> Iterator[Eqn]:
     """Every equation, nested ones too."""
     for eqn in jaxpr.eqns:
@@ -54,6 +61,23 @@ def producers(jaxpr: Jaxpr) -> dict[Any, Eqn]:
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def changed_by(eqn: Eqn) -> list[Var]:
+    """The results of an equation, and the Refs that it takes, since any use of a Ref may write to it."""
+    if not eqn.effects:
+        return eqn.outvars
+    return [*eqn.outvars, *(var for var in variables(eqn.invars) if isinstance(var.aval, jax.ref.AbstractRef))]
+
+
+def needed_eqns(jaxpr: Jaxpr, outputs: Sequence[Any], also: Callable[[Eqn], bool] = lambda _: False) -> list[Eqn]:
+    """The equations, in order, that the outputs need, or that an equation for which `also` holds needs."""
+    needed, eqns = set(variables(outputs)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(changed_by(eqn)) or also(eqn):
+            needed.update(variables(eqn.invars))
+            eqns.append(eqn)
+    return eqns[::-1]
 
 
 def narrowed(jaxpr: Jaxpr) -> tuple[Jaxpr, list[bool]]:
@@ -79,14 +103,9 @@ def widened(jaxpr: Jaxpr, used: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
 def only(jaxpr: Jaxpr, positions: Sequence[int]) -> Jaxpr:
     """The part that computes some outputs, without the prints and checks that stand beside it."""
     outvars = [jaxpr.jaxpr.outvars[position] for position in positions]
-    live = set(variables(outvars))
-    eqns = []
-    for eqn in reversed(jaxpr.eqns):
-        if not live.isdisjoint(eqn.outvars):
-            live.update(variables(eqn.invars))
-            eqns.append(eqn)
+    eqns = needed_eqns(jaxpr, outvars)
     effects = {effect for eqn in eqns for effect in eqn.effects} & set(jaxpr.effects)
-    part = compat.with_body(jaxpr, eqns=eqns[::-1], outvars=outvars, effects=effects)
+    part = compat.with_body(jaxpr, eqns=eqns, outvars=outvars, effects=effects)
     if not effects:
         return part
     return interpreter.edit(part, lambda e: [e] if e.outvars or any(map(compat.is_ref_effect, e.effects)) else [])

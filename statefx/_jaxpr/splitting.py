@@ -33,12 +33,8 @@ def with_outputs(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:
 
     Unlike JAX's removal of dead code, this leaves each equation as it is, so what JAX has compiled for it still serves.
     """
-    needed, eqns = set(jaxprs.variables(outputs)), []
-    for eqn in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(eqn.outvars) or eqn.effects:
-            needed.update(jaxprs.variables(eqn.invars))
-            eqns.append(eqn)
-    return compat.with_signature(jaxpr, jaxpr.jaxpr.invars, outputs, eqns=eqns[::-1])
+    eqns = jaxprs.needed_eqns(jaxpr, outputs, also=lambda eqn: bool(eqn.effects))
+    return compat.with_signature(jaxpr, jaxpr.jaxpr.invars, outputs, eqns=eqns)
 
 
 def without(jaxpr: Jaxpr, outputs: Sequence[Atom], is_done: Callable[[Eqn], bool]) -> tuple[list[Var], Jaxpr]:
@@ -48,7 +44,7 @@ def without(jaxpr: Jaxpr, outputs: Sequence[Atom], is_done: Callable[[Eqn], bool
     """
     needed, given, eqns = set(jaxprs.variables(outputs)), [], []
     for eqn in reversed(jaxpr.eqns):
-        if needed.isdisjoint(eqn.outvars):
+        if needed.isdisjoint(jaxprs.changed_by(eqn)):
             continue
         if is_done(eqn):
             given += [var for var in eqn.outvars if var in needed]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 from jax.extend.core import Literal, Var
 
 from statefx._jaxpr import analysis, arrays, compat, jaxprs, table
@@ -73,9 +72,7 @@ def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
     for eqn in jaxpr.eqns:
         waits_for = max((writes_before.get(var, 0) for var in jaxprs.variables(eqn.invars)), default=0)
         order[eqn] = waits_for + lies_on(eqn, chained)
-        # Any use of a Ref may change it, so its uses keep their order.
-        refs = [var for var in jaxprs.variables(eqn.invars) if isinstance(var.aval, jax.ref.AbstractRef)]
-        writes_before.update(dict.fromkeys([*eqn.outvars, *refs], order[eqn]))
+        writes_before.update(dict.fromkeys(jaxprs.changed_by(eqn), order[eqn]))
     return compat.with_body(jaxpr, eqns=sorted(jaxpr.eqns, key=order.__getitem__))
 
 

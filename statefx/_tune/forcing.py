@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-from jax.extend.core import Var
-
 from statefx._cond.conditional import Conditional
 from statefx._cost.steering import CallSite, Occurrence, site_of
 from statefx._jaxpr import jaxprs, table
@@ -49,16 +46,8 @@ def scenarios(occurrences: Sequence[Occurrence]) -> list[Scenario]:
 
 def _feeding_loops(jaxpr: Jaxpr) -> set[CallSite]:
     """The conditionals on which a loop or a solver may depend. With one of them forced, it might never end."""
-    needed: set[Var] = set()
-    sites: set[CallSite] = set()
-    for eqn in reversed(jaxpr.eqns):
-        inputs = jaxprs.variables(eqn.invars)
-        within = [eqn, *(inner for child in jaxprs.children(eqn) for inner in jaxprs.distinct_eqns(child))]
-        written = [*eqn.outvars, *(var for var in inputs if isinstance(var.aval, jax.ref.AbstractRef))]
-        if not needed.isdisjoint(written) or any(map(_may_not_end, within)):
-            needed.update(inputs)
-            sites.update(filter(None, map(site_of, within)))
-    return sites
+    eqns = jaxprs.needed_eqns(jaxpr, [], also=lambda eqn: any(map(_may_not_end, jaxprs.with_inner(eqn))))
+    return {site for eqn in eqns for site in map(site_of, jaxprs.with_inner(eqn)) if site}
 
 
 def _may_not_end(eqn: Eqn) -> bool:

@@ -1,5 +1,7 @@
 """Branches with `custom_jvp` and `custom_vjp` rules, which need not match their functions or be linear."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,3 +112,17 @@ def test_a_conditional_in_a_custom_jvp_rule(lowering):
     x = jnp.array([1.0, -1.0])
     assert jax.jit(jax.grad(lambda x: jax.vmap(f)(x).sum()))(x).tolist() == [2, -3]
     assert jax.jit(jax.vmap(jax.grad(f)))(x).tolist() == [2, -3]
+
+
+def test_a_backward_rule_with_a_ref_of_its_own_in_a_branch_whose_products_are_reused():
+    def doubled(g):
+        ref = jax.new_ref(g)
+        ref[...] *= 2
+        return ref[...]
+
+    def loss(cond, w, p):
+        return (cond(p, lambda: with_backward(doubled)(jnp.tanh(w @ w)), lambda: w, strategy="cond") ** 2).sum()
+
+    w = normal(0, 128, 128) / 16
+    got = jax.jit(jax.grad(functools.partial(loss, statefx.cond)))(w, True)
+    assert_close(got, jax.grad(functools.partial(loss, python_if))(w, True), 1e-4)

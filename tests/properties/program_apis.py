@@ -69,6 +69,11 @@ class Ours:
     def read_window(self, buffer, start, size):
         return lax.dynamic_slice_in_dim(buffer, start, size)
 
+    def twice_in_scratch(self, fun, x):
+        scratch = jax.new_ref(fun(x))
+        scratch[...] = fun(scratch[...])
+        return scratch[...]
+
     def solve_triangle(self, lower, b):
         def solver(matrix, is_lower):
             return lambda _, b: opaque(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=is_lower))(matrix, b)
@@ -127,6 +132,9 @@ class Oracle:
 
     def periodic_reset(self, step, state, *, every, **_):
         return self.reset_if(step > 0 and step % every == 0, state)
+
+    def twice_in_scratch(self, fun, x):
+        return fun(fun(x))
 
     def jit(self, fun):
         return fun

@@ -50,6 +50,8 @@ def changes(step, scope, state):
             return {"rest": {name: next_leaf(api, name, leaf) for name, leaf in state["rest"].items()}}
         case "rule":
             return {"x": api.tanh_by_rule(x @ api.tanh_by_rule(w))}
+        case "scratch":
+            return {"x": api.twice_in_scratch(np_.sin, x @ w)}
         case "solve":
             return {"x": api.solve_triangle(np_.tril(np_.tanh(w), -1) + 2 * np_.eye(WIDTH), x)}
         case "root":
@@ -111,7 +113,7 @@ def next_leaf(api, name, leaf):
 
 KINDS = (
     *("layer", "tied", "shared", "constant", "scale", "swap", "copy", "poison", "count", "leaves"),
-    *("rule", "solve", "root", "embed", "embed_many", "dispatch", "dispatch_write"),
+    *("rule", "scratch", "solve", "root", "embed", "embed_many", "dispatch", "dispatch_write"),
     *("set_row", "set_fixed", "set_or_drop", "add_rows", "set_window", "exchange", "move_row"),
     *("read_row", "read_slices", "read_rows", "read_all", "replace", "reset", "reset_rows", "periodic"),
     *("snapshot", "keep_old", "swap_buffers", "use_spare"),
