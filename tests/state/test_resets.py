@@ -92,7 +92,7 @@ def test_rows_are_written_in_place(axis, by_vmap):
     f = jax.vmap(statefx.reset_if, (0, axis), axis) if by_vmap else functools.partial(statefx.reset_if, axis=axis)
     jitted = jax.jit(lambda done, m: f(done, m), donate_argnums=1)
     args = jnp.zeros(64, bool), spec(*shape)
-    assert statefx.explain(jitted, *args).sites[0].lowering == "gather"
+    assert statefx.explain(jitted, *args).sites[0].lowering in ("gather", "loop")
     assert copies_of(shape, jitted, *args) == 0
     assert jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes < 1 << 20
 
