@@ -108,7 +108,7 @@ def test_sharded_lanes_are_never_all_gathered(mesh, strategy):
 
 def test_lanes_inside_shard_map_are_gathered(mesh):
     w, x, want = lanes_and_oracle()
-    mapped = jax.vmap(functools.partial(lane, statefx.cond), (None, 0))
+    mapped = jax.vmap(functools.partial(lane, functools.partial(statefx.cond, rate=0.1)), (None, 0))
     f = loss(jax.shard_map(mapped, in_specs=(P(), P("x")), out_specs=P("x")))
     assert_close(jax.jit(f)(put(w), put(x, "x")), want, 1e-3)
     assert set(lowerings(f, put(w), put(x, "x"))) == {"gather"}
