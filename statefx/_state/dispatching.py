@@ -50,14 +50,14 @@ def dispatch(
 
     Raises:
         TypeError: If `index` is not a scalar integer, or `fun` is not callable.
-        ValueError: If the first axes of `stacked` differ, or `fun` changes Haiku or linen state.
+        ValueError: If the first axes of `stacked` differ, or `fun` changes a framework's state and does not return it.
     """
     count = _count_experts(stacked)
     bytes_each = sum(arrays.nbytes(types.type_of(leaf)) for leaf in jax.tree.leaves(stacked)) // count
 
     def one_expert(stacked: Any, *operands: Any) -> Any:
         take = lambda leaf: lax.dynamic_index_in_dim(leaf, call.index, 0, False, allow_negative_indices=False)
-        return fun(jax.tree.map(take, stacked), *operands)
+        return Pure().call(fun, jax.tree.map(take, stacked), *operands)
 
     arguments.check_callable({"fun": fun})
     call = arguments.for_dispatch(index, one_expert, Experts(count, bytes_each, None), strategy, rates, name)

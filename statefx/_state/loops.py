@@ -1,5 +1,6 @@
 """`while_loop` for pure functions."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -61,8 +62,10 @@ def while_loop(
             apart; or if reverse mode would have to repeat an `io_callback`.
     """
     checked = options(max_steps, checkpoints, strategy, name)
-    with Pure().branch():
-        return prepare(cond_fun, body_fun, init, checked)()
+    check_functions(cond_fun, body_fun)
+    pure = Pure()
+    with pure.branch():
+        return prepare(functools.partial(pure.call, cond_fun), functools.partial(pure.call, body_fun), init, checked)()
 
 
 def options(max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> _loop.Options:
@@ -85,13 +88,16 @@ def prepare(
     `names` names the leaves of the carry in errors and reports.
 
     `body_fun` is traced once, and again if that changes a weak type. `cond_fun` is called after each
-    call of `body_fun`, and at last on `init`.
+    call of `body_fun`, and on `init` when the loop is run.
     """
-    check_functions(cond_fun, body_fun)
     carry = Carry(init, names, "body_fun")
     body = carry.trace(body_fun, lambda new: [_flag(cond_fun(new))])
-    going = _flag(cond_fun(carry.treedef.unflatten(body.init)))
-    return lambda: carry.treedef.unflatten(_loop.bind(body.jaxpr, going, body.consts, body.init, options, carry.labels))
+
+    def run() -> T:
+        going = _flag(cond_fun(carry.treedef.unflatten(body.init)))
+        return carry.treedef.unflatten(_loop.bind(body.jaxpr, going, body.consts, body.init, options, carry.labels))
+
+    return run
 
 
 def check_functions(cond_fun: Any, body_fun: Any) -> None:

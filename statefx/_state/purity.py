@@ -1,19 +1,24 @@
-"""Catches a function that must be pure, but writes the state of a framework that is running around it."""
+"""Catches a function that must be pure, but changes a framework's state."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 from statefx._state.store import Store, Updates
 
 
 class Framework(NamedTuple):
-    """A framework that lets any function write its state. NNX is not one: it refuses a write from another trace."""
+    """The two ways in which a write to a framework's state could be lost without an error."""
 
     module: str
     adapter: str
-    running_store: Callable[[], Store | None]  # None outside `init` and `apply`.
+    # State that any function may write while `init` or `apply` runs. None outside them.
+    running_store: Callable[[], Store | None] = lambda: None
+    # Whether a pytree holds state. As an argument it is copied, and a write would reach only the copy.
+    is_stateful: Callable[[Any], bool] = lambda _: False
 
 
 # The adapters lie above this layer, so the package fills this in when it is imported.
@@ -28,11 +33,30 @@ class Pure(Store):
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
         with contextlib.ExitStack() as stack:
-            # Only a framework that the program has loaded can be running.
-            for framework in FRAMEWORKS:
-                if framework.module in sys.modules and (store := framework.running_store()) is not None:
+            for framework in _loaded():
+                if (store := framework.running_store()) is not None:
                     stack.enter_context(_unchanged(store, framework.adapter))
             yield Updates()
+
+    def call(self, fun: Callable[..., Any], *args: Any) -> Any:
+        watched = [
+            (framework, tree, dict(jax.tree.leaves_with_path(tree)))
+            for framework in _loaded()
+            for tree in filter(framework.is_stateful, jax.tree.leaves(args, framework.is_stateful))
+        ]
+        output = fun(*args)
+        returned = set(map(id, jax.tree.leaves(output))) if watched else set()
+        for framework, tree, before in watched:
+            for path, leaf in jax.tree.leaves_with_path(tree):
+                if leaf is not before.get(path) and id(leaf) not in returned:
+                    label = f"{type(tree).__name__}{jax.tree_util.keystr(path)} in its own copy of an argument"
+                    raise ValueError(_impure_message(label, framework.adapter, "return the changed object"))
+        return output
+
+
+def _loaded() -> list[Framework]:
+    """Only a framework that the program has imported can have state."""
+    return [framework for framework in FRAMEWORKS if framework.module in sys.modules]
 
 
 @contextlib.contextmanager
@@ -40,9 +64,13 @@ def _unchanged(store: Store, adapter: str) -> Iterator[None]:
     with store.transaction():
         with store.branch() as updates:
             yield
-        for key in updates.created | updates.written:
-            raise ValueError(
-                f"A function passed to statefx changes {store.label(key)}, but the functions that statefx.cond, "
-                f"while_loop and the rest of the core take must be pure. Use {adapter}.cond, switch, when or "
-                "while_loop, which carry state, or make the change outside."
-            )
+        if changed := [*updates.created, *updates.written]:
+            raise ValueError(_impure_message(store.label(changed[0]), adapter, "make the change outside"))
+
+
+def _impure_message(label: str, adapter: str, other_remedy: str) -> str:
+    return (
+        f"A function passed to statefx changes {label}, but the functions that statefx.cond, while_loop and the rest "
+        f"of the core take must be pure. Use {adapter}.cond, switch, when or while_loop, which carry state, or "
+        f"{other_remedy}."
+    )

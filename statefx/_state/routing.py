@@ -79,7 +79,7 @@ class _Router:
         def body() -> dict[Key, Any]:
             with self.store.branch() as updates:
                 # Each branch gets its own containers, which it may change.
-                output = self.call.funs[b](*self.operands.tree())
+                output = self.store.call(self.call.funs[b], *self.operands.tree())
                 # The output may hold containers of the store's, which are about to be rolled back.
                 output = jax.tree.map(lambda x: x, output, is_leaf=self.store.is_object)
             if updates.new_layers and b in self.call.repeated:

@@ -1,5 +1,6 @@
 """`scan`, with a bound on the memory of its gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -66,7 +67,7 @@ def scan(
     if isinstance(steps, int):  # An export may leave it open.
         options = _loop.Options(checkpoints=min(slots, steps), length=steps)
     with Pure().branch():
-        return _as_loop(f, init, xs, steps, reverse, options)
+        return _as_loop(functools.partial(Pure().call, f), init, xs, steps, reverse, options)
 
 
 def _as_loop(

@@ -48,6 +48,10 @@ class Store:
         """Surrounds a branch or a loop's function, inside its trace. Afterwards it reports its updates, undone."""
         yield Updates()
 
+    def call(self, fun: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function of the user's, inside `branch`."""
+        return fun(*args)
+
     def read(self, key: Key) -> Any:
         """The value under a key that a branch has changed, or MISSING."""
         raise KeyError(key)

@@ -448,3 +448,28 @@ def test_a_model_that_is_searched_once_is_as_well_watched(change, monkeypatch):
     ours, oracle = Block(), Block()
     got = nnx.jit(functools.partial(step, cond))(ours, True)
     assert_close((got, values(ours)), (step(python_if, oracle, True), values(oracle)), 1e-4)
+
+
+def stack_of_one(module):
+    return jax.tree.map(lambda a: a[None], module)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda norm, x: statefx.cond(True, lambda m, x: m(x), lambda m, x: x, norm, x),
+        lambda norm, x: statefx.dispatch(0, lambda m, x: m(x), stack_of_one(norm), x),
+        lambda norm, x: statefx.while_loop(lambda m: m(x).sum() > 1, lambda m: m, norm),
+        lambda norm, x: statefx.scan(lambda x, m: (m(x), None), x, stack_of_one(norm), checkpoints=2),
+    ],
+    ids=["cond", "dispatch", "while_loop", "scan"],
+)
+def test_the_core_refuses_a_write_to_its_copy_of_a_module(call):
+    with pytest.raises(ValueError, match=r"changes BatchNorm\.mean.*statefx\.nnx\.cond"):
+        call(nnx.BatchNorm(1, rngs=nnx.Rngs(0)), jnp.full((4, 1), 8.0))
+
+
+def test_the_core_hands_out_a_changed_module_that_is_returned():
+    norm, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), jnp.full((4, 1), 8.0)
+    changed = statefx.when(jnp.array(True), lambda m: (m(x), m)[1], norm)
+    assert (changed.mean[0], norm.mean[0]) == (4, 0)

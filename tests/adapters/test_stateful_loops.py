@@ -224,3 +224,22 @@ def test_state_that_has_no_value_before_the_loop_is_refused():
     model = hk.transform_with_state(lambda: statefx.haiku.while_loop(abs, lambda x: hk.set_state("n", x) or x, 0))
     with pytest.raises(ValueError, match=r"~/n is first created in body_fun.*before the loop"):
         model.apply({}, {}, None)
+
+
+def test_cond_fun_fires_once_on_the_first_carry_when_more_state_turns_out_to_change():
+    seen = []
+
+    def test(i):
+        jax.debug.callback(lambda i: seen.append(int(i)), i, ordered=True)
+        return i < 1
+
+    def body(i):
+        hk.set_state("a", hk.get_state("b"))
+        hk.set_state("b", hk.get_state("b") + 1)
+        return i + 1
+
+    zero = jnp.zeros(())
+    model = hk.transform_with_state(lambda: statefx.haiku.while_loop(test, body, 0))
+    model.apply({}, {"~": {"a": zero, "b": zero}}, None)
+    jax.effects_barrier()
+    assert seen == [0, 1]
