@@ -28,7 +28,7 @@ class Carry:
         leaves, self.treedef = jax.tree.flatten(init)
         self.labels = list(names or Flat(leaves, self.treedef).labels("carry"))
         self.function = function  # What the user calls the body.
-        self.leaves = [self._array(x, label, "init") for x, label in zip(leaves, self.labels)]
+        self.leaves = [self._checked(x, label, "init") for x, label in zip(leaves, self.labels)]
 
     def flatten(self, result: Any) -> list[Any]:
         """The leaves of what the body returned, which must have the structure of the first value."""
@@ -38,7 +38,7 @@ class Carry:
                 f"{self.function} changes the pytree structure of the carry from {self.treedef} to {treedef}. "
                 "Return the structure of init, and give init a first value for all that the loop will hold."
             )
-        return [self._array(x, label, f"what {self.function} returns") for x, label in zip(leaves, self.labels)]
+        return [self._checked(x, label, f"what {self.function} returns") for x, label in zip(leaves, self.labels)]
 
     def trace(self, step: Callable[..., Any], then: Callable[[Any], Sequence[Any]], extra: Sequence[Aval] = ()) -> Body:
         """Traces `new = step(carry, *extra)`, and `then(new)`, which gives the first outputs.
@@ -46,13 +46,13 @@ class Carry:
         As in `lax.while_loop`, a Python number in the first value takes the dtype that the body gives it.
         That can change what the body makes of other leaves, so it is traced until the types hold.
         """
-        init = self.leaves
+        init = list(map(_as_array, self.leaves))
         while True:
             avals = list(map(jax.typeof, init))
             jaxpr, consts = compat.trace_open(
                 functools.partial(self._trip, step, then), [*avals, *extra], self.function
             )
-            init = arrays.conform_all(init, jaxpr.out_avals[len(jaxpr.out_avals) - len(init) :])
+            init = self._conformed(self.leaves, jaxpr.out_avals[len(jaxpr.out_avals) - len(init) :], "init")
             if list(map(jax.typeof, init)) == avals:
                 return Body(jaxpr, consts, init)
 
@@ -60,27 +60,33 @@ class Carry:
         leaves, extra = args[: len(self.leaves)], args[len(self.leaves) :]
         results = self.flatten(step(self.treedef.unflatten(leaves), *extra))
         joined = map(self._joined, map(jax.typeof, leaves), results, self.labels)
-        results = arrays.conform_all(results, list(joined))
+        results = self._conformed(results, list(joined), f"what {self.function} returns")
         return [*then(self.treedef.unflatten(results)), *results]
 
-    def _array(self, x: Any, label: str, where: str) -> Any:
+    def _conformed(self, leaves: Sequence[Any], avals: Sequence[Aval], where: str) -> list[Any]:
+        for x, aval, label in zip(leaves, avals, self.labels):
+            if types.is_scalar(x) and not types.holds(aval.dtype, x):
+                raise TypeError(f"{label} in {where} is {x!r}, which {aval.dtype} cannot hold. Carry a wider dtype.")
+        return arrays.conform_all(list(map(_as_array, leaves)), avals)
+
+    def _checked(self, x: Any, label: str, where: str) -> Any:
         if isinstance(x, jax.Ref):
             raise TypeError(f"{label} in {where} is a Ref, which a loop cannot carry. Close over it instead.")
         if not types.is_array(x):
             raise TypeError(
                 f"{label} in {where} is {x!r}, but a loop can carry only arrays and numbers. Close over it instead."
             )
-        return x if isinstance(x, jax.Array) or jax.typeof(x).dtype == jax.dtypes.float0 else jnp.asarray(x)
+        return x
 
     def _joined(self, before: Aval, result: Any, label: str) -> Aval:
         """The narrowest type that holds a leaf both before and after a trip."""
-        after = jax.typeof(result)
+        after = jax.typeof(_as_array(result))
         if before.shape != after.shape:
             raise TypeError(
                 f"{self.function} changes the shape of {label} from {before.shape} to {after.shape}. A carry keeps "
                 "its shape: give init the full shape, and write a part of it with .at[].set()."
             )
-        if _gives_way(after, before):
+        if _gives_way(after, before) and (types.is_scalar(result) or types.fits(result, before.dtype)):
             joined = before
         elif _gives_way(before, after) or before.dtype == after.dtype:
             joined = after
@@ -92,6 +98,10 @@ class Carry:
         placed = before if any(before.sharding.spec) else after
         joined = joined.update(sharding=placed.sharding)
         return compat.with_varying(joined, compat.varying(before) | compat.varying(after))
+
+
+def _as_array(x: Any) -> Any:
+    return x if isinstance(x, jax.Array) or jax.typeof(x).dtype == jax.dtypes.float0 else jnp.asarray(x)
 
 
 def _gives_way(weak: Aval, other: Aval) -> bool:

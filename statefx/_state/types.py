@@ -70,7 +70,7 @@ def _is_flexible(x: Any) -> bool:
     return is_scalar(x) or type_of(x).weak_type
 
 
-def _fits(x: Any, dtype: Any) -> bool:
+def fits(x: Any, dtype: Any) -> bool:
     if is_scalar(x):
         return holds(dtype, x)
     aval = type_of(x)
@@ -88,10 +88,10 @@ def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Cal
     lead = firm[0] if firm else max(range(len(avals)), key=lambda b: rank(avals[b].dtype))
     joined = avals[lead]
     old = type_of(before) if is_array(before) else None
-    if not firm and old is not None and all(_fits(x, old.dtype) for x in values):
+    if not firm and old is not None and all(fits(x, old.dtype) for x in values):
         joined = joined.update(dtype=old.dtype, weak_type=old.weak_type)
     for b, (x, aval) in enumerate(zip(values, avals)):
-        if aval.shape == joined.shape and _fits(x, joined.dtype):
+        if aval.shape == joined.shape and fits(x, joined.dtype):
             continue
         remedy = "Cast one of them with .astype()."
         if aval.shape != joined.shape:

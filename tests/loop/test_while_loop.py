@@ -172,3 +172,17 @@ def test_bad_arguments_are_named(changes, error, message):
 def test_a_traced_bound_says_what_to_do():
     with pytest.raises(TypeError, match=r"max_steps is traced.*counter"):
         jax.jit(lambda n: statefx.while_loop(lambda i: True, lambda i: i + 1, 0, max_steps=n))(3)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "message"),
+    [
+        (np.int8(0), lambda i: 300, "returns is 300, which int8 cannot hold"),
+        (np.uint8(0), lambda i: -1, "returns is -1, which uint8 cannot hold"),
+        (300, lambda i: np.int8(1), "init is 300, which int8 cannot hold"),
+        (np.int8(0), lambda i: jnp.where(i < 1, 300, 0), "from int8 to int32"),
+    ],
+)
+def test_a_number_is_not_wrapped_into_a_narrow_carry(first, then, message):
+    with pytest.raises(TypeError, match=message):
+        statefx.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, then(s[0])), (0, first))
