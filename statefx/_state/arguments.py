@@ -196,6 +196,6 @@ def _clamped(index: Any, count: int) -> Any:
         raise TypeError(f"index must be a scalar, but has shape {index.shape}. For a choice in each row, use jax.vmap.")
     if not isinstance(index, jax.Array):
         return np.int32(min(max(int(index), 0), count - 1))
-    if index.dtype != bool:
-        index = jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max))
-    return index.astype(jnp.int32)
+    if index.dtype == bool:
+        return (index if count > 1 else jnp.zeros_like(index)).astype(jnp.int32)
+    return jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)

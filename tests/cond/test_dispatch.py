@@ -137,3 +137,8 @@ def test_stacked_models(framework):
 def test_first_axes_that_differ_are_named(stacked, message):
     with pytest.raises(ValueError, match=message):
         statefx.dispatch(0, lambda w: w, stacked)
+
+
+def test_a_boolean_index_is_clamped_to_one_expert():
+    scale = lambda flag, x: statefx.dispatch(flag, jnp.multiply, jnp.array([2.0]), x, strategy="gather")
+    assert jax.jit(jax.vmap(scale))(jnp.array([True, False]), jnp.ones(2)).tolist() == [2, 2]
