@@ -15,6 +15,7 @@ from jax.extend.mlir import ir
 from statefx._xla import edits_allowed
 
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_MOST_WAITING = 4  # A module whose lowering failed never finishes, and must be let go in the end.
 
 Edit = Callable[[ir.Module], None]
 
@@ -42,12 +43,14 @@ def _start_listening() -> None:
 def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
     if event != _LOWERED:
         return
+    # The event also comes when a rule lowers something else on the way, and when lowering fails.
     edits, _waiting.edits = _waiting.edits, []
-    for module, edit in edits:
-        # The event also comes when lowering fails, and when a rule compiles something else on the way.
+    for module, edit in edits[-_MOST_WAITING:]:
         if _is_finished(module):
             with module.context, ir.Location.unknown():
                 edit(module)
+        else:
+            _waiting.edits.append((module, edit))
 
 
 def _is_finished(module: ir.Module) -> bool:

@@ -130,3 +130,13 @@ def test_a_lowering_that_fails_leaves_nothing_for_the_next():
     with pytest.raises(NotImplementedError):
         jax.jit(lambda *args: unlowerable.bind(scanned(*args))).lower(*args)
     assert slices_outside_branches(scanned, *args) == 0
+
+
+def test_slices_still_move_if_pricing_lowers_something_on_the_way():
+    def step(x, at):
+        runs, layer = at
+        solve = lambda: lax.linalg.triangular_solve(layer["w"], x, unit_diagonal=True) @ layer["v"]
+        return skipping(runs, solve, lambda: x), None
+
+    fun = lambda weights, x, runs: lax.scan(step, x, (runs, weights))[0]
+    assert slices_outside_branches(fun, WEIGHTS, X, jnp.ones(LAYERS, bool)) == 0
