@@ -191,7 +191,7 @@ def is_repeatable(eqn: Eqn) -> bool:
 def draws_by_batch(eqn: Eqn) -> bool:
     """Under vmap, JAX's rbg keys draw for all lanes from the first lane's key. Only threefry is known not to."""
     if table.kind(eqn) is not Kind.RANDOM:
-        return False
+        return table.kind(eqn) is Kind.BATCH_RANDOM
     keys = filter(arrays.is_key, map(compat.aval_of, [*eqn.invars, *eqn.outvars]))
     return any(str(key.dtype) != "key<fry>" for key in keys)
 

@@ -63,11 +63,14 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def changed_by(eqn: Eqn) -> list[Var]:
+def changed_by(eqn: Eqn) -> list[Any]:
     """The results of an equation, and the Refs that it takes, since any use of a Ref may write to it."""
-    if not eqn.effects:
-        return eqn.outvars
-    return [*eqn.outvars, *(var for var in variables(eqn.invars) if isinstance(var.aval, jax.ref.AbstractRef))]
+    return [*eqn.outvars, *(atom for atom in eqn.invars if isinstance(atom.aval, jax.ref.AbstractRef))]
+
+
+def must_keep_order(eqn: Eqn) -> bool:
+    """Whether an equation must run, and in its turn. With `jax_scan3`, a scan writes its Refs and declares nothing."""
+    return bool(eqn.effects) or not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars)
 
 
 def needed_eqns(jaxpr: Jaxpr, outputs: Sequence[Any], also: Callable[[Eqn], bool] = lambda _: False) -> list[Eqn]:

@@ -33,7 +33,7 @@ def with_outputs(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:
 
     Unlike JAX's removal of dead code, this leaves each equation as it is, so what JAX has compiled for it still serves.
     """
-    eqns = jaxprs.needed_eqns(jaxpr, outputs, also=lambda eqn: bool(eqn.effects))
+    eqns = jaxprs.needed_eqns(jaxpr, outputs, also=jaxprs.must_keep_order)
     return compat.with_signature(jaxpr, jaxpr.jaxpr.invars, outputs, eqns=eqns)
 
 

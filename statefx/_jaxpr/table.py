@@ -39,6 +39,7 @@ class Kind(enum.Enum):
     DOT = enum.auto()
     CONVOLUTION = enum.auto()
     RANDOM = enum.auto()  # Makes bits from a key.
+    BATCH_RANDOM = enum.auto()  # Under `vmap`, makes the bits of all lanes from the first lane's key.
     STATEFUL_RANDOM = enum.auto()  # Makes other numbers each time it runs.
     BARRIER = enum.auto()  # Each result is the operand in its place.
     RETYPE = enum.auto()  # statefx's cast between the types of a `shard_map`.
@@ -182,7 +183,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.RANDOM, effort=32), "random_bits random_fold_in random_seed random_split"),
     (Row(Kind.RANDOM, hazard=_ITERATES, effort=512), "random_gamma random_poisson"),
     (Row(Kind.POINTWISE, effort=32), "philox2x32 philox4x32 threefry2x32 threefry4x32"),
-    (Row(Kind.OTHER, repeatable=False, effort=16), "rng_bit_generator"),
+    (Row(Kind.BATCH_RANDOM, repeatable=False, effort=16), "rng_bit_generator"),
     (Row(Kind.STATEFUL_RANDOM, repeatable=False, effort=16), "rng_uniform"),
     # Between devices, or between the lanes of a named vmap.
     (Row(Kind.VARY, effort=0), "pvary"),

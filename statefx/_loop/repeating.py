@@ -54,7 +54,7 @@ def refuse_unrepeatable(loop: Loop, jaxpr: Jaxpr) -> None:
 
 def draws_by_batch(jaxpr: Jaxpr) -> bool:
     """Whether a lane's random numbers would depend on the lanes beside it, as those of rbg keys do."""
-    return any(table.kind(eqn) is Kind.RANDOM and not analysis.is_repeatable(eqn) for eqn in _leaves(jaxpr))
+    return any(map(analysis.draws_by_batch, jaxprs.distinct_eqns(jaxpr)))
 
 
 def depends_on_batch(jaxpr: Jaxpr) -> bool:

@@ -19,7 +19,6 @@ from jax.extend.core import Var
 from statefx._jaxpr import jaxprs
 from statefx._jaxpr.compat import Eqn
 from statefx._rewrite.predicates import Select
-from statefx._rewrite.survey import has_effects
 
 
 class Group(NamedTuple):
@@ -94,7 +93,7 @@ def _dependencies(eqns: Sequence[Eqn], chosen: Mapping[int, Select]) -> tuple[li
     for i, eqn in enumerate(eqns):
         reads = [*eqn.invars, chosen[i].predicate] if i in chosen else eqn.invars
         before = {made_by[var] for var in jaxprs.variables(reads) if var in made_by}
-        if has_effects(eqn):  # Prints, and reads and writes of Refs, keep their order.
+        if jaxprs.must_keep_order(eqn):  # Prints, and reads and writes of Refs, keep their order.
             before |= set() if last_effect is None else {last_effect}
             last_effect = i
         for j in before:

@@ -18,7 +18,6 @@ from statefx._cost.work import Work
 from statefx._jaxpr import jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._rewrite.predicates import Select
-from statefx._rewrite.survey import has_effects
 
 # The outermost sides that a value remembers. Without a limit, a long chain of selects would take quadratic time.
 _MOST_SIDES = 8
@@ -43,7 +42,7 @@ def one_sided_work(
     use(jaxpr.jaxpr.outvars, always)
     for eqn in reversed(jaxpr.eqns):
         uses = [needs[var] for var in eqn.outvars if var in needs]
-        if not uses and not has_effects(eqn):
+        if not uses and not jaxprs.must_keep_order(eqn):
             continue
         sides = frozenset.intersection(*uses) if uses else always
         if sides and not can_skip(eqn):

@@ -13,7 +13,6 @@ from jax.extend.core import Literal, Var
 
 from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
-from statefx._rewrite.survey import has_effects
 
 
 class Select(NamedTuple):
@@ -64,7 +63,7 @@ def _origins(jaxpr: Jaxpr) -> dict[Var, _Origin | None]:
         return atom.aval, origin(atom) or atom
 
     for eqn in jaxpr.eqns:
-        if len(eqn.outvars) != 1 or not eqn.invars or has_effects(eqn):
+        if len(eqn.outvars) != 1 or not eqn.invars or jaxprs.must_keep_order(eqn):
             continue
         first, (out,) = eqn.invars[0], eqn.outvars
         if _spreads(eqn):

@@ -20,7 +20,7 @@ from statefx._jaxpr import compat_binding, jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._rewrite import grouping, inlining, needs, predicates
 from statefx._rewrite.grouping import Group
-from statefx._rewrite.survey import Survey, has_effects, is_worth_skipping
+from statefx._rewrite.survey import Survey, is_worth_skipping
 
 # Takes the predicate and then the operands of `branches`, as `lax.cond` does. It is never bound.
 selected_p = Primitive("statefx_selected")
@@ -60,7 +60,7 @@ def _owners(order: Sequence[Eqn | Group], outvars: Sequence[Any], survey: Survey
     use(outvars, None)
     for position, step in reversed(list(enumerate(order))):
         places = set().union(*(users[var] for var in step.outvars))
-        if not places and (isinstance(step, Group) or not has_effects(step)):
+        if not places and (isinstance(step, Group) or not jaxprs.must_keep_order(step)):
             continue
         can_move = len(places) == 1 and (isinstance(step, Group) or survey.can_skip(step))
         owners[position] = owner = places.pop() if can_move else None

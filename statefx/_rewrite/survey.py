@@ -3,8 +3,6 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import jax
-
 from statefx._cost import work
 from statefx._cost.work import Work
 from statefx._jaxpr import analysis, arrays, compat, compat_binding, jaxprs, table
@@ -23,11 +21,6 @@ def is_worth_skipping(total: Work) -> bool:
 
 def effort(total: Work) -> float:
     return total.effort + _BYTE * total.bytes
-
-
-def has_effects(eqn: Eqn) -> bool:
-    """Whether an equation must run, and in its turn. With `jax_scan3`, a scan writes its Refs and declares nothing."""
-    return bool(eqn.effects) or not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars)
 
 
 class _Contents(NamedTuple):
@@ -55,7 +48,7 @@ class Survey:
     def can_skip(self, eqn: Eqn) -> bool:
         """Whether the equation is known to compute its results from one lane's operands, and do nothing else."""
         contents = self._in_eqn(eqn)
-        return not (has_effects(eqn) or contents.unknown or contents.callbacks or contents.draws_by_batch)
+        return not (jaxprs.must_keep_order(eqn) or contents.unknown or contents.callbacks or contents.draws_by_batch)
 
     def lanes_can_part(self, eqn: Eqn) -> bool:
         """Whether the lanes of a conditional or a loop can go their own ways, and give what they give together."""

@@ -224,3 +224,14 @@ def test_explain_tune_and_plans_cover_a_loop():
     with plan:
         (site,) = statefx.explain(step, W, N, X).sites
     assert (site.key, site.lowering, site.reason) == ("settle", plan.entries["settle"].lowering, "the plan says so")
+
+
+@pytest.mark.parametrize("strategy", ["auto", "gather", "select"])
+def test_raw_random_bits_are_those_of_each_lane_alone(strategy):
+    def draw(while_loop, n, key):
+        body = lambda s: (s[0] + 1, *jax.lax.rng_bit_generator(s[1], ()))
+        return while_loop(lambda s: s[0] < n, body, (0, key, jnp.uint32(0)))[2]
+
+    args = np.array([1, 3]), jnp.arange(8, dtype=jnp.uint32).reshape(2, 4)
+    ours = functools.partial(draw, functools.partial(statefx.while_loop, strategy=strategy))
+    assert jax.jit(jax.vmap(ours))(*args).tolist() == loop_map(functools.partial(draw, python_while))(*args).tolist()

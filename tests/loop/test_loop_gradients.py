@@ -262,3 +262,16 @@ def test_scan_without_checkpoints_is_lax_scan():
 def test_bad_arguments_of_scan_are_named(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         statefx.scan(**{"f": lambda c, x: (c, x), "init": 0.0, "xs": X, "checkpoints": 2} | changes)
+
+
+def test_a_trip_that_is_run_again_writes_its_own_ref_again():
+    def through_ref(x):
+        scratch = jax.new_ref(x)
+        scratch[...] = jnp.sin(scratch[...])
+        return scratch[...]
+
+    def f(while_loop, step, x):
+        return while_loop(lambda s: s[0] < 5, lambda s: (s[0] + 1, 2 * step(s[1])), (0, x), checkpoints=2)[1]
+
+    got = jax.jit(jax.grad(functools.partial(f, statefx.while_loop, through_ref)))(0.3)
+    assert_close(got, jax.grad(functools.partial(f, python_while, jnp.sin))(0.3), 1e-4)
