@@ -17,6 +17,9 @@ def choose(cond: Conditional, target: Target, planned: Planned, *, nested: bool)
         return Choice(skipping[0], f"{origin}='select' is set aside, because a branch has {hazard}")
     if strategy in ("select", *skipping):
         return Choice(strategy, f"{origin}={strategy!r}")
+    if strategy == "gather" and cond.lanes:
+        why = f"a branch has {hazard}" if isinstance(cond.lane_count, int) else "the number of lanes is symbolic"
+        return Choice(skipping[0], f"{origin}='gather' is set aside, because {why}")
     if strategy != "auto":
         return Choice(skipping[0], f"{origin}={strategy!r}")
     candidates = skipping if hazard else (*skipping, "select")
@@ -60,7 +63,7 @@ def _by_price(cond: Conditional, target: Target, candidates: tuple[str, ...], ne
     if _cheapest(usual, [best, "select"], favoured="select") == "select":
         return "select", reason
     for name in dict.fromkeys([best, "gather"]):
-        if cond.has_rates or worst[name] <= _WORST_CASE * worst["select"]:
+        if cond.has_uneven_rates or worst[name] <= _WORST_CASE * worst["select"]:
             return name, reason
     return "select", f"{reason}; but skipping would lose if most lanes took one branch, and no rate says that few do"
 

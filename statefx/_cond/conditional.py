@@ -92,8 +92,8 @@ class Conditional(Batched):
         return self.site.rates + (0.0,) * (len(self.branches) - len(self.site.rates))
 
     @property
-    def has_rates(self) -> bool:
-        """Whether the user gave rates."""
+    def has_uneven_rates(self) -> bool:
+        """Even rates are the default, and say nothing about the share of lanes that take a branch."""
         return max(self.site.rates) - min(self.site.rates) > 1e-6
 
     def branch_of(self, index: jax.Array) -> jax.Array:

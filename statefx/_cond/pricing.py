@@ -50,8 +50,8 @@ def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) 
     schedules = {}
     for b, (cost, rate) in enumerate(zip(costs, cond.rates)):
         if b != first:
-            is_rare = rate < _LIKELY and (cond.has_rates or len(costs) > 8)
-            share = max(rate, 1 / level.size) if cond.has_rates or is_rare else None
+            is_rare = rate < _LIKELY and (cond.has_uneven_rates or len(costs) > 8)
+            share = max(rate, 1 / level.size) if cond.has_uneven_rates or is_rare else None
             schedules[b] = schedule.for_branch(cost, level.size, device, share=share, one_size=nested or is_rare)
     if first is not None and len(schedules) == 1:
         ((b, own),) = schedules.items()
@@ -120,7 +120,7 @@ def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: boo
         return {"gather": unfused + gather(rates), "loop": unfused + loop, "select": select}
 
     worst = prices([float(b == dearest) for b in range(len(costs))])
-    if cond.has_rates or len(costs) > 2:
+    if cond.has_uneven_rates or len(costs) > 2:
         return LanePrices(prices(cond.rates), worst)
     each = [prices([share if b == dearest else 1 - share for b in range(len(costs))]) for share in schedule.SHARES]
     return LanePrices({name: statistics.geometric_mean(p[name] + 1e-15 for p in each) for name in worst}, worst)

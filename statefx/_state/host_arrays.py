@@ -41,8 +41,9 @@ def guarded(snapshot: Snapshot) -> Iterator[None]:
     except ValueError as error:
         if arrays:
             error.add_note(
-                f"A NumPy array in the state, such as {search.name(max(arrays, key=np.size))}, is read-only under a "
-                "traced predicate if it is over 1 MiB or is reached by an alias. To write it, make it a jax.Array."
+                "If this error is about a read-only array: a NumPy array in the state, such as "
+                f"{search.name(max(arrays, key=np.size))}, is read-only under a traced predicate if it is over 1 MiB "
+                "or is reached by an alias. To write it, make it a jax.Array."
             )
         raise
     finally:

@@ -80,8 +80,8 @@ class Resettable(hk.Module):
                 self._reset(lambda: self.inner(*args, **kwargs), reset, advance)
             with _Survey(self).watching() as survey:
                 output = self.inner(*args, **kwargs)
-        if policy.needs_initialisers:
-            self._record(survey, before)
+            if policy.needs_initialisers:
+                self._record(survey, before)
         return output
 
     @hk.transparent

@@ -64,7 +64,8 @@ def skip_spikes(
     -2.0 2
 
     On a skipped step `inner` does not run: the updates are zeros and its state stays as it was. Until eight steps
-    are accepted (or `window`, if that is fewer), only a norm that is not finite is skipped.
+    are accepted (or `window`, if that is fewer), only a norm that is not finite is skipped. With a `patience`
+    under eight, that holds again after a shift until the window has eight norms.
 
     The norm is over all devices, so they decide alike. Under `vmap`, each lane decides for itself, unless
     `axis_name` names that axis. Under `grad`, the decision is a constant and a skipped step adds nothing.
