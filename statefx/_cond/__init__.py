@@ -1,7 +1,7 @@
 """One conditional, carried through `vmap` and autodiff until shapes and device are final."""
 
 # Importing these registers their rules.
-from statefx._cond import autodiff, batching, compiling, eager, nesting, reopening, staging, transposing
+from statefx._cond import autodiff, batching, compiling, eager, nesting, partial_eval, reopening, transposing
 from statefx._cond.primitive import bind, branch_p
 
 __all__ = [
@@ -12,7 +12,7 @@ __all__ = [
     "compiling",
     "eager",
     "nesting",
+    "partial_eval",
     "reopening",
-    "staging",
     "transposing",
 ]

@@ -8,9 +8,7 @@ from jax.interpreters import batching
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._jaxpr import analysis, compat
-from statefx._lanes.batch import Level
-
-Axes = Sequence[int | None]
+from statefx._lanes.batch import Axes, Level
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
@@ -52,6 +50,11 @@ def _refuse_unbatchable(cond: Conditional, named: Sequence[Any], name: Any) -> N
 
 
 def _into_branches(cond: Conditional, axis: Any, dims: Axes) -> tuple[Conditional, Axes]:
+    """Applies a `vmap` that shares the index to the branches, inside any lanes that the conditional has already.
+
+    With lanes on axis 0 of `x[lane, i]`, a new axis at 0 gives `x[new, lane, i]`: the lanes move to axis 1, and
+    one lane's `x[new, i]` has the new axis at 0.
+    """
     inner = list(dims)  # Where the new axis lies once the lane axes are gone.
     lanes = []
     for level in cond.lanes:

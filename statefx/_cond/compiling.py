@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from statefx._cond import choosing, experts, gathered, reuse, scalar
+from statefx._cond import batched, choosing, experts, reuse, scalar
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._cost import work
@@ -78,6 +78,7 @@ def _emit(prepared: _Prepared, cond: Conditional, operands: Sequence[Any]) -> li
     is_original = cond is decision.occurrence.op and cond.lanes
     avals = [ctx.avals_in[0], *(ctx.avals_in[1:] if is_original else cond.operand_avals()), *flag_avals]
     inner = ctx.replace(avals_in=avals, avals_out=cond.result_avals(), tokens_out=None)
+    # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
     with decision.emitting(), jax.disable_jit(False):
         outs = mlir.lower_fun(run)(inner, index, *operands, *flags)
     ctx.tokens_out = inner.tokens_out
@@ -89,13 +90,13 @@ def _lowering(cond: Conditional, decision: Decision) -> Lowering:
     if name == "cond":
         return scalar.switch
     if name == "loop":
-        return shards.each(levels.nested(gathered.loop, scalar.switch))
+        return shards.each(levels.nested(batched.loop, scalar.switch))
     if name == "select":
-        select = levels.nested(experts.select if cond.experts else gathered.select, scalar.select, vectorised=True)
+        select = levels.nested(experts.select if cond.experts else batched.select, scalar.select, vectorised=True)
         # Each device sums over its own lanes. Other arrays split by themselves, as they would under plain vmap.
         is_summed = not all(all(level.out_mapped) for level in cond.lanes)
         return shards.each(select) if is_summed else select
-    gather = functools.partial(gathered.gather, device=decision.constants(), nested=decision.occurrence.nested)
+    gather = functools.partial(batched.gather, device=decision.constants(), nested=decision.occurrence.nested)
     if cond.experts:
         gather = functools.partial(experts.gather, device=decision.constants())
     return shards.each(levels.nested(gather, scalar.switch))

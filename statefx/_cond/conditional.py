@@ -11,8 +11,6 @@ from statefx._jaxpr import analysis
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._lanes.batch import Batched
 
-PRIMITIVE_NAME = "statefx_branch"
-
 
 class Experts(NamedTuple):
     """Makes a conditional a `dispatch`: the index picks an expert, and the first branch serves them all."""
@@ -39,10 +37,6 @@ class Port(NamedTuple):
 
     def cotangent(self) -> "Port":
         return Port(self.aval.to_ct_aval(), self.axes)
-
-    @property
-    def structure(self) -> None:
-        """It computes what its branch does. See `_jaxpr.structure`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +91,7 @@ class Conditional(Batched):
         return max(self.site.rates) - min(self.site.rates) > 1e-6
 
     def branch_of(self, index: jax.Array) -> jax.Array:
+        """In a `dispatch`, an index past the experts picks the branch of zeros that `nesting` adds for padding."""
         return index if self.experts is None else index >= self.experts.number
 
     def role_after(self, step: str) -> str:
@@ -124,7 +119,8 @@ class Conditional(Batched):
             for j, i in enumerate(analysis.sources(branch, updated=True)):
                 if i is None or i in taken or aliases[j] is not None:
                     continue
-                if all(level.in_axes[i] == level.out_axes[j] is not None for level in self.lanes):
+                axes = [(level.in_axes[i], level.out_axes[j]) for level in self.lanes]
+                if all(given is not None and given == made for given, made in axes):
                     aliases[j] = i
                     taken.add(i)
         return aliases

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from statefx._cond import experts, gathered
+from statefx._cond import batched, experts
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._jaxpr import analysis, jaxprs
@@ -18,9 +18,9 @@ def _evaluate(index: Any, *operands: Any, **params: Any) -> list[Any]:
     cond = Conditional(**params)
     if any(level.mesh_axis for level in cond.lanes):
         return jax.jit(functools.partial(branch_p.bind, **params))(index, *operands)
-    lanes = experts.eagerly if cond.experts else gathered.eagerly
+    lanes = experts.eagerly if cond.experts else batched.eagerly
     if any(map(analysis.calls_out, cond.branches)):
-        lanes = gathered.loop
+        lanes = batched.loop
     with jax.disable_jit():
         outs = levels.nested(lanes, _one_lane)(cond, jnp.asarray(index), list(map(_as_array, operands)))
     return list(map(_as_array, outs))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._cond import gathered, pricing
+from statefx._cond import batched, pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
 from statefx._jaxpr import arrays, compat
@@ -44,7 +44,7 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     """Every expert runs on every lane. Where an expert is a few numbers, each lane just looks up its own."""
     assert cond.experts is not None
     if pricing.has_tiny_experts(cond):
-        return gathered.select(cond, index, operands)
+        return batched.select(cond, index, operands)
     task, outs = _start(cond, operands)
 
     def one_expert(expert: jax.Array, outs: list[Any]) -> list[Any]:
@@ -71,7 +71,7 @@ def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> lis
 def _start(cond: Conditional, operands: Sequence[Any]) -> tuple[passes.Task, list[Any]]:
     level = pricing.within_expert(cond, cond.lanes[0])
     aliases = cond.replace(lanes=(level,)).aliases()
-    return passes.task(cond.branches[0], level, aliases), gathered.starting_outputs(cond, aliases, operands)
+    return passes.task(cond.branches[0], level, aliases), batched.starting_outputs(cond, aliases, operands)
 
 
 def _with_expert(cond: Conditional, operands: Sequence[Any], expert: jax.Array) -> list[Any]:

@@ -11,7 +11,8 @@ from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._jaxpr import compat, devices
 from statefx._jaxpr.compat import Eqn
-from statefx._lanes import collective, sums
+from statefx._lanes import across_lanes, sums
+from statefx._lanes.batch import Axes
 
 
 def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[bool]) -> list[Any]:
@@ -24,10 +25,10 @@ def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[b
         cond = cond.replace(branches=(*cond.branches, *zeros))
     index = jnp.where(devices.retype(live, jax.typeof(index)), jnp.asarray(index).astype(jnp.int32), idle)
 
-    def rule(axis: Any, args: Sequence[Any], dims: collective.Axes) -> tuple[Sequence[Any], collective.Axes]:
+    def rule(axis: Any, args: Sequence[Any], dims: Axes) -> tuple[Sequence[Any], Axes]:
         return batching.with_level(cond, axis, args, dims, summed)
 
-    return collective.with_rule(rule, [index, *operands], cond.result_avals())
+    return across_lanes.with_rule(rule, [index, *operands], cond.result_avals())
 
 
 sums.register(branch_p, _summed)

@@ -17,10 +17,14 @@ from statefx._lanes import buffers, levels, profile
 from statefx._lanes.batch import Level
 
 _LIKELY = 0.2  # Under a rate lower than this, a pass over all lanes is not worth compiling.
+_MANY = 8  # Of more branches than this, each is taken to be rare.
+_MERGING_SHARE = 0.3  # Rewriting the outputs counts as cheap up to this share of a branch's work.
+_GATHER_KERNELS = 12  # For counting, sorting and branching, beside one for each operand and result.
+_VISIT_KERNELS = 4  # For one lane of a `loop`: its trip, its index, its branch and its result.
 _REWRITABLE = 16 << 20  # Larger state stays in place.
 
 
-class Layout(NamedTuple):
+class GatherLayout(NamedTuple):
     """How `gather` runs a conditional."""
 
     first: int | None  # A branch so cheap that it fills the outputs of all lanes, before the others write theirs.
@@ -31,39 +35,41 @@ class Layout(NamedTuple):
     falls_back: bool = False
 
 
-def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) -> Layout:
+def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) -> GatherLayout:
     """In the passes of an outer conditional, a `nested` one gets a single size, or the sizes would multiply."""
     aliases = cond.aliases()
     costs = [profile.of(branch, level, aliases, device) for branch in cond.branches]
-    cheapest = min(range(len(costs)), key=lambda b: costs[b].over_all(level.size))
-    kept = _kept_by(cond.branches[cheapest], aliases)
-    loses_buffer = any(
-        i is not None and not flag and buffers.is_buffer(cond.in_avals[i]) for i, flag in zip(aliases, kept)
-    )
-    cost = costs[cheapest]
-    is_cheap = (
-        cost.over_all(level.size) <= level.size * (device.lane_seconds + 2 * cost.moving) + 8 * device.branch_seconds
-    )
-    first = None if loses_buffer or not is_cheap or analysis.hazard(cond.branches[cheapest]) else cheapest
+    first = _filling_branch(cond, level, costs, device)
     if first is not None:
-        aliases = [i if flag else None for i, flag in zip(aliases, kept)]
+        aliases = [i if is_kept else None for i, is_kept in zip(aliases, _kept_by(cond.branches[first], aliases))]
     schedules = {}
     for b, (cost, rate) in enumerate(zip(costs, cond.rates)):
         if b != first:
-            is_rare = rate < _LIKELY and (cond.has_uneven_rates or len(costs) > 8)
+            is_rare = rate < _LIKELY and (cond.has_uneven_rates or len(costs) > _MANY)
             share = max(rate, 1 / level.size) if cond.has_uneven_rates or is_rare else None
             schedules[b] = schedule.for_branch(cost, level.size, device, share=share, one_size=nested or is_rare)
     if first is not None and len(schedules) == 1:
         ((b, own),) = schedules.items()
         if own.whole_above is not None and _may_rewrite(cond, level.size, costs[b]):
-            return Layout(first, [None] * len(aliases), costs, schedules, falls_back=True)
-    return Layout(first, aliases, costs, schedules)
+            return GatherLayout(first, [None] * len(aliases), costs, schedules, falls_back=True)
+    return GatherLayout(first, aliases, costs, schedules)
+
+
+def _filling_branch(cond: Conditional, level: Level, costs: Sequence[Profile], device: Constants) -> int | None:
+    """The cheapest branch, if running it on all lanes is safe, and no dearer than gathering its own."""
+    cheapest = min(range(len(costs)), key=lambda b: costs[b].over_all(level.size))
+    branch, cost, aliases = cond.branches[cheapest], costs[cheapest], cond.aliases()
+    replaced = (i for i, is_kept in zip(aliases, _kept_by(branch, aliases)) if i is not None and not is_kept)
+    if any(buffers.is_buffer(cond.in_avals[i]) for i in replaced) or analysis.hazard(branch):
+        return None
+    gathering = level.size * (device.lane_seconds + 2 * cost.fetching) + schedule.PASS_KERNELS * device.branch_seconds
+    return cheapest if cost.over_all(level.size) <= gathering else None
 
 
 def _may_rewrite(cond: Conditional, lanes: int, cost: Profile) -> bool:
     """Whether the outputs are small, in themselves and beside the branch's work, and can all be masked."""
     kept = sum(arrays.nbytes(cond.in_avals[i]) for i in cond.aliases() if i is not None)
-    is_small = lanes * kept <= _REWRITABLE and lanes * cost.merging <= 0.3 * cost.over_all(lanes)
+    is_small = lanes * kept <= _REWRITABLE and lanes * cost.merging <= _MERGING_SHARE * cost.over_all(lanes)
     return is_small and not cond.hazard() and all(i is None for i in scalar.written_aliases(cond))
 
 
@@ -102,8 +108,8 @@ def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: boo
     dearest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
     select = _select_seconds(cond, level, costs)
     # A select fuses with the code around it. Anything else stores its operands and results, each in a kernel.
-    kernels = 12 + sum(level.in_mapped) + sum(level.out_mapped)
-    unfused = lanes * costs[dearest].moving / 4 + kernels * device.branch_seconds
+    kernels = _GATHER_KERNELS + sum(level.in_mapped) + sum(level.out_mapped)
+    unfused = lanes * costs[dearest].fetching / 4 + kernels * device.branch_seconds
     alone = [_alone(branch, cost, slow) for branch, cost in zip(cond.branches, costs)]
 
     def gather(rates: Sequence[float]) -> float:
@@ -116,7 +122,7 @@ def lane_prices(cond: Conditional, lanes: int, device: Constants, *, nested: boo
         return total
 
     def prices(rates: Sequence[float]) -> dict[str, float]:
-        loop = lanes * (4 * device.branch_seconds + sum(rate * one for rate, one in zip(rates, alone)))
+        loop = lanes * (_VISIT_KERNELS * device.branch_seconds + sum(rate * one for rate, one in zip(rates, alone)))
         return {"gather": unfused + gather(rates), "loop": unfused + loop, "select": select}
 
     worst = prices([float(b == dearest) for b in range(len(costs))])
@@ -135,10 +141,10 @@ def _select_seconds(cond: Conditional, level: Level, costs: Sequence[Profile]) -
 
 def _alone(branch: Jaxpr, cost: Profile, device: Constants) -> float:
     """One lane with no others: each operation is a kernel of its own, and the weights are read for it alone."""
+    if not branch.eqns:
+        return cost.fetching
     kernels = sum(1 for _ in jaxprs.walk(branch))
-    return (
-        cost.fixed + cost.per_lane + cost.moving + kernels * device.branch_seconds / 2 if branch.eqns else cost.moving
-    )
+    return cost.fixed + cost.per_lane + cost.fetching + kernels * device.branch_seconds / 2
 
 
 def within_expert(cond: Conditional, level: Level) -> Level:
@@ -168,6 +174,6 @@ def _expert_prices(cond: Conditional, level: Level, device: Constants) -> dict[s
         select = profile.of(branch, level, [None] * len(cond.out_avals), device).over_all(lanes)
     return {
         "gather": busy * own.seconds(math.ceil(lanes / busy), lanes // busy, cost, device),
-        "loop": lanes * (4 * device.branch_seconds + _alone(branch, cost, schedule.uncached(device))),
+        "loop": lanes * (_VISIT_KERNELS * device.branch_seconds + _alone(branch, cost, schedule.uncached(device))),
         "select": select,
     }

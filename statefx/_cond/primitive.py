@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive, Var
 
-from statefx._cond.conditional import PRIMITIVE_NAME, Conditional
+from statefx._cond.conditional import Conditional
 from statefx._jaxpr import arrays, compat, compat_rules
 from statefx._jaxpr.compat import Atom, Aval, Eqn, Jaxpr
 
-branch_p = Primitive(PRIMITIVE_NAME)
+branch_p = Primitive("statefx_branch")
 branch_p.multiple_results = True
 
 

@@ -34,7 +34,7 @@ class Halves(NamedTuple):
     late: Part
 
 
-class Split(NamedTuple):
+class EarlyAndLate(NamedTuple):
     early: Conditional  # From the operands, to the early outputs and what is saved.
     late: Conditional  # From the operands, any late ones and what is saved, to the late outputs.
 
@@ -47,7 +47,7 @@ def split(
     late_outputs: Sequence[Port],
     saves: Saves,
     varying: frozenset[Any],
-) -> Split:
+) -> EarlyAndLate:
     """`late_inputs` begins with the operands of `cond`. `varying` has the `shard_map` axes of the index."""
     slots = _Slots(varying)
     early_parts, late_parts = [], []
@@ -58,7 +58,7 @@ def split(
         reads = [*(len(late_inputs) + p for p in places), *early.reads, *late.reads]
         late_parts.append(Part(splitting.feeding(recompute, late.jaxpr), reads, late.gives))
     ports = [Port(aval, (0,) * len(cond.lanes)) for aval in slots.avals]
-    return Split(
+    return EarlyAndLate(
         assembling.assemble(cond, early_parts, cond.inputs, [*early_outputs, *ports]),
         assembling.assemble(cond, late_parts, [*late_inputs, *ports], late_outputs),
     )

@@ -66,7 +66,7 @@ def _is_candidate(cond: Conditional) -> bool:
 
 def _split(
     forward: Conditional, backward: Conditional, positions: Sequence[int | None], varying: frozenset[Any]
-) -> residuals.Split | None:
+) -> residuals.EarlyAndLate | None:
     """`positions` says which of the forward operands each backward one is."""
     if len(forward.branches) != len(backward.branches) or any(map(analysis.calls_out, backward.branches)):
         return None

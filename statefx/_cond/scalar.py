@@ -11,7 +11,7 @@ from jax import lax
 from statefx._cond.conditional import Conditional
 from statefx._cost.work import IN_PLACE
 from statefx._jaxpr import analysis, arrays, compat, jaxprs
-from statefx._lanes import buffers, guarding, passes, scheduling
+from statefx._lanes import buffers, masking, passes, scheduling
 
 
 def switch(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
@@ -40,7 +40,7 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     outs = [None if i is None else operands[i] for i in aliases]
     for b, branch in enumerate(cond.branches):
         taken = takes(cond.branch_of(index), b)
-        new = guarding.guarded(branch, taken, passes.current(operands, aliases, outs), aliases)
+        new = masking.if_live(branch, taken, passes.current(operands, aliases, outs), aliases)
         new = arrays.conform_all(new, cond.out_avals)
         outs = [
             x if old is None or i is not None else arrays.where(taken, x, old) for x, old, i in zip(new, outs, aliases)

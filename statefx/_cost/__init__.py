@@ -1,1 +1,1 @@
-"""Device constants, the estimate of a branch's work, and the choice of a lowering."""
+"""What work costs on a device, schedules of passes, and how plans reach lowering."""

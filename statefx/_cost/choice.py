@@ -1,4 +1,4 @@
-"""The strategies that a user may ask for, and the choice of a lowering with its reason."""
+"""The strategies that a user may ask for, and the record of a chosen lowering."""
 
 import os
 from collections.abc import Callable

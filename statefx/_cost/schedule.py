@@ -20,6 +20,7 @@ SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Of live lanes, when not
 # in branches, has too little work to spread over the cores.
 _DOUBT, _DOUBT_IF_SHORT, _SHORT = 1.4, 2.8, 600
 _HEAVY = 0.12  # A ladder pays if the fixed cost is this much of a pass over all lanes.
+PASS_KERNELS = 8  # What a pass over some lanes starts beside its own code, each at the cost of a branch.
 _RUNGS = 3
 _LONG_ENOUGH = 200  # Times the cost of a branch. Shorter code gains too little from a ladder to compile one.
 
@@ -29,7 +30,7 @@ class Profile(NamedTuple):
 
     fixed: float  # Mostly the reading of shared weights.
     per_lane: float
-    moving: float = 0.0  # To fetch a lane and put it back, in a pass over some lanes.
+    fetching: float = 0.0  # To fetch a lane and put it back, in a pass over some lanes.
     merging: float = 0.0  # To choose between a lane's new and old outputs, in a pass over all.
     shared_flops: float = 0.0  # What the fixed part computes, and does not only read.
 
@@ -42,7 +43,8 @@ class Profile(NamedTuple):
         return self.fixed + lanes * self.per_lane
 
     def over_some(self, lanes: int, device: Constants) -> float:
-        return self.fixed + 8 * device.branch_seconds + lanes * (self.per_lane + self.moving + device.lane_seconds / 2)
+        each = self.per_lane + self.fetching + device.lane_seconds / 2
+        return self.fixed + PASS_KERNELS * device.branch_seconds + lanes * each
 
 
 class Pass(NamedTuple):
@@ -100,7 +102,7 @@ def for_branch(cost: Profile, lanes: int, device: Constants, *, share: float | N
 def for_groups(cost: Profile, lanes: int, groups: int, device: Constants, largest_share: float | None) -> Schedule:
     """For many groups with weights of their own. A small pass holds a usual group; a large one, a crowded one."""
     # A pass of this many lanes takes twice as long as an empty one.
-    balanced = cost.over_some(0, device) / max(cost.per_lane + cost.moving, 1e-12)
+    balanced = cost.over_some(0, device) / max(cost.per_lane + cost.fetching, 1e-12)
     usual = lanes / groups
     small = _nearest(min(max(1.4 * usual, balanced / 8), balanced), lanes)
     crowded = lanes if largest_share is None else 1.4 * largest_share * lanes

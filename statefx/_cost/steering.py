@@ -23,7 +23,7 @@ class CallSite:
     rates: tuple[float, ...]
     source: str
     digest: str
-    plan: Any = None  # In force while it was traced; an enclosing jit may lower it later.
+    plan: "AnyPlan | None" = None  # In force while it was traced; an enclosing jit may lower it later.
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
 

@@ -16,6 +16,7 @@ IN_PLACE = 1 << 16
 # Up to this, a value shared by some lanes of nested vmaps is cheap to copy to each.
 SPREADABLE = 1 << 11
 
+FLOPS_FOR_A_BYTE = 4  # About what a CPU computes while it moves one. For ranking work where no device is known.
 WHILE_TRIPS = 16  # A guess: the count is known only at run time.
 _ELEMENTWISE = 8  # An elementwise operation takes as long as this many FLOPs of a matrix product.
 _FACTORING = 16  # A factorisation of an n x n matrix takes as long as this many n**3 FLOPs of a product.

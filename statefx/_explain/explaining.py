@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from statefx._cost.steering import steering
 from statefx._explain import arguments, findings, report, sites, skippable, staging
 
 
@@ -32,7 +33,7 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
         TypeError: If `jitted` is not callable.
     """
     jitted = staging.as_jitted(jitted)
-    staged = staging.stage(jitted, args, kwargs)
+    staged = staging.stage(jitted, args, kwargs, plan=steering.value.plan)
     compiled = staged.lowered.compile()
     memory = compiled.memory_analysis()
     large = arguments.large_arguments(staged, jitted, args, kwargs)

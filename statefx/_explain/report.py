@@ -5,10 +5,10 @@ import html
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from statefx._cost.work import FLOPS_FOR_A_BYTE
 from statefx._explain import text
 
 _MOST = 4  # Of each kind of finding but conditionals and loops, in a terminal.
-_FLOPS_FOR_A_BYTE = 4  # About what a CPU computes while it moves one. Only for putting sites in order.
 
 DONATE = "Donate it: jax.jit(step, donate_argnums=...), and use only the returned value afterwards."
 
@@ -37,7 +37,8 @@ class LoweredSite:
         wastes_work: Whether it computes an expensive branch that is not taken.
         remedy: What to do about that.
         kind: "conditional" or "loop".
-        flops: A rough count for one step in which every lane takes the dearest branch. A loop counts 16 trips.
+        flops: A rough count for one step in which every lane takes the dearest branch. A loop of unknown
+            length counts 16 trips.
         bytes: What that step reads and writes, each lane counted apart.
     """
 
@@ -256,7 +257,7 @@ class Report:
 
 
 def dearest_first(sites: Sequence[LoweredSite]) -> list[LoweredSite]:
-    return sorted(sites, key=lambda site: -(site.flops + _FLOPS_FOR_A_BYTE * site.bytes))
+    return sorted(sites, key=lambda site: -(site.flops + FLOPS_FOR_A_BYTE * site.bytes))
 
 
 def section(title: str, findings: Sequence[Finding]) -> str:

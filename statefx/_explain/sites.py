@@ -20,13 +20,13 @@ _DENSE = (
 )
 
 
-class _Call(NamedTuple):
+class _SiteWork(NamedTuple):
     is_loop: bool
     work: work.Work  # In one step: over all its lanes, and all trips of the loops around it.
 
 
 def describe(staged: Staged) -> list[report.LoweredSite]:
-    calls: dict[tuple[CallSite, str | None], _Call] = {}
+    calls: dict[tuple[CallSite, str | None], _SiteWork] = {}
     for site, role, call in _calls(staged.jaxpr, 1):
         # A lowering may make a derivative of its own, which the jaxpr does not show. It is priced by the first.
         calls.setdefault((site, None), call)
@@ -35,20 +35,20 @@ def describe(staged: Staged) -> list[report.LoweredSite]:
     described = []
     for decision in staged.decisions:
         op = decision.occurrence.op
-        call = calls.get((op.site, op.role)) or calls.get((op.site, None)) or _Call(False, work.Work())
+        call = calls.get((op.site, op.role)) or calls.get((op.site, None)) or _SiteWork(False, work.Work())
         described.append(_describe(decision, call))
     return described
 
 
-def _calls(jaxpr: Jaxpr, repeats: float) -> Iterator[tuple[CallSite, str | None, _Call]]:
+def _calls(jaxpr: Jaxpr, repeats: float) -> Iterator[tuple[CallSite, str | None, _SiteWork]]:
     for eqn in jaxpr.eqns:
         if site := site_of(eqn):
-            yield site, eqn.params.get("role"), _Call(table.kind(eqn) in table.LOOPS, work.of_eqn(eqn) * repeats)
+            yield site, eqn.params.get("role"), _SiteWork(table.kind(eqn) in table.LOOPS, work.of_eqn(eqn) * repeats)
         for child in jaxprs.children(eqn):
             yield from _calls(child, repeats * work.repeats(eqn))
 
 
-def _describe(decision: Decision, call: _Call) -> report.LoweredSite:
+def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
     op = decision.occurrence.op
     wastes_work = _wastes_work(decision)
     return report.LoweredSite(

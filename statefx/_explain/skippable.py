@@ -77,7 +77,7 @@ def ranked(jaxpr: Jaxpr) -> list[report.Skippable]:
 
 
 def _search(jaxpr: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_Found]:
-    flat = inlining.inlined(jaxpr, facts.should_inline)
+    flat = inlining.spliced(jaxpr, facts.should_inline)
     yield from _selects(flat, context, facts)
     for eqn in flat.eqns:
         if table.kind(eqn) is Kind.WHILE:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from statefx._cost.steering import Recorder, steering
+from statefx._cost.steering import AnyPlan, Recorder, steering
 from statefx._jaxpr.compat import Jaxpr
 from statefx._lanes.deciding import Decision
 
@@ -23,10 +23,9 @@ def as_jitted(fun: Callable[..., Any]) -> Any:
     return fun if hasattr(fun, "trace") and hasattr(fun, "lower") else jax.jit(fun)
 
 
-def stage(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **overrides: Any) -> Staged:
-    """`overrides` are fields of `Steering`."""
+def stage(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, plan: AnyPlan | None) -> Staged:
     recorder = Recorder()
-    with steering(dataclasses.replace(steering.value, recorder=recorder, **overrides)):
+    with steering(dataclasses.replace(steering.value, recorder=recorder, plan=plan)):
         traced = jitted.trace(*args, **kwargs)
         traced = getattr(traced, "traced", traced)  # NNX wraps JAX's.
         lowered = traced.lower()

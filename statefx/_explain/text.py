@@ -31,9 +31,9 @@ def location(source: str) -> str:
     return source.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def some(names: Sequence[str], most: int = 2) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more if names else "nothing"
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 2} more" if len(names) > 2 else ""
+    return ", ".join(names[:2]) + more if names else "nothing"
 
 
 def paragraph(text: str, indent: int) -> str:

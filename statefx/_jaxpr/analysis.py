@@ -115,7 +115,7 @@ def only_routes(jaxpr: Jaxpr) -> bool:
 
 
 def is_uniform(jaxpr: Jaxpr) -> bool:
-    """Whether the equations keep arrays of one value so."""
+    """Whether inputs that are filled with one value give outputs that are."""
     return all(
         table.kind(eqn) in table.REARRANGES | table.ARITHMETIC | table.CALLS
         and not any(child.consts for child in jaxprs.children(eqn))
@@ -166,7 +166,7 @@ def hazard(jaxpr: Jaxpr) -> str | None:
     return None
 
 
-def plain_hazard(jaxpr: Jaxpr) -> str | None:
+def visible_hazard(jaxpr: Jaxpr) -> str | None:
     """The `hazard`, if it is an effect or a loop that stands in the user's own code and not inside a solver."""
     if calls_out(jaxpr):
         return hazard(jaxpr)
@@ -174,9 +174,9 @@ def plain_hazard(jaxpr: Jaxpr) -> str | None:
         kind = table.kind(eqn)
         if kind in table.LOOPS:
             return table.of(eqn).hazard
-        if kind not in (Kind.OTHER, Kind.UNKNOWN) and (
-            found := next(filter(None, map(plain_hazard, jaxprs.children(eqn))), None)
-        ):
+        if kind in (Kind.OTHER, Kind.UNKNOWN):  # A solver's internals, which the user cannot change.
+            continue
+        if found := next(filter(None, map(visible_hazard, jaxprs.children(eqn))), None):
             return found
     return None
 

@@ -38,7 +38,7 @@ def trace_open(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], what: s
 
 def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
     """Traces a function of flat arrays, with no cache."""
-    return core.ClosedJaxpr(*_trace(fun, avals, "a branch"))
+    return core.ClosedJaxpr(*_trace(fun, avals, "a function of statefx's"))
 
 
 def _trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], what: str) -> tuple[Any, Any]:

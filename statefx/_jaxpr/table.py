@@ -1,9 +1,9 @@
-"""All that statefx knows about each primitive. No other file names one.
+"""All that statefx knows about each primitive. Outside `compat*.py`, no other file names one.
 
 Running a branch on lanes that did not take it, computing it a second time, and moving a sum over lanes
 through it are each right only for some primitives. A row here is the proof. A primitive with no row is
 `UNKNOWN`, which allows none of them: a new JAX, or a user's own primitive, can cost speed but never a
-right answer.
+right answer. Only a loop must still recompute it for a gradient, and then runs one lane at a time.
 
 To add a primitive, put its name beside those that behave like it. A row of a primitive that holds
 jaxprs speaks only of the primitive itself; `analysis` asks about the equations inside.
@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     POINTWISE = enum.auto()
     MULTIPLY = enum.auto()
     ADD = enum.auto()
+    NOT = enum.auto()
     SELECT = enum.auto()
     BROADCAST = enum.auto()
     CONVERT = enum.auto()
@@ -90,7 +91,7 @@ UNKNOWN = Row(Kind.UNKNOWN, hazard="a primitive that statefx does not know", rep
 READS = frozenset({Kind.SLICE, Kind.DYNAMIC_SLICE, Kind.GATHER})
 # These change part of their first operand, in place if nothing else needs it.
 WRITES = frozenset({Kind.UPDATE_SLICE, Kind.SCATTER, Kind.SCATTER_ADD})
-# These keep an array of one value so.
+# An operand that is filled with one value gives a result that is.
 REARRANGES = frozenset({Kind.BROADCAST, Kind.CONVERT, Kind.REARRANGE, Kind.RETYPE, Kind.VARY})
 ARITHMETIC = frozenset({Kind.ARITHMETIC, Kind.ADD, Kind.MULTIPLY})
 PRODUCTS = frozenset({Kind.DOT, Kind.CONVOLUTION})
@@ -118,12 +119,13 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.ARITHMETIC), "integer_pow"),
     (Row(Kind.ARITHMETIC, effort=4), "exp log sqrt"),
     (Row(Kind.ARITHMETIC, effort=32), "pow"),
+    (Row(Kind.NOT), "not"),
     (Row(Kind.SELECT, Linear.ALL), "select_n"),
     (Row(Kind.POINTWISE, Linear.ALL), "conj real imag complex"),
     (
         Row(Kind.POINTWISE),
         """abs and ceil clamp clz eq eq_to floor fma fmuladd ge gt is_finite le le_to lt lt_to max min mulhi ne
-        nextafter not one_minus_square or population_count reduce_precision rem round shift_left
+        nextafter one_minus_square or population_count reduce_precision rem round shift_left
         shift_right_arithmetic shift_right_logical sign square xor""",
     ),
     (Row(Kind.POINTWISE, effort=6), "cos sin"),

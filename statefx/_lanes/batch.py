@@ -13,6 +13,8 @@ from statefx._jaxpr.compat import Aval
 # Names the vmaps that lowering adds, so that rules can tell them from the user's.
 LANES = "statefx_lanes"
 
+Axes = Sequence[int | None]  # For each value, where a `vmap` has its lanes. None if they share it.
+
 
 class Level(NamedTuple):
     """One `vmap` that batches the index. An output with no axis is summed over the lanes."""

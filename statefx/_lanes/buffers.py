@@ -1,4 +1,12 @@
-"""Finds the large operands of which a lane's code touches only a part, such as a cache with one new row."""
+"""Finds the large operands of which a lane's code touches only a part, such as a cache with one new row.
+
+    b = a.at[i].set(row)
+    c = b.at[j].add(row)
+    return c, c[k]
+
+`a`, `b` and `c` are versions of one buffer. They form a write chain: only writes lead from the operand to the output
+that overwrites it. Nothing here uses all of the buffer, so it can stay where it is in the batch.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,14 +37,14 @@ def is_buffer(aval: Aval) -> bool:
     return is_static and arrays.nbytes(aval) >= _LEAST_BYTES and not any(aval.sharding.spec)
 
 
-def versions(jaxpr: Jaxpr, aliases: Aliases) -> set[Var]:
-    """The values on the way from an operand to the output that overwrites it, where that way is only writes."""
-    return {var for way in _ways(jaxpr, aliases) for var in way}
+def write_chains(jaxpr: Jaxpr, aliases: Aliases) -> set[Var]:
+    """The values in any write chain."""
+    return {var for chain in _chains(jaxpr, aliases) for var in chain}
 
 
 def in_place(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
     """Which outputs are a version of their own operand. One that is a version of another buffer is a copy."""
-    return list(map(bool, _ways(jaxpr, aliases)))
+    return list(map(bool, _chains(jaxpr, aliases)))
 
 
 def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
@@ -44,11 +52,11 @@ def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
     return [stays and source is None for stays, source in zip(in_place(jaxpr, aliases), analysis.sources(jaxpr))]
 
 
-def _ways(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
+def _chains(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
     """For each output, the versions that lead to it from its operand. Empty if writes alone do not."""
     producers = jaxprs.producers(jaxpr)
 
-    def way(output: compat.Atom, operand: Var) -> list[Var]:
+    def chain(output: compat.Atom, operand: Var) -> list[Var]:
         path = [output]
         while not isinstance(path[-1], Literal) and (eqn := producers.get(path[-1])) is not None:
             source = analysis.handed_on(eqn, updated=True)[eqn.outvars.index(path[-1])]
@@ -58,7 +66,7 @@ def _ways(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
         return list(jaxprs.variables(path)) if path[-1] is operand else []
 
     return [
-        way(output, jaxpr.jaxpr.invars[alias]) if alias is not None and is_buffer(jaxpr.in_avals[alias]) else []
+        chain(output, jaxpr.jaxpr.invars[alias]) if alias is not None and is_buffer(jaxpr.in_avals[alias]) else []
         for output, alias in zip(jaxpr.jaxpr.outvars, aliases)
     ]
 
@@ -71,13 +79,13 @@ def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
     order = {}
     for eqn in jaxpr.eqns:
         waits_for = max((writes_before.get(var, 0) for var in jaxprs.variables(eqn.invars)), default=0)
-        order[eqn] = waits_for + lies_on(eqn, chained)
+        order[eqn] = waits_for + is_in_chain(eqn, chained)
         writes_before.update(dict.fromkeys(jaxprs.changed_by(eqn), order[eqn]))
     return compat.with_body(jaxpr, eqns=sorted(jaxpr.eqns, key=order.__getitem__))
 
 
 def inner_aliases(eqn: Eqn, chained: set[Var]) -> list[int | None]:
-    """The aliases for the bodies of an equation that lies on the way of some buffers."""
+    """The aliases for the bodies of an equation that is in some write chains."""
     skipped = 1 if table.kind(eqn) in table.CONDITIONALS else 0  # The branches do not take the index.
     sources = analysis.handed_on(eqn, updated=True)
     return [i - skipped if i is not None and var in chained else None for var, i in zip(eqn.outvars, sources)]
@@ -91,7 +99,7 @@ def is_partial_read(eqn: Eqn) -> bool:
 
 def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:
     """How each operand is read, before or after the writes that keep it in place."""
-    chained = versions(jaxpr, aliases)
+    chained = write_chains(jaxpr, aliases)
     found: dict[Var, Use] = {}
 
     def note(atom: compat.Atom, use: Use) -> None:
@@ -109,13 +117,13 @@ def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:
         for atom, use in zip(eqn.invars, _uses_by(eqn, chained)):
             note(atom, use)
         # A read of a later version is a read of the buffer.
-        for var, i in zip(eqn.outvars, analysis.handed_on(eqn, updated=lies_on(eqn, chained))):
+        for var, i in zip(eqn.outvars, analysis.handed_on(eqn, updated=is_in_chain(eqn, chained))):
             if i is not None:
                 note(eqn.invars[i], found.get(var, Use()))
     return [found.get(var, Use()) for var in jaxpr.jaxpr.invars]
 
 
-def lies_on(eqn: Eqn, chained: set[Var]) -> bool:
+def is_in_chain(eqn: Eqn, chained: set[Var]) -> bool:
     return not chained.isdisjoint(eqn.outvars)
 
 
@@ -123,7 +131,7 @@ def _uses_by(eqn: Eqn, chained: set[Var]) -> list[Use]:
     kind, others = table.kind(eqn), [Use(wholly=True)] * (len(eqn.invars) - 1)
     if kind is Kind.RETYPE:
         return [Use()]
-    if is_partial_read(eqn) or (kind in table.WRITES and lies_on(eqn, chained)):
+    if is_partial_read(eqn) or (kind in table.WRITES and is_in_chain(eqn, chained)):
         return [Use(partly=True), *others]
     if kind in table.CALLS:
         return uses(jaxprs.children(eqn)[0], inner_aliases(eqn, chained))

@@ -12,7 +12,7 @@ from jax.extend.core import Var
 
 from statefx._jaxpr import analysis, arrays, compat, jaxprs
 from statefx._jaxpr.compat import Aval, Jaxpr
-from statefx._lanes import buffers, guarding, rows, subset, sums, totals
+from statefx._lanes import buffers, masking, rows, subset, sums, totals
 from statefx._lanes.batch import LANES, Level
 
 
@@ -50,7 +50,7 @@ class Task:
     def _masked(self, live: jax.Array, args: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         in_axes = (0, *self.level.in_axes, *[None] * len(self._totals(outs)))
         aliases = [_shifted(i) if flag else None for i, flag in zip(self.aliases, self.written)]
-        one_lane = lambda *args: guarding.guarded(self.step, args[0], args, aliases)
+        one_lane = lambda *args: masking.if_live(self.step, args[0], args, aliases)
         results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(live, *args, *self._totals(outs))
         merged = []
         for j, (new, old, axis) in enumerate(zip(results, outs, self.level.out_axes)):

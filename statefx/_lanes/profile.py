@@ -29,7 +29,7 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, device: Constants) 
     return Profile(
         fixed=max(device.seconds(few) - 2 * per_lane, 0.0),
         per_lane=per_lane,
-        moving=device.seconds(Work(bytes=2 * moved)),
+        fetching=device.seconds(Work(bytes=2 * moved)),
         merging=device.seconds(Work(bytes=2 * replaced)),
         shared_flops=2 * few.flops - more.flops,
     )
@@ -44,9 +44,12 @@ def _measure(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> tuple[Work
 
     def on_all(live: jax.Array, *args: jax.Array) -> list[jax.Array]:
         operands, so_far = args[: len(in_axes)], iter(args[len(in_axes) :])
-        outs = [
-            next(so_far) if axis is None else None if i is None else operands[i] for axis, i in zip(out_axes, aliases)
-        ]
+        outs: list[jax.Array | None] = []
+        for is_mapped, alias in zip(level.out_mapped, aliases):
+            if is_mapped:
+                outs.append(None if alias is None else operands[alias])
+            else:
+                outs.append(next(so_far))
         return task.on_all(live, operands, outs)
 
     def work_for(count: int) -> Work:

@@ -25,8 +25,11 @@ def run(
     place: tuple[Queue, jax.Array] | None = None,
     count: jax.Array | None = None,
 ) -> list[Any]:
-    """`place` says where the live lanes begin in a queue, if they are sorted already, and `count` how many they are."""
-    is_guarded = count is not None
+    """`place` says where the live lanes begin in a queue, if they are sorted already.
+
+    A caller that is itself a branch on the `count` of live lanes passes that.
+    """
+    in_conditional = count is not None
     count = live.sum(dtype=jnp.int32) if count is None else count
     for buffer in arrays.pick(outs, task.written):
         count = jnp.where(ordering.once_read(buffer), count, 0)
@@ -41,19 +44,20 @@ def run(
         if schedule.whole_above is None:
             return in_passes(outs)
         at_once = task.on_all_padded if analysis.hazard(task.jaxpr) else task.on_all
-        # Two conditionals, since older XLA copies the buffers of one that writes them in both branches.
+        # Two conditionals, since XLA up to JAX 0.10 copies the buffers of one that writes them in both branches.
         is_crowded = count > schedule.whole_above
         outs = when(is_crowded, functools.partial(at_once, live, operands), outs)
         return when(~is_crowded, in_passes, outs)
 
-    if schedule.whole_above is None and is_guarded and not cost.has_shared_work and not analysis.hazard(task.jaxpr):
+    is_free_when_empty = schedule.whole_above is None and not cost.has_shared_work and not analysis.hazard(task.jaxpr)
+    if in_conditional and is_free_when_empty:
         return in_passes(outs)
     # XLA may move work on shared values out of a loop that makes no trip, but not out of a conditional.
     return when(count > 0, at_once_or_in_passes, outs)
 
 
 def repeat(count: Any, step: Callable[[jax.Array, list[Any]], list[Any]], values: list[Any]) -> list[Any]:
-    """`lax.fori_loop`, which would become a scan. Under `jax_scan3`, JAX 0.12 drops one that stacks nothing."""
+    """`lax.fori_loop`, but never a scan: `compat.scan` says why."""
     one_trip = lambda carry: (carry[0] + 1, step(*carry))
     return lax.while_loop(lambda carry: carry[0] < count, one_trip, (jnp.int32(0), values))[1]
 

@@ -77,7 +77,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
     if not any(isinstance(x, View) for x in args):
         return jaxprs.run(jaxpr, *args)
     aliases = [i if i is not None and isinstance(args[i], View) else None for i in aliases]
-    chained = buffers.versions(jaxpr, aliases)
+    chained = buffers.write_chains(jaxpr, aliases)
 
     def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
         if not any(isinstance(x, View) for x in values):
@@ -92,7 +92,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
         rest = list(map(_value, values[1:], eqn.invars[1:]))
         if isinstance(first, View) and buffers.is_partial_read(eqn):
             return [devices.retype(first.read(eqn, rest), compat.aval_of(eqn.outvars[0]))]
-        if isinstance(first, View) and kind in table.WRITES and buffers.lies_on(eqn, chained):
+        if isinstance(first, View) and kind in table.WRITES and buffers.is_in_chain(eqn, chained):
             return [first.write(eqn, rest)]
         return interpreter.bind(eqn, [_value(first, eqn.invars[0]), *rest])
 

@@ -48,7 +48,7 @@ def register(
 def accumulating(jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool]) -> Jaxpr:
     """`jaxpr`, for use in a pass, as `(live, *operands, *totals so far) -> outputs` with the summed ones added."""
     wide = [totals.accumulator(aval) for aval in arrays.pick(jaxpr.out_avals, summed)]
-    plan = _Plan(jaxpr, mapped, summed, hazardous=analysis.hazard(jaxpr) is not None)
+    plan = _Summation(jaxpr, mapped, summed, hazardous=analysis.hazard(jaxpr) is not None)
 
     def step(live: jax.Array, *args: Any) -> list[Any]:
         operands, so_far = args[: len(mapped)], iter(args[len(mapped) :])
@@ -66,7 +66,7 @@ class _Move(NamedTuple):
     run: Callable[[jax.Array, list[Any]], Sequence[Any]]  # From `live` and the operands, to the results.
 
 
-class _Plan:
+class _Summation:
     """Walks back from the summed outputs, and stops at each value that some lane needs for itself."""
 
     def __init__(self, jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool], *, hazardous: bool) -> None:
@@ -158,7 +158,7 @@ class _Plan:
         return _Move([False, False], run)
 
     def _into_call(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
-        plan = _Plan(jaxprs.children(eqn)[0], mapped, summed, hazardous=self.hazardous)
+        plan = _Summation(jaxprs.children(eqn)[0], mapped, summed, hazardous=self.hazardous)
 
         def run(live: jax.Array, values: list[Any]) -> list[Any]:
             if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
@@ -172,7 +172,7 @@ class _Plan:
     def _into_cond(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
         def run(live: jax.Array, values: list[Any]) -> list[Any]:
             def opened(branch: Jaxpr) -> Callable[..., list[Any]]:
-                plan = _Plan(branch, mapped[1:], summed, hazardous=self.hazardous)
+                plan = _Summation(branch, mapped[1:], summed, hazardous=self.hazardous)
                 return lambda *args: _dense(plan.run(live, args))
 
             return _as_totals(interpreter.reopen(eqn, values, opened), summed)
@@ -184,7 +184,7 @@ class _Plan:
         (body,), (fixed, carried) = jaxprs.children(eqn), compat.scan_counts(eqn)
         mapped, summed = analysis.scan_dependents(eqn, mapped), list(summed)
         while True:
-            plan = _Plan(body, mapped, summed, hazardous=self.hazardous)
+            plan = _Summation(body, mapped, summed, hazardous=self.hazardous)
             carries = body.jaxpr.invars[fixed : fixed + carried]
             refused = [j for j, var in enumerate(carries) if summed[j] and var in plan.by_lane]
             if not refused:
@@ -219,6 +219,11 @@ def _as_totals(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [totals.known(x) if flag else x for x, flag in zip(values, flags)]
 
 
+def _only_adds_edges(padding: tuple[int, int, int]) -> bool:
+    low, high, between = padding
+    return low >= 0 and high >= 0 and between == 0
+
+
 def _as_addition(eqn: Eqn, mapped: list[bool], zero: list[bool]) -> _Move | None:
     """Sums, and writes into zeros, become additions to the running total. Their result is never built."""
     kind, aval = table.kind(eqn), compat.aval_of(eqn.outvars[0])
@@ -226,11 +231,7 @@ def _as_addition(eqn: Eqn, mapped: list[bool], zero: list[bool]) -> _Move | None
         return _Move([True, True], lambda _, values: [values[0] + values[1]])
     if any(aval.sharding.spec):
         return None
-    if (
-        kind is Kind.PAD
-        and zero[1]
-        and all(min(low, high) >= 0 == gap for low, high, gap in eqn.params["padding_config"])
-    ):
+    if kind is Kind.PAD and zero[1] and all(map(_only_adds_edges, eqn.params["padding_config"])):
         starts = [low for low, _, _ in eqn.params["padding_config"]]
         return _Move([True, False], lambda _, values: [totals.in_window(aval, values[0].dense(), starts)])
     if kind is Kind.UPDATE_SLICE and zero[0] and not any(mapped[2:]):

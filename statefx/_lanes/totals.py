@@ -12,7 +12,7 @@ from jax import lax
 from statefx._jaxpr import arrays, compat, devices, table
 from statefx._jaxpr.compat import Aval, Eqn
 from statefx._jaxpr.table import Kind
-from statefx._lanes import collective, guarding
+from statefx._lanes import across_lanes, masking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ def known(x: jax.Array) -> Total:
 
 
 def over_lanes(live: jax.Array, x: jax.Array) -> Total:
-    return known(collective.combine(lambda xs: xs.sum(0), [], [masked(live, x)], jax.typeof(x)))
+    return known(across_lanes.combine(lambda xs: xs.sum(0), [], [masked(live, x)], jax.typeof(x)))
 
 
 def of_shared(live: jax.Array, x: jax.Array) -> Total:
@@ -85,7 +85,7 @@ def can_contract(eqn: Eqn) -> bool:
 def contracted(eqn: Eqn, a: jax.Array, b: jax.Array) -> Total:
     """The total of a product that `can_contract`, from its `masked` factors."""
     contract = {Kind.DOT: _dot, Kind.CONVOLUTION: _convolution, Kind.MULTIPLY: _outer}[table.kind(eqn)]
-    return known(collective.combine(lambda a, b: contract(eqn, a, b), [], [a, b], compat.aval_of(eqn.outvars[0])))
+    return known(across_lanes.combine(lambda a, b: contract(eqn, a, b), [], [a, b], compat.aval_of(eqn.outvars[0])))
 
 
 def _dot(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -113,9 +113,9 @@ def _outer(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def masked(live: jax.Array, x: jax.Array) -> jax.Array:
-    return guarding.choose(live, x, arrays.zeros(jax.typeof(x)))
+    return masking.choose(live, x, arrays.zeros(jax.typeof(x)))
 
 
 def _count(live: jax.Array) -> jax.Array:
     ones = live.astype(jnp.int32)
-    return collective.combine(lambda xs: xs.sum(dtype=jnp.int32), [], [ones], jax.typeof(ones))
+    return across_lanes.combine(lambda xs: xs.sum(dtype=jnp.int32), [], [ones], jax.typeof(ones))

@@ -16,7 +16,7 @@ from jax import lax
 from statefx._jaxpr import compat, devices, table
 from statefx._jaxpr.compat import Eqn
 from statefx._jaxpr.table import Kind
-from statefx._lanes import collective
+from statefx._lanes import across_lanes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Write:
         def scatter(buffer: jax.Array, indices: jax.Array, update: jax.Array) -> jax.Array:
             return Write(indices, update, numbers, shape, origin, adds).apply(buffer)
 
-        return collective.combine(scatter, [buffer], [self.indices, self.update], jax.typeof(buffer))
+        return across_lanes.combine(scatter, [buffer], [self.indices, self.update], jax.typeof(buffer))
 
 
 def of(eqn: Eqn, values: Sequence[Any]) -> Write:

@@ -1,7 +1,7 @@
 """One loop, carried through `vmap` and autodiff until shapes and device are final."""
 
-from statefx._loop import batching, compiling, gradients, nesting, splitting, tangents
+from statefx._loop import batching, compiling, gradients, nesting, partial_eval, tangents
 from statefx._loop.building import Options, bind
 from statefx._loop.primitive import loop_p
 
-__all__ = ["Options", "batching", "bind", "compiling", "gradients", "loop_p", "nesting", "splitting", "tangents"]
+__all__ = ["Options", "batching", "bind", "compiling", "gradients", "loop_p", "nesting", "partial_eval", "tangents"]

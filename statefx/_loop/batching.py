@@ -8,11 +8,9 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from statefx._jaxpr import analysis, arrays, compat
-from statefx._lanes.batch import Level
+from statefx._lanes.batch import Axes, Level
 from statefx._loop.loop import Loop, either
 from statefx._loop.primitive import apply, loop_p
-
-Axes = Sequence[int | None]
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
@@ -70,9 +68,10 @@ def _with_axis(x: Any, dim: int | None, axis: Any) -> Any:
 
 
 def _refuse_collectives(loop: Loop, name: Any) -> None:
-    for eqn in analysis.uses_of_axes(loop.body, [name]):
+    if uses := analysis.uses_of_axes(loop.body, [name]):
+        called = uses[0].primitive.name
         raise ValueError(
-            f"The loop at {loop.site.source} calls {eqn.primitive.name} over the axis {name!r} of a vmap whose lanes "
+            f"The loop at {loop.site.source} calls {called} over the axis {name!r} of a vmap whose lanes "
             "can end after different numbers of trips. Call it before or after the loop, or keep the lanes together "
             "with a cond_fun that is the same for all, such as `jax.lax.pmax(going, axis_name)`."
         )

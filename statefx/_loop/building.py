@@ -43,7 +43,7 @@ class Options:
         return max(1, min(self.checkpoints or enough, self.max_steps))
 
 
-class _Call(NamedTuple):
+class _LoopArguments(NamedTuple):
     """`body(*consts, *carry)` gives the next flag and the next carry."""
 
     body: Jaxpr
@@ -59,7 +59,7 @@ def bind(
 
     `body` closes over no tracer, and may read and write Refs among `consts`. `labels` names the carry in reports.
     """
-    call = _Call(body, going, list(consts), list(init))
+    call = _LoopArguments(body, going, list(consts), list(init))
     if options.max_steps is not None:
         call = _counting(call, options.max_steps)
     refs = [x for x in call.consts if isinstance(x, jax.Ref)]
@@ -70,10 +70,8 @@ def bind(
     results = list(call.init)
     call, changed = _without_unchanged(call)
     call = _on_devices(call)
-    site = CallSite(
-        options.name, options.strategy, (0.5, 0.5), source.caller(), digest("loop", [call.body]), steering.value.plan
-    )
-    site = dataclasses.replace(site, writes=tuple(label for label, flag in zip(labels, changed) if flag))
+    key, writes = digest("loop", [call.body]), tuple(label for label, flag in zip(labels, changed) if flag)
+    site = CallSite(options.name, options.strategy, (0.5, 0.5), source.caller(), key, steering.value.plan, (), writes)
     loop = Loop(call.body, site, options.slots, options.trips)
     results = arrays.place(apply(loop, call.going, [*call.consts, *call.init]), changed, results)
 
@@ -97,18 +95,18 @@ def iterate(
         return [test(*treedef.unflatten(results)), *results]
 
     body, consts = compat.trace_open(flat, avals, "a loop's body")
-    call, changed = _without_unchanged(_Call(body, going, consts, init))
+    call, changed = _without_unchanged(_LoopArguments(body, going, consts, init))
     loop = like.replace(body=call.body, lanes=(), role=like.role_after(role))
     if loop.is_inner_part:  # As a rule, each trip is recomputed about once.
         loop = loop.replace(trips=1)
     return treedef.unflatten(arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init))
 
 
-def _retraced(fun: Callable[..., Sequence[Any]], going: Any, consts: list[Any], init: list[Any]) -> _Call:
-    return _Call(compat.trace(fun, list(map(jax.typeof, [*consts, *init]))), going, consts, init)
+def _retraced(fun: Callable[..., Sequence[Any]], going: Any, consts: list[Any], init: list[Any]) -> _LoopArguments:
+    return _LoopArguments(compat.trace(fun, list(map(jax.typeof, [*consts, *init]))), going, consts, init)
 
 
-def _counting(call: _Call, max_steps: int) -> _Call:
+def _counting(call: _LoopArguments, max_steps: int) -> _LoopArguments:
     """Adds a last carry that counts the trips, and ends the loop at `max_steps`."""
 
     def counted(*args: Any) -> list[Any]:
@@ -119,7 +117,7 @@ def _counting(call: _Call, max_steps: int) -> _Call:
     return _retraced(counted, call.going & (max_steps > 0), call.consts, [*call.init, jnp.int32(0)])
 
 
-def _carrying_refs(call: _Call) -> _Call:
+def _carrying_refs(call: _LoopArguments) -> _LoopArguments:
     """Carries the contents of the Refs as values, after the rest. Then no other rule ever meets a Ref."""
     is_ref = [isinstance(x, jax.Ref) for x in call.consts]
     is_array = [not flag for flag in is_ref]
@@ -135,7 +133,7 @@ def _carrying_refs(call: _Call) -> _Call:
     return _retraced(body, call.going, consts, [*call.init, *(ref[...] for ref in arrays.pick(call.consts, is_ref))])
 
 
-def _without_unchanged(call: _Call) -> tuple[_Call, list[bool]]:
+def _without_unchanged(call: _LoopArguments) -> tuple[_LoopArguments, list[bool]]:
     """Makes constants of the carries that the body only hands on, so that lanes can share them."""
     first = len(call.consts)
     changed = [i != first + j for j, i in enumerate(analysis.sources(call.body)[1:])]
@@ -146,10 +144,10 @@ def _without_unchanged(call: _Call) -> tuple[_Call, list[bool]]:
     order = [*range(first), *(first + j for j in positions(unchanged) + positions(changed))]
     body = compat.with_inputs(body, [body.jaxpr.invars[i] for i in order])
     consts = [*call.consts, *arrays.pick(call.init, unchanged)]
-    return _Call(body, call.going, consts, arrays.pick(call.init, changed)), changed
+    return _LoopArguments(body, call.going, consts, arrays.pick(call.init, changed)), changed
 
 
-def _on_devices(call: _Call) -> _Call:
+def _on_devices(call: _LoopArguments) -> _LoopArguments:
     """In a `shard_map` whose devices run different numbers of trips, keeps communication out of the body."""
     axes = compat.varying(jax.typeof(call.going)) | compat.varying(call.body.out_avals[0])
     if not axes:

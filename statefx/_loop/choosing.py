@@ -25,6 +25,7 @@ def choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
     if repeating.draws_by_batch(loop.body):
         return Choice("loop", "the body has keys whose numbers would depend on the batch")
     if not isinstance(loop.lane_count, int):
+        # A conditional takes `loop` here, but a masked loop is safe for any body and is what `vmap` would give.
         return Choice("select", "the number of lanes is symbolic")
     strategy, origin = strategy_in_force(loop.site.strategy)
     if strategy != "auto":

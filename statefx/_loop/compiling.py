@@ -38,6 +38,7 @@ def _emit(ctx: Any, args: Sequence[Any], loop: Loop, lowering: Lowering) -> Any:
         with jax.named_scope(f"statefx.{loop.site.name or 'loop'}"):
             return arrays.conform_all(lowering(loop, going, operands), loop.result_avals())
 
+    # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
     with jax.disable_jit(False):
         return mlir.lower_fun(run)(ctx, *args)
 
@@ -62,6 +63,7 @@ def _lowering(decision: Decision) -> Lowering:
 
 def _evaluate(*args: Any, **params: Any) -> list[Any]:
     """Outside `jit`, each call traces its body afresh. Bodies that are alike share one compiled loop."""
+    # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
     with jax.disable_jit(False):
         return _compiled(structure.Alike(params))(*args)
 

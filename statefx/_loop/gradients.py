@@ -5,8 +5,8 @@ tangents through the trip. The forward pass runs `forward` for its carry alone, 
 pass runs it again, quietly, for the carry or for the residuals, and transposes `linear`.
 
 JAX asks for this in two ways. `jax.grad` and `jax.vjp` linearise the loop, and the checkpoints are taken as it
-first runs. `jax.checkpoint`, `custom_jvp` rules and statefx's conditionals push tangents through the loop and
-then transpose that; they recompute in any case, and the checkpoints are taken when they do.
+first runs. `jax.checkpoint` and `custom_jvp` rules push tangents through the loop and then transpose that;
+they recompute in any case, and the checkpoints are taken when they do.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from jax.interpreters import ad
 from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, devices, jaxprs
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Jaxpr
-from statefx._loop import accumulating, checkpoints, lockstep, repeating, splitting
+from statefx._loop import accumulating, checkpoints, lockstep, partial_eval, repeating
 from statefx._loop.loop import Loop, either
 from statefx._loop.primitive import loop_p
 
@@ -148,7 +148,7 @@ def _transpose(cotangents: Sequence[Any], going: jax.Array, *operands: Any, **pa
     """The loop carries values and tangents together, and is linear in the tangents."""
     joint = Loop(**params)
     undefined = [ad.is_undefined_primal(x) for x in operands]
-    split = splitting.split(joint, undefined)
+    split = partial_eval.split(joint, undefined)
     assert split is not None, "The number of trips depends on a tangent."
     _, linear_carries = joint.split(split.is_late)
     going = jnp.asarray(going)

@@ -56,9 +56,9 @@ def _is_large(aval: compat.Aval) -> bool:
 
 def _writes(loop: Loop) -> list[Eqn]:
     """The writes on the way from a large carry to its next value."""
-    chained = buffers.versions(loop.body, loop.aliases)
-    on_the_way = (eqn for eqn in loop.body.eqns if table.kind(eqn) in table.WRITES and buffers.lies_on(eqn, chained))
-    return [eqn for eqn in on_the_way if _is_large(compat.aval_of(eqn.invars[0]))]
+    chained = buffers.write_chains(loop.body, loop.aliases)
+    in_chain = (eqn for eqn in loop.body.eqns if table.kind(eqn) in table.WRITES and buffers.is_in_chain(eqn, chained))
+    return [eqn for eqn in in_chain if _is_large(compat.aval_of(eqn.invars[0]))]
 
 
 def _uses(eqn: Eqn, variables: set[Any]) -> bool:

@@ -18,8 +18,6 @@ from statefx._jaxpr import analysis, arrays, jaxprs
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._lanes.batch import Batched
 
-PRIMITIVE_NAME = "statefx_loop"
-
 T = TypeVar("T")
 
 
@@ -38,6 +36,11 @@ class Loop(Batched):
 
     def role_after(self, step: str) -> str:
         return step if self.role == "forward" else f"{self.role}.{step}"
+
+    @property
+    def primal_role(self) -> str:
+        """The role of the part that needs no tangents."""
+        return "forward" if self.role == "tangent" else self.role.removesuffix(".tangent")
 
     @property
     def is_inner_part(self) -> bool:

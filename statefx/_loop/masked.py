@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Var
 from statefx._jaxpr import analysis, arrays, compat, devices, interpreter, jaxprs, splitting, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, collective, guarding
+from statefx._lanes import across_lanes, buffers, masking
 from statefx._lanes.batch import LANES
 from statefx._loop.loop import Loop
 from statefx._loop.primitive import prune
@@ -48,7 +48,7 @@ def over_lanes(loop: Loop) -> Callable[[Sequence[Any], State], State]:
     aliases = _aliases(loop, body, own)
 
     def one_lane(live: jax.Array, *operands: Any) -> State:
-        going, *carry = guarding.guarded(safe, live, [*operands, live], aliases)
+        going, *carry = masking.if_live(safe, live, [*operands, live], aliases)
         return [live & going, *carry]
 
     def trip(consts: Sequence[Any], state: State) -> State:
@@ -105,7 +105,7 @@ def _aliases(loop: Loop, body: Jaxpr, own: set[Var]) -> buffers.Aliases:
 def _made_safe(body: Jaxpr, own: set[Var], live: jax.Array, eqn: Eqn, values: list[Any]) -> list[Any] | None:
     if _can_rest(eqn, own):
         going = jnp.asarray(values[0])
-        return interpreter.bind(eqn, [guarding.choose(live, going, jnp.zeros_like(going)), *values[1:]])
+        return interpreter.bind(eqn, [masking.choose(live, going, jnp.zeros_like(going)), *values[1:]])
     # An inner loop that cannot rest has the trips of a live lane on every lane, so only its body can do harm.
     is_safe_loop = table.kind(eqn) is Kind.LOOP and analysis.hazard(eqn.params["body"]) is None
     if is_safe_loop or not _is_hazard(body, eqn):
@@ -119,4 +119,4 @@ def _stand_in(live: jax.Array, x: jax.Array) -> jax.Array:
         first = devices.retype(flags.argmax(), jax.typeof(lanes))
         return lax.dynamic_index_in_dim(lanes, first, keepdims=False, allow_negative_indices=False)
 
-    return guarding.choose(live, x, collective.combine(of_first_live, [], [live, x], jax.typeof(x)))
+    return masking.choose(live, x, across_lanes.combine(of_first_live, [], [live, x], jax.typeof(x)))

@@ -19,8 +19,8 @@ from statefx._jaxpr import arrays, table
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._lanes import collective, guarding, sums, totals
-from statefx._lanes.batch import Level
+from statefx._lanes import across_lanes, masking, sums, totals
+from statefx._lanes.batch import Axes, Level
 from statefx._loop import lockstep
 from statefx._loop.building import iterate
 from statefx._loop.loop import Loop
@@ -59,12 +59,12 @@ def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[b
     operands = arrays.conform_all(operands, loop.in_avals)
     is_total = _running_totals(loop, summed)
 
-    def rule(axis: Any, args: Sequence[Any], dims: collective.Axes) -> tuple[Sequence[Any], collective.Axes]:
+    def rule(axis: Any, args: Sequence[Any], dims: Axes) -> tuple[Sequence[Any], Axes]:
         return _in_lockstep(loop, is_total, axis, args, dims), [None if flag else 0 for flag in is_total]
 
     going = jnp.asarray(going)
-    results = collective.with_rule(
-        rule, [guarding.choose(live, going, jnp.zeros_like(going)), *operands], loop.out_avals
+    results = across_lanes.with_rule(
+        rule, [masking.choose(live, going, jnp.zeros_like(going)), *operands], loop.out_avals
     )
     for j, start in enumerate(loop.split(operands)[1]):
         if is_total[j]:
@@ -77,15 +77,15 @@ def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[b
 def _sum_of(live: jax.Array, start: jax.Array) -> jax.Array:
     """A total mostly starts as zeros that the lanes share, and those must not be copied to each."""
 
-    def rule(axis: Any, args: Sequence[Any], dims: collective.Axes) -> tuple[Sequence[Any], collective.Axes]:
+    def rule(axis: Any, args: Sequence[Any], dims: Axes) -> tuple[Sequence[Any], Axes]:
         total = totals.of_shared if dims[1] is None else totals.over_lanes
         each = jax.vmap(lambda live, x: total(live, x).dense(), tuple(dims), None, axis_size=axis.size)
         return [each(*args)], [None]
 
-    return collective.with_rule(rule, [live, start], [jax.typeof(start)])[0]
+    return across_lanes.with_rule(rule, [live, start], [jax.typeof(start)])[0]
 
 
-def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[Any], dims: collective.Axes) -> list[Any]:
+def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[Any], dims: Axes) -> list[Any]:
     """The last carry of each lane, but for the totals: what all lanes have added to those."""
     is_own = [not flag for flag in is_total]
     mapped = [*(dim is not None for dim in loop.split(dims[1:])[0]), *is_own]

@@ -22,7 +22,7 @@ _CLOSE = 2  # A lane that takes at most this much longer alone than in a batch i
 _TRIAL = 16
 _MARGIN = 2  # What the prices may be wrong by.
 _MANY = 1024  # More flags than this take XLA several kernels to count.
-_FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.SELECT, Kind.ASSEMBLE}
+_FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.NOT, Kind.SELECT, Kind.ASSEMBLE}
 
 
 class Stages(NamedTuple):
@@ -61,7 +61,8 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
     one = work.of_jaxpr(loop.body)
     own = arrays.pick(loop.in_avals, level.in_mapped)
     alone = device.seconds(one + _idle_vector_work(loop.body))
-    moved = [aval for aval, flag, stays in zip(loop.in_avals, level.in_mapped, serial.staying(loop)) if flag > stays]
+    is_moved = [is_mapped and not stays for is_mapped, stays in zip(level.in_mapped, serial.staying(loop))]
+    moved = arrays.pick(loop.in_avals, is_moved)
     fetch, visit = (device.seconds(Work(bytes=4 * sum(map(arrays.nbytes, avals)))) for avals in (own, moved))
     is_one_kernel = is_cpu and one.bytes < _ONE_KERNEL
     if not is_one_kernel:

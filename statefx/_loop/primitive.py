@@ -7,9 +7,9 @@ from jax.extend.core import Primitive
 
 from statefx._jaxpr import arrays, compat, compat_loops, compat_rules, interpreter
 from statefx._jaxpr.compat import Aval, Eqn
-from statefx._loop.loop import PRIMITIVE_NAME, Loop, either, positions
+from statefx._loop.loop import Loop, either, positions
 
-loop_p = Primitive(PRIMITIVE_NAME)
+loop_p = Primitive("statefx_loop")
 loop_p.multiple_results = True
 
 

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from statefx._cost.work import IN_PLACE
 from statefx._jaxpr import arrays
-from statefx._lanes import buffers, subset
+from statefx._lanes import buffers, scheduling, subset
 from statefx._lanes.subset import View
 from statefx._loop import in_place
 from statefx._loop.loop import Loop
@@ -44,9 +43,7 @@ def in_turn(
         ]
 
     count = level.size if lanes is None else lanes
-    # Not `fori_loop`, which makes a scan: under `jax_scan3`, JAX 0.12.1 drops a scan that stacks no output.
-    start = jnp.int32(0), arrays.conform_all(init, loop.result_avals())
-    return lax.while_loop(lambda state: state[0] < count, lambda state: (state[0] + 1, finish(*state)), start)[1]
+    return scheduling.repeat(count, finish, arrays.conform_all(init, loop.result_avals()))
 
 
 def staying(loop: Loop) -> list[bool]:

@@ -69,6 +69,7 @@ def _all_lanes(loop: Loop, consts: list[Any], state: State, stages: Stages, *, s
     So it moves on only once staying has wasted as much. Whatever the lengths, that at most doubles the price.
     """
     trip, lanes = masked.over_lanes(loop), loop.lane_count
+    # One number ends the loop for every reason, since each further carry slows the cheapest loops.
     too_much = np.finfo(np.float32).max
 
     def with_waste(wasted: jax.Array, state: State) -> tuple[jax.Array, State]:
@@ -80,7 +81,7 @@ def _all_lanes(loop: Loop, consts: list[Any], state: State, stages: Stages, *, s
     return lax.while_loop(
         lambda both: both[0] <= stages.patience,
         lambda both: with_waste(both[0], trip(consts, both[1])),
-        with_waste(jnp.where(skip, too_much / 2, np.float32(0)), state),
+        with_waste(jnp.where(skip, too_much / 2, np.float32(0)), state),  # Half, so that adding cannot overflow.
     )[1]
 
 

@@ -18,7 +18,7 @@ from jax.extend.core import Var
 
 from statefx._jaxpr import jaxprs
 from statefx._jaxpr.compat import Eqn
-from statefx._rewrite.predicates import Select
+from statefx._rewrite.predicates import ScalarSelect
 
 
 class Group(NamedTuple):
@@ -33,7 +33,7 @@ class Group(NamedTuple):
         return [eqn.outvars[0] for eqn in self.eqns]
 
 
-def grouped(eqns: Sequence[Eqn], selects: Mapping[Var, Select]) -> list[Eqn | Group]:
+def grouped(eqns: Sequence[Eqn], selects: Mapping[Var, ScalarSelect]) -> list[Eqn | Group]:
     """The equations in an order that can run. A select waits for as long as anything else can go on."""
     chosen = {i: selects[eqn.outvars[0]] for i, eqn in enumerate(eqns) if eqn.outvars and eqn.outvars[0] in selects}
     keys = {i: (select.predicate, len(select.cases)) for i, select in chosen.items()}
@@ -84,7 +84,7 @@ def grouped(eqns: Sequence[Eqn], selects: Mapping[Var, Select]) -> list[Eqn | Gr
     return order
 
 
-def _dependencies(eqns: Sequence[Eqn], chosen: Mapping[int, Select]) -> tuple[list[list[int]], list[int]]:
+def _dependencies(eqns: Sequence[Eqn], chosen: Mapping[int, ScalarSelect]) -> tuple[list[list[int]], list[int]]:
     """For each equation, those that must follow it, and the number that must precede it."""
     made_by = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
     followers: list[list[int]] = [[] for _ in eqns]

@@ -17,7 +17,7 @@ from jax.extend.core import Var
 from statefx._cost.work import Work
 from statefx._jaxpr import jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
-from statefx._rewrite.predicates import Select
+from statefx._rewrite.predicates import ScalarSelect
 
 # The outermost sides that a value remembers. Without a limit, a long chain of selects would take quadratic time.
 _MOST_SIDES = 8
@@ -29,7 +29,7 @@ class Side(NamedTuple):
 
 
 def one_sided_work(
-    jaxpr: Jaxpr, selects: Mapping[Var, Select], can_skip: Callable[[Eqn], bool], cost: Callable[[Eqn], Work]
+    jaxpr: Jaxpr, selects: Mapping[Var, ScalarSelect], can_skip: Callable[[Eqn], bool], cost: Callable[[Eqn], Work]
 ) -> dict[Side, Work]:
     always: frozenset[Side] = frozenset()
     needs: dict[Var, frozenset[Side]] = {}

@@ -8,24 +8,24 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 from jax.extend.core import Literal, Var
 
 from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
+from statefx._jaxpr.table import Kind
 
 
-class Select(NamedTuple):
+class ScalarSelect(NamedTuple):
     predicate: Var
     cases: list[Any]  # The result, for each value of the predicate.
 
 
-def scalar_selects(jaxpr: Jaxpr) -> dict[Var, Select]:
+def scalar_selects(jaxpr: Jaxpr) -> dict[Var, ScalarSelect]:
     """The selects whose predicate has one element, by the variable that each one makes."""
     return selects(jaxpr, lambda predicate, _: arrays.size(aval_of(predicate)) == 1 and _is_static(predicate))
 
 
-def selects(jaxpr: Jaxpr, accept: Callable[[Var, Eqn], bool]) -> dict[Var, Select]:
+def selects(jaxpr: Jaxpr, accept: Callable[[Var, Eqn], bool]) -> dict[Var, ScalarSelect]:
     """The selects for which `accept(predicate, eqn)`."""
     origins = _origins(jaxpr)
     found = {}
@@ -35,7 +35,7 @@ def selects(jaxpr: Jaxpr, accept: Callable[[Var, Eqn], bool]) -> dict[Var, Selec
         which, *cases = eqn.invars
         origin = None if isinstance(which, Literal) else origins.get(which, _Origin(which))
         if origin is not None and accept(origin.var, eqn):
-            found[eqn.outvars[0]] = Select(origin.var, cases[::-1] if origin.negated else cases)
+            found[eqn.outvars[0]] = ScalarSelect(origin.var, cases[::-1] if origin.negated else cases)
     return found
 
 
@@ -68,7 +68,7 @@ def _origins(jaxpr: Jaxpr) -> dict[Var, _Origin | None]:
         first, (out,) = eqn.invars[0], eqn.outvars
         if _spreads(eqn):
             origins[out] = origin(first)
-        elif eqn.primitive is lax.not_p and aval_of(out).dtype == bool:
+        elif table.kind(eqn) is Kind.NOT and aval_of(out).dtype == bool:
             inner = origin(first)
             origins[out] = inner and _Origin(inner.var, not inner.negated)
         elif table.of(eqn).repeatable and not jaxprs.children(eqn):

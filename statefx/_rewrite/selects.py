@@ -34,7 +34,7 @@ def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     """The jaxpr with a `selected_p` for each group of selects that is worth it. Itself if none is."""
     if not survey.has_selects(jaxpr):
         return jaxpr
-    flat = inlining.inlined(jaxpr, survey.should_inline)
+    flat = inlining.spliced(jaxpr, survey.should_inline)
     selects = predicates.scalar_selects(flat)
     skippable = needs.one_sided_work(flat, selects, survey.can_skip, survey.cost)
     worthy = {side.predicate for side, work in skippable.items() if is_worth_skipping(work)}

@@ -12,7 +12,6 @@ from statefx._jaxpr.table import Kind
 # The least work on one lane that can repay a conditional's compile time: about a product with a 32 x 32 matrix.
 # The device and the number of lanes are not known yet. Once they are, `auto` may still choose to select.
 _WORTH = 1 << 14
-_BYTE = 4  # Moving a byte takes as long as this many FLOPs of a product.
 
 
 def is_worth_skipping(total: Work) -> bool:
@@ -20,7 +19,7 @@ def is_worth_skipping(total: Work) -> bool:
 
 
 def effort(total: Work) -> float:
-    return total.effort + _BYTE * total.bytes
+    return total.effort + work.FLOPS_FOR_A_BYTE * total.bytes
 
 
 class _Contents(NamedTuple):

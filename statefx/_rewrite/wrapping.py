@@ -57,7 +57,7 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
             "statefx.rewrite(step)(state)."
         )
 
-    def staged(arguments: _Split) -> _Split:
+    def staged(arguments: _ArraysAndRest) -> _ArraysAndRest:
         return _rewritten(fun, arguments)
 
     staged.__name__ = JIT_NAME
@@ -66,24 +66,24 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
     # Not `fun.__dict__`: the `lower` and `trace` of a jitted function would lead past the rewriting.
     @functools.wraps(fun, updated=())
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
-        return jitted(_Split.of((args, kwargs))).joined()
+        return jitted(_ArraysAndRest.of((args, kwargs))).joined()
 
     return rewritten
 
 
-def _rewritten(fun: Callable[..., Any], arguments: "_Split") -> "_Split":
-    outputs: list[_Split] = []
+def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest") -> "_ArraysAndRest":
+    outputs: list[_ArraysAndRest] = []
 
     def flat(*leaves: Any) -> list[Any]:
-        args, kwargs = _Split(list(leaves), arguments.rest).joined()
+        args, kwargs = _ArraysAndRest(list(leaves), arguments.rest).joined()
         before = dict(jax.tree.leaves_with_path((args, kwargs)))
         with Pure().branch():
-            outputs.append(_Split.of(fun(*args, **kwargs)))
+            outputs.append(_ArraysAndRest.of(fun(*args, **kwargs)))
         _refuse_lost_writes(before, (args, kwargs), outputs[0].arrays)
         return outputs[0].arrays
 
     jaxpr = compat.trace(flat, list(map(jax.typeof, arguments.arrays)))
-    return _Split(Rewriter().run(jaxpr, 0, *arguments.arrays), outputs[0].rest)
+    return _ArraysAndRest(Rewriter().run(jaxpr, 0, *arguments.arrays), outputs[0].rest)
 
 
 def _refuse_lost_writes(before: dict[Any, Any], arguments: Any, returned: list[Any]) -> None:
@@ -127,14 +127,14 @@ def _identity(leaf: Any) -> object:
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["rest"])
 @dataclasses.dataclass(frozen=True)
-class _Split:
+class _ArraysAndRest:
     """Any pytree, in a form that can go into and out of `jit`."""
 
     arrays: list[Any]
     rest: _Rest
 
     @classmethod
-    def of(cls, tree: Any) -> "_Split":
+    def of(cls, tree: Any) -> "_ArraysAndRest":
         leaves, treedef = jax.tree.flatten(tree)
         is_array = tuple(map(_is_array, leaves))
         others = [leaf for leaf, flag in zip(leaves, is_array) if not flag]

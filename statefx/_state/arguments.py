@@ -23,7 +23,7 @@ class Call:
     index: Any
     funs: Sequence[Callable[..., Any]]
     labels: Sequence[str]
-    written: Sequence[int]  # The positions of `funs`, in the order in which the user wrote them.
+    source_order: Sequence[int]  # The positions of `funs`, in the order in which the user wrote them.
     rates: tuple[float, ...]
     strategy: str
     name: str | None

@@ -28,7 +28,7 @@ class _Swap(NamedTuple):
 
 
 @contextlib.contextmanager
-def guarded(snapshot: Snapshot) -> Iterator[None]:
+def read_only(snapshot: Snapshot) -> Iterator[None]:
     search = snapshot.search
     arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
     copies = {id(x): x.copy() for x in arrays if x.nbytes <= _COPIED}

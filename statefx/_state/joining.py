@@ -19,7 +19,7 @@ from statefx._state.arguments import Call
 from statefx._state.tracing import Computed, Flat, Traced
 
 
-class Entry(NamedTuple):
+class Result(NamedTuple):
     """The output, or one piece of state: its tree in each branch, all of one structure."""
 
     stem: str
@@ -41,7 +41,7 @@ class _Slot(NamedTuple):
 
 
 def join(
-    call: Call, branches: Sequence[Traced], entries: Sequence[Entry], names: Callable[[], Iterator[tuple[str, Any]]]
+    call: Call, branches: Sequence[Traced], entries: Sequence[Result], names: Callable[[], Iterator[tuple[str, Any]]]
 ) -> list[Flat]:
     """The value of each entry after the conditional."""
     results = [Flat(list(entry.values[0].leaves), entry.values[0].treedef) for entry in entries]
@@ -102,7 +102,7 @@ def _handed_on(slots: Sequence[_Slot], b: int) -> Iterator[Any]:
     return (x for slot in slots if not isinstance(x := slot.values[b], Computed) and not types.is_scalar(x))
 
 
-def _slots(call: Call, e: int, entry: Entry) -> Iterator[_Slot]:
+def _slots(call: Call, e: int, entry: Result) -> Iterator[_Slot]:
     same_tree = entry.before is not None and entry.before.treedef == entry.values[0].treedef
     for i, values in enumerate(zip(*(value.leaves for value in entry.values))):
         first = values[0]
@@ -124,7 +124,7 @@ def _slots(call: Call, e: int, entry: Entry) -> Iterator[_Slot]:
 def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:
     devices.refuse_collectives(jaxpr, axes, label)
     # Other hazards are not the user's to see, so lowering skips such a branch and says why.
-    if call.strategy == "select" and (hazard := analysis.plain_hazard(jaxpr)):
+    if call.strategy == "select" and (hazard := analysis.visible_hazard(jaxpr)):
         raise ValueError(
             f"strategy='select' runs every branch, but {label} has {hazard}, which must run only when that "
             "branch is taken. Use strategy='cond' or 'auto'."

@@ -59,7 +59,7 @@ class NestedDicts:
 
     def branch(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds code whose changes `undo` is to report."""
-        return host_arrays.guarded(self._current())
+        return host_arrays.read_only(self._current())
 
     def undo(self) -> dict[Path, Replacement]:
         """Undoes the last branch. Returns the leaves that it added or replaced, in the order of the dicts."""

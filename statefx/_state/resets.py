@@ -100,7 +100,7 @@ def periodic_reset(
     count = arguments.on_host(arguments.numeric(step, "step", "iu", "an integer"))
     if isinstance(period, int):
         in_range = period <= np.iinfo(count.dtype).max
-        fires = (count > 0) & (count % period == 0) if in_range else count != count
+        fires = (count > 0) & (count % period == 0) if in_range else count != count  # False, in its type and layout.
     else:
         wide = jax.dtypes.canonicalize_dtype(np.uint64)
         fires = (count > 0) & (period > 0) & (jnp.asarray(count).astype(wide) % period.astype(wide) == 0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from statefx._jaxpr import analysis, arrays, compat
 from statefx._state import arguments, resets
+from statefx._state.store import Key
 from statefx._state.tracing import Flat
 
 Path = tuple[Any, ...]
@@ -50,7 +51,7 @@ def constant_of(initialiser: Callable[[], Any]) -> Constant | None:
     return lambda: analysis.uniform_values(jaxpr)
 
 
-def to_record(values: Mapping[Path, Any], constants: Mapping[Path, Constant | None]) -> dict[Path, Any]:
+def to_record(values: Mapping[Key, Any], constants: Mapping[Key, Constant | None]) -> dict[Key, Any]:
     """The initial values to keep as state. Copies, since a buffer cannot be donated twice.
 
     A module with any such value keeps its constants too, as scalars: one like Haiku's BatchNorm

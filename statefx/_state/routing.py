@@ -55,7 +55,7 @@ class _Router:
 
     def run(self) -> Any:
         traced: dict[int, Traced] = {}
-        for b in self.call.written:
+        for b in self.call.source_order:
             traced[b] = self._trace_else(traced[1]) if self.call.funs[b] is unchanged else self._trace(b)
         self.branches = [traced[b] for b in range(len(traced))]
 
@@ -65,8 +65,8 @@ class _Router:
         for key in keys:
             self._align(key, before[key])
 
-        entries = [joining.Entry("output", self._outputs(), None, self.names)]
-        entries += [joining.Entry(self.store.label(key), self._values(key, before[key]), before[key]) for key in keys]
+        entries = [joining.Result("output", self._outputs(), None, self.names)]
+        entries += [joining.Result(self.store.label(key), self._values(key, before[key]), before[key]) for key in keys]
         output, *results = joining.join(self.call, self.branches, entries, self._names)
 
         changed = {key: after for key, after in zip(keys, results) if not after.is_same(before[key])}

@@ -70,7 +70,7 @@ _LAYOUTS = {
 }
 
 
-class Entry(NamedTuple):
+class Link(NamedTuple):
     """`holder` held `value` under `key`, at this `position` among its entries."""
 
     holder: Any
@@ -186,7 +186,7 @@ class Search:
         if layout is not None and layout.write is not None:
             layout.write(container, items)
 
-    def trail(self, value: object) -> list[Entry]:
+    def trail(self, value: object) -> list[Link]:
         """The entries on a shortest way from the roots to something found."""
         entries = []
         while value is not self.roots:
@@ -203,21 +203,21 @@ class Search:
             parts.append(str(entry.key))
         return ".".join(parts)
 
-    def entries_holding(self, value: object) -> list[Entry]:
+    def entries_holding(self, value: object) -> list[Link]:
         """Every entry that held something found. The first call takes time for all that was found."""
         return self._holders.get(id(value), [])
 
     @functools.cached_property
-    def _holders(self) -> dict[int, list[Entry]]:
+    def _holders(self) -> dict[int, list[Link]]:
         holders = collections.defaultdict(list)
         for entry in map(self._entry, self._links):
             holders[id(entry.value)].append(entry)
         return holders
 
-    def _entry(self, number: int) -> Entry:
+    def _entry(self, number: int) -> Link:
         batch = self._batches[bisect.bisect_right(self._batches, number, key=operator.attrgetter("first_entry")) - 1]
         contents, entry = batch.contents, number - batch.first_entry
         container = contents.container_of(entry)
         position = entry - contents.starts[container]
         key = contents.keys[entry] if contents.keys else position
-        return Entry(batch.objects[container], key, contents.values[entry], position)
+        return Link(batch.objects[container], key, contents.values[entry], position)

@@ -21,7 +21,7 @@ import numpy as np
 
 from statefx._state import containers
 from statefx._state.containers import Items
-from statefx._state.search import Entry, Search, is_from_library
+from statefx._state.search import Link, Search, is_from_library
 from statefx._state.store import MISSING
 
 
@@ -98,7 +98,7 @@ class Snapshot:
             uncopied = next((type(each) for each in way if jax.tree_util.all_leaves([each])), None)
             yield Change(entry.holder, entry.key, entry.value, entry.value, entry.position, uncopied)
 
-    def _ways_to_owners(self, value: Any) -> Iterator[tuple[Entry, list[Any]]]:
+    def _ways_to_owners(self, value: Any) -> Iterator[tuple[Link, list[Any]]]:
         """The owners' entries under which a value is state, each with the objects from the value up to it."""
         ways, seen = [[value]], {id(value)}
         if not _may_hold_state(value) and not isinstance(value, np.ndarray):

@@ -26,11 +26,11 @@ _CARRY = "carry", None
 def run(cond_fun: Any, body_fun: Any, init: Any, options: _loop.Options, store: Store) -> Any:
     loops.check_functions(cond_fun, body_fun)
     with store.transaction():
-        return _Loop(cond_fun, body_fun, init, store).run(options)
+        return _StatefulLoop(cond_fun, body_fun, init, store).run(options)
 
 
 @dataclasses.dataclass
-class _Part:
+class _Carried:
     """The user's carry, or one piece of state. Only its arrays are carried: its other leaves must stay as they are."""
 
     label: str
@@ -65,11 +65,11 @@ class _Part:
         return [new for old, new in zip(self.first.leaves, leaves) if types.is_array(old)]
 
 
-class _Loop:
+class _StatefulLoop:
     def __init__(self, cond_fun: Any, body_fun: Any, init: Any, store: Store) -> None:
         self.cond_fun, self.body_fun, self.store = cond_fun, body_fun, store
-        self.carry = _Part("carry", routing.as_arrays(init, store))
-        self.state: dict[Key, _Part] = {}
+        self.carry = _Carried("carry", routing.as_arrays(init, store))
+        self.state: dict[Key, _Carried] = {}
         self.uncarried: dict[Key, Any] = {}  # The types of what else a trace of the body has written.
 
         # Each trace of a function starts from the names that its first trace started from.
@@ -103,7 +103,7 @@ class _Loop:
         if replaced := {identity for _, identity in given - returned.objects(self.store.is_object)}:
             kept = {identity for _, identity in given} - replaced
             copy = jax.tree.map(lambda x: x, self.carry.first.tree(), is_leaf=lambda x: id(x) in kept)
-            self.carry = _Part("carry", routing.as_arrays(copy, self.store))
+            self.carry = _Carried("carry", routing.as_arrays(copy, self.store))
 
     def _carry_state(self, key: Key, written: Any) -> None:
         """`written` has the types of what the body leaves there."""
@@ -115,7 +115,7 @@ class _Loop:
             )
         if self.store.is_stream(key):
             pad = self.store.padding(key, [types.tree_of(self._flatten(value)), written])
-        self.state[key] = _Part(label, self._flatten(pad(value) if pad else value), pad)
+        self.state[key] = _Carried(label, self._flatten(pad(value) if pad else value), pad)
 
     def run(self, options: _loop.Options) -> Any:
         while True:
@@ -152,9 +152,9 @@ class _Loop:
                 self.store.write(key, part.filled(rest).tree())
             with self.store.trip(next(rest)) if self.counts_trips else contextlib.nullcontext():
                 yield carry, updates
-        for key in updates.created:
+        if created := list(map(self.store.label, updates.created)):
             raise ValueError(
-                f"The functions of a while_loop create {self.store.label(key)} when they are traced a second time. "
+                f"The functions of a while_loop create {created[0]} when they are traced a second time. "
                 "They must use the same names each time."
             )
 
@@ -178,9 +178,9 @@ class _Loop:
         return [*results, arrays[-1] + 1] if self.counts_trips else results
 
     def _refuse_writes(self, keys: Sequence[Key]) -> None:
-        for key in keys:
+        if keys:
             raise ValueError(
-                f"cond_fun changes {self.store.label(key)}, but may only read state. Make the change in body_fun, "
+                f"cond_fun changes {self.store.label(keys[0])}, but may only read state. Make the change in body_fun, "
                 "and pass what cond_fun needs to know in the carry."
             )
 

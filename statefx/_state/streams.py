@@ -22,16 +22,20 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, counts
     if all(dim is None for dim in dims):
         return _stream_p.bind(*args, counts=counts), None
     index, own, shared, *before = args
+    index_dim, own_dim, shared_dim, *before_dims = dims
     # Inside a branch each lane draws as a Python `if` would, whichever lowering runs it.
-    if axis.name == LANES or dims[0] is None or any(dim is not None for dim in dims[3:]):
-        if dims[1] is None:
-            return _stream_p.bind(index, own, shared if dims[2] is None else own, *before, counts=counts), None
-        pair = (batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis) for x, d in zip(args[1:3], dims[1:3]))
-        return _stream_p.bind(index, *pair, *before, counts=counts), 0
-    if counts:
-        highest = [x if d is None else x.max(d, initial=0) for x, d in zip((own, shared), dims[1:3])]
+    stays_shared = axis.name != LANES and index_dim is not None and all(dim is None for dim in before_dims)
+    if stays_shared and counts:
+        highest = [x if d is None else x.max(d, initial=0) for x, d in ((own, own_dim), (shared, shared_dim))]
         return jnp.maximum(*highest), None
-    return shared, dims[2]
+    if stays_shared:
+        return shared, shared_dim
+    # This `vmap` takes `own`, and leaves the choice open for those around it.
+    if own_dim is None:
+        return _stream_p.bind(index, own, shared if shared_dim is None else own, *before, counts=counts), None
+    own = batching.bdim_at_front(own, own_dim, axis.size, axis.explicit_mesh_axis)
+    shared = batching.bdim_at_front(shared, shared_dim, axis.size, axis.explicit_mesh_axis)
+    return _stream_p.bind(index, own, shared, *before, counts=counts), 0
 
 
 _stream_p = Primitive("statefx_stream")

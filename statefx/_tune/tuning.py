@@ -74,7 +74,7 @@ def tune(
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
         raise TypeError("tune runs the step, so it needs real arrays. statefx.explain takes shapes.")
     deadline = time.monotonic() + time_budget
-    search = _Search(Step(staging.as_jitted(jitted), args, kwargs), memory_limit)
+    search = _Tuner(Step(staging.as_jitted(jitted), args, kwargs), memory_limit)
 
     def has_time() -> bool:
         return bool(agreed([time.monotonic() < deadline])[0])
@@ -96,7 +96,7 @@ def tune(
     return Plan(search.entries, search.device)
 
 
-class _Search:
+class _Tuner:
     """Starts from the choices of "auto", and changes them where the stopwatch says so."""
 
     def __init__(self, step: Step, memory_limit: int | None) -> None:

@@ -84,7 +84,7 @@ def is_sparse(value: Any, depth: int = _DEPTH) -> bool:
 def _reads(value: Any, size: int, block: Any, seen: set[Any], depth: int) -> Iterator[tuple[Any, bool]]:
     """Results that depend on `value`, each with whether all of it must be waited for."""
     for use in list(value.uses):
-        op = _ancestor_in(block, use.owner.operation)
+        op = ancestor_in(block, use.owner.operation)
         if op is None or op in seen or (op.name in _WRITES and use.operand_number == 0):
             continue
         seen.add(op)
@@ -99,7 +99,7 @@ def _reads(value: Any, size: int, block: Any, seen: set[Any], depth: int) -> Ite
                 yield from _reads(result, size, block, seen, depth - 1)
 
 
-def _ancestor_in(block: Any, op: Any) -> Any:
+def ancestor_in(block: Any, op: Any) -> Any:
     """The operation in `block` that is or holds `op`."""
     # Asking for the block of an operation that is still being built aborts the process.
     while (parent := op.parent) is not None:

@@ -20,7 +20,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from statefx._xla import finishing
+from statefx._xla import finishing, ordering
 
 _SLICES = frozenset({"stablehlo.dynamic_slice", "stablehlo.slice"})
 _VIEWS = _SLICES | {"stablehlo.reshape", "stablehlo.transpose", "stablehlo.convert"}
@@ -136,7 +136,7 @@ class _Program:
     def _into_branches(self, op: ir.Operation, case: ir.Operation) -> None:
         for region in case.regions:
             branch = region.blocks[0]
-            uses = [use for use in op.results[0].uses if _ancestor_in(branch, use.owner.operation) is not None]
+            uses = [use for use in op.results[0].uses if ordering.ancestor_in(branch, use.owner.operation) is not None]
             if uses:
                 copy = op.clone(ir.InsertionPoint.at_block_begin(branch)).operation
                 for user, position in [(use.owner, use.operand_number) for use in uses]:
@@ -185,15 +185,7 @@ def _leave_barrier(barrier: ir.Operation, position: int) -> None:
 def _uses(value: ir.Value) -> Iterator[tuple[ir.OpOperand, ir.Operation]]:
     """Each use of a value, with the operation in the value's own block that is or holds the user."""
     block = value.owner if isinstance(value, ir.BlockArgument) else value.owner.operation.block
-    return ((use, _ancestor_in(block, use.owner.operation)) for use in value.uses)
-
-
-def _ancestor_in(block: ir.Block, op: ir.Operation) -> ir.Operation | None:
-    while (parent := op.parent) is not None:
-        if op.block == block:
-            return op
-        op = parent
-    return None
+    return ((use, ordering.ancestor_in(block, use.owner.operation)) for use in value.uses)
 
 
 def _is_used(op: ir.Operation) -> bool:

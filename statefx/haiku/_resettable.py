@@ -12,7 +12,7 @@ from statefx._state import containers, nested, resettable
 from statefx._state.resettable import Constant, Path
 from statefx._state.search import Search
 from statefx._state.snapshot import Snapshot
-from statefx.haiku import _compat as frame
+from statefx.haiku import _compat as haiku_private
 from statefx.haiku._store import HaikuStore
 
 _CALLS = "statefx_calls"
@@ -72,25 +72,25 @@ class Resettable(hk.Module):
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         policy, counter = self._policy, (self.module_name, _CALLS)
         store = HaikuStore("Resettable")
-        before = {module: set(names) for module, names in frame.state_dicts().items()}
+        before = {module: set(names) for module, names in haiku_private.state_dicts().items()}
         with store.transaction():
-            if policy.every is not None and frame.get_state(counter) is None:
-                frame.set_state(counter, resettable.new_counter())
+            if policy.every is not None and haiku_private.get_state(counter) is None:
+                haiku_private.set_state(counter, resettable.new_counter())
             if not hk.running_init() and policy.may_fire(reset, advance):
                 self._reset(lambda: self.inner(*args, **kwargs), reset, advance)
-            with _Survey(self).watching() as survey:
+            with _OwnedState(self).watching() as owned:
                 output = self.inner(*args, **kwargs)
             if policy.needs_initialisers:
-                self._record(survey, before)
+                self._record(owned, before)
         return output
 
     @hk.transparent
     def _reset(self, call: Callable[[], Any], reset: Any, advance: Any) -> None:
-        survey, counter = _Survey(self), (self.module_name, _CALLS)
+        owned, counter = _OwnedState(self), (self.module_name, _CALLS)
 
         def rehearse() -> list[Any]:
             store = HaikuStore("Resettable")
-            with _objects_restored(call), store.state.branch(), frame.enter_trace(), survey.watching():
+            with _objects_restored(call), store.state.branch(), haiku_private.enter_trace(), owned.watching():
                 call()
             store.abort()
             return []
@@ -99,36 +99,36 @@ class Resettable(hk.Module):
         compat.trace_open(rehearse, (), "Resettable")
 
         def initial(path: Path) -> Sequence[Any] | None:
-            if constant := survey.constants.get(path):
+            if constant := owned.constants.get(path):
                 return constant()
-            return jax.tree.leaves(frame.get_state(self._record_name(path))) or None
+            return jax.tree.leaves(haiku_private.get_state(self._record_name(path))) or None
 
-        state: dict[Path, Any] = {name: pair.current for name, pair in survey.state()}
+        state: dict[Path, Any] = {name: pair.current for name, pair in owned.state()}
         counters = [name for name in state if name[1] == _CALLS]
-        state, calls = self._policy.apply(state, counters, initial, frame.get_state(counter), reset, advance)
+        state, calls = self._policy.apply(state, counters, initial, haiku_private.get_state(counter), reset, advance)
         for name, value in state.items():
-            frame.set_state(name, value)  # type: ignore[arg-type]
+            haiku_private.set_state(name, value)  # type: ignore[arg-type]
         if calls is not None:
-            frame.set_state(counter, calls)
+            haiku_private.set_state(counter, calls)
 
     @hk.transparent
-    def _record(self, survey: "_Survey", before: dict[str, set[str]]) -> None:
+    def _record(self, owned: "_OwnedState", before: dict[str, set[str]]) -> None:
         unrecorded: dict[Path, Any] = {
             name: pair.initial
-            for name, pair in survey.state()
+            for name, pair in owned.state()
             if name[1] != _CALLS
             and (hk.running_init() or name[1] not in before.get(name[0], ()))
-            and frame.get_state(self._record_name(name)) is None
+            and haiku_private.get_state(self._record_name(name)) is None
         }
-        for path, value in resettable.to_record(unrecorded, survey.constants).items():
-            frame.set_state(self._record_name(path), value)
+        for path, value in resettable.to_record(unrecorded, owned.constants).items():
+            haiku_private.set_state(self._record_name(path), value)
 
     @hk.transparent
-    def _record_name(self, path: Path) -> frame.Name:
+    def _record_name(self, path: Path) -> haiku_private.Name:
         return self.module_name, _RECORD + ":".join(path).replace("/", ":")
 
 
-class _Survey:
+class _OwnedState:
     """Which state one call shows to be the wrapped module's, and which of it starts as a constant."""
 
     def __init__(self, wrapper: Resettable) -> None:
@@ -140,21 +140,21 @@ class _Survey:
         self.constants: dict[Path, Constant | None] = {}
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator["_Survey"]:
+    def watching(self) -> Iterator["_OwnedState"]:
         # Inside hk.lift, names belong to another transform.
-        context, callers = frame.current_context(), frame.module_stack()
+        context, callers = haiku_private.current_context(), haiku_private.module_stack()
 
         def on_method(call: Callable[..., Any], args: Any, kwargs: Any, method: Any) -> Any:
             is_child = method.method_name != "__init__" and not any(method.module is m for m in callers)
-            if is_child and frame.current_context() is context:
+            if is_child and haiku_private.current_context() is context:
                 self.modules.add(method.module.module_name)
-                self.lifts.update(frame.lift_prefix(method.module))
+                self.lifts.update(haiku_private.lift_prefix(method.module))
             elif is_child:
                 self.lifted.add(method.module.module_name)
             return call(*args, **kwargs)
 
         def on_state(use: Callable[[Any], Any], value: Any, access: Any) -> Any:
-            if frame.current_context() is context:
+            if haiku_private.current_context() is context:
                 name = access.module_name, access.name
                 self.touched.add(name)
                 if (
@@ -162,7 +162,7 @@ class _Survey:
                     and getattr(access, "original_init", None)
                     and access.original_shape is not None
                 ):
-                    self.constants[name] = _constant(frame.state_initialiser(access))
+                    self.constants[name] = _constant(haiku_private.state_initialiser(access))
             return use(value)
 
         with (
@@ -172,10 +172,10 @@ class _Survey:
         ):
             yield self
 
-    def state(self) -> Iterator[tuple[frame.Name, Any]]:
+    def state(self) -> Iterator[tuple[haiku_private.Name, Any]]:
         prefixes = tuple(f"{module}/" for module in self.modules)
         prefixes += tuple(f"{lift}{module}/" for lift in self.lifts for module in self.lifted)
-        for (module, name), pair in nested.leaves(frame.state_dicts()):
+        for (module, name), pair in nested.leaves(haiku_private.state_dicts()):
             if module == self.wrapper or name.startswith(_RECORD):
                 continue
             if f"{module}/".startswith(prefixes) or (module, name) in self.touched:
@@ -196,7 +196,7 @@ def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
 
 def _constant(initialiser: Callable[[], Any]) -> Constant | None:
     def isolated() -> Any:
-        with frame.enter_trace(), hk.with_rng(jax.random.key(0)):
+        with haiku_private.enter_trace(), hk.with_rng(jax.random.key(0)):
             return initialiser()
 
     return resettable.constant_of(isolated)

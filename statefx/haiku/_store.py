@@ -15,28 +15,28 @@ from statefx._jaxpr import jaxprs, table
 from statefx._state import nested, snapshot, streams
 from statefx._state.nested import NestedDicts
 from statefx._state.store import MISSING, Draws, Key, Store, Updates
-from statefx.haiku import _compat as frame
+from statefx.haiku import _compat as haiku_private
 
 _STREAM = "rng", None
 _FRESH = 2**32 - 1  # No split reaches this index, so folding it in starts a stream of its own.
 
 
 def running_store() -> "HaikuStore | None":
-    return HaikuStore("cond") if frame.inside_transform() else None
+    return HaikuStore("cond") if haiku_private.inside_transform() else None
 
 
 class HaikuStore(Store):
     """A key is `("params", name)`, `("state", name)` or `_STREAM`."""
 
     def __init__(self, function: str) -> None:
-        if not frame.inside_transform():
+        if not haiku_private.inside_transform():
             raise ValueError(
                 f"statefx.haiku.{function} must be called inside hk.transform or hk.transform_with_state. "
                 f"Outside one, call statefx.{function}."
             )
         self._initialising = hk.running_init()
-        self.params = NestedDicts(frame.param_dicts() if self._initialising else {})
-        self.state = NestedDicts(frame.state_dicts())
+        self.params = NestedDicts(haiku_private.param_dicts() if self._initialising else {})
+        self.state = NestedDicts(haiku_private.state_dicts())
         self._first_stream = hk.maybe_get_rng_sequence_state()
         self._stream_after_loop: Any = None  # At init only.
         self._naming = _Naming()
@@ -60,7 +60,7 @@ class HaikuStore(Store):
         with (
             self.params.branch(),
             self.state.branch(),
-            frame.enter_trace(),
+            haiku_private.enter_trace(),
             self._naming.branch() as unnamed,
             hk.custom_creator(creator, params=False, state=True),
         ):
@@ -84,43 +84,43 @@ class HaikuStore(Store):
             # At init every branch's draws count, so that the parameters after it do not depend on the predicate.
             always = self._initialising and self._stream_after_loop is None
             (updates.created if always else updates.written)[_STREAM] = self.read(_STREAM)
-            frame.set_rng(stream)
+            haiku_private.set_rng(stream)
 
     def read(self, key: Key) -> Any:
-        return hk.maybe_get_rng_sequence_state() if key == _STREAM else frame.get_state(key[1], MISSING)
+        return hk.maybe_get_rng_sequence_state() if key == _STREAM else haiku_private.get_state(key[1], MISSING)
 
     def write(self, key: Key, value: Any) -> None:
         kind, name = key
         if key == _STREAM:
-            frame.set_rng(value)
+            haiku_private.set_rng(value)
         elif kind == "params":
-            frame.set_param(name, value)
+            haiku_private.set_param(name, value)
         else:
-            frame.set_state(name, self.state.merged(self.read(key), value))
+            haiku_private.set_state(name, self.state.merged(self.read(key), value))
 
     def label(self, key: Key) -> str:
         return "the random stream" if key == _STREAM else nested.label(key[1])
 
     def finish(self) -> None:
         if self._stream_after_loop is not None:
-            frame.set_rng(self._stream_after_loop)
+            haiku_private.set_rng(self._stream_after_loop)
 
     def abort(self) -> None:
         self.params.rewind()
         self.state.rewind()
         self._restore_first_names()
         if self._first_stream is not None:
-            frame.set_rng(self._first_stream)
+            haiku_private.set_rng(self._first_stream)
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        yield from ((nested.label(name), value) for name, value in nested.leaves(frame.param_dicts()))
-        yield from ((nested.label(name), pair.current) for name, pair in nested.leaves(frame.state_dicts()))
+        yield from ((nested.label(name), value) for name, value in nested.leaves(haiku_private.param_dicts()))
+        yield from ((nested.label(name), pair.current) for name, pair in nested.leaves(haiku_private.state_dicts()))
         yield self.label(_STREAM), self.read(_STREAM)
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         if key != _STREAM:
             return None
-        return functools.partial(frame.with_reserve, count=max(len(reserved) for _, reserved in types))
+        return functools.partial(haiku_private.with_reserve, count=max(len(reserved) for _, reserved in types))
 
     def is_stream(self, key: Key) -> bool:
         return key == _STREAM
@@ -131,7 +131,7 @@ class HaikuStore(Store):
             # All branches walk one chain of splits, so the longest walk is past every draw.
             shared = max(draws, key=_splits).stream_after()
         else:
-            shared = frame.with_reserve((jax.random.fold_in(root, _FRESH), ()), len(reserved))
+            shared = haiku_private.with_reserve((jax.random.fold_in(root, _FRESH), ()), len(reserved))
         return jax.tree.map(functools.partial(streams.keep_shared, index, [root]), stream, shared)
 
     def bookmark(self) -> Callable[[], None]:
@@ -141,7 +141,7 @@ class HaikuStore(Store):
         if self._initialising and (stream := self.read(_STREAM)) is not None:
             # The trips draw from a stream of their own, so that later parameters do not depend on their number.
             self._stream_after_loop = stream
-            frame.set_rng((jax.random.fold_in(stream[0], _FRESH), ()))
+            haiku_private.set_rng((jax.random.fold_in(stream[0], _FRESH), ()))
         return False
 
 
@@ -149,12 +149,12 @@ class _Naming:
     """Names modules as if the branches ran in order, except that an explicit name means one module in all of them."""
 
     def __init__(self) -> None:
-        self._depth, self._context = len(frame.module_stack()), frame.current_context()
+        self._depth, self._context = len(haiku_private.module_stack()), haiku_private.current_context()
         # For the first, second... use of an explicit name in a branch: the names that were taken before it.
-        self._claims: dict[tuple[str, int], frame.Names] = {}
+        self._claims: dict[tuple[str, int], haiku_private.Names] = {}
 
     def bookmark(self) -> Callable[[], None]:
-        names, claims = frame.Names(), dict(self._claims)
+        names, claims = haiku_private.Names(), dict(self._claims)
 
         def restore() -> None:
             names.restore()
@@ -176,7 +176,7 @@ class _Naming:
                 unnamed.append(context.module.module_name)
                 return None
             uses[name] += 1
-            now = frame.Names(depth=2)
+            now = haiku_private.Names(depth=2)
             then = self._claims.setdefault((name, uses[name]), now)
             if then is now:
                 return call(*args, **kwargs)
@@ -190,9 +190,9 @@ class _Naming:
             yield unnamed
 
     def _builds_in_own_scope(self, context: Any) -> bool:
-        if context.method_name != "__init__" or frame.current_context() is not self._context:
+        if context.method_name != "__init__" or haiku_private.current_context() is not self._context:
             return False
-        return len(frame.module_stack()) == self._depth + 1
+        return len(haiku_private.module_stack()) == self._depth + 1
 
 
 def _splits(draws: Draws) -> int:
@@ -205,4 +205,4 @@ def _explicit_name(context: Any, args: Any, kwargs: Any) -> str | None:
     if name is None and args:
         with contextlib.suppress(TypeError):
             name = inspect.signature(context.orig_class).bind_partial(*args).arguments.get("name")
-    return name if isinstance(name, str) and not frame.is_named_by_haiku(context.module, name) else None
+    return name if isinstance(name, str) and not haiku_private.is_named_by_haiku(context.module, name) else None

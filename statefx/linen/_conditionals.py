@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from statefx._state import arguments
 from statefx._state.routing import route
-from statefx.linen import _compat as compat
+from statefx.linen import _compat as linen_private
 from statefx.linen._store import LinenStore
 
 
@@ -167,12 +167,12 @@ def check_module(mdl: Any, function: str) -> None:
 
 
 def _route(call: arguments.Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
-    compat.set_up(mdl)
+    linen_private.set_up(mdl)
     store = LinenStore(mdl, call.funs, operands)
 
     def bound(fun: Callable[..., Any]) -> Callable[..., Any]:
         if fun is arguments.unchanged:
             return fun
-        return functools.partial(compat.as_method(fun, compat.Filters(variables, variables, rngs)), mdl)
+        return functools.partial(linen_private.as_method(fun, linen_private.Filters(variables, variables, rngs)), mdl)
 
     return route(dataclasses.replace(call, funs=list(map(bound, call.funs))), operands, store)

@@ -9,7 +9,7 @@ from flax.core import FrozenDict
 from flax.core.scope import union_filters
 
 from statefx._state import loops, stateful_loops
-from statefx.linen import _compat as compat
+from statefx.linen import _compat as linen_private
 from statefx.linen._conditionals import check_module
 from statefx.linen._store import LinenLoopStore
 
@@ -78,9 +78,9 @@ def while_loop(
     options = loops.options(max_steps, checkpoints, strategy, name)
     if not isinstance(split_rngs, Mapping):
         raise TypeError(f"split_rngs must map streams to booleans, such as {{'dropout': True}}, not {split_rngs!r}.")
-    compat.set_up(mdl)
+    linen_private.set_up(mdl)
     store = LinenLoopStore(mdl, split_rngs, cond_fn, body_fn)
     readable = union_filters(carry_variables, broadcast_variables)
-    filters = compat.Filters(readable, readable if mdl.is_initializing() else carry_variables)
-    cond_fun, body_fun = (functools.partial(compat.as_method(fun, filters), mdl) for fun in (cond_fn, body_fn))
+    filters = linen_private.Filters(readable, readable if mdl.is_initializing() else carry_variables)
+    cond_fun, body_fun = (functools.partial(linen_private.as_method(fun, filters), mdl) for fun in (cond_fn, body_fn))
     return stateful_loops.run(cond_fun, body_fun, init, options, store)

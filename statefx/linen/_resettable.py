@@ -12,7 +12,7 @@ from flax.core import FrozenDict
 from statefx._jaxpr import compat
 from statefx._state import resettable
 from statefx._state.store import MISSING
-from statefx.linen import _compat as modules
+from statefx.linen import _compat as linen_private
 from statefx.linen import _watch
 from statefx.linen._store import LinenStore
 from statefx.linen._variables import Path, Root
@@ -22,7 +22,7 @@ _CALLS, _RECORD = "calls", "initial:"
 _NOT_STATE = ("params", "params_axes", "intermediates", "perturbations")
 
 
-class Resettable(modules.Wrapper):
+class Resettable(linen_private.Wrapper):
     """Calls `inner`, first returning its variables to what their initialisers give when a reset is due.
 
     >>> import flax.linen as nn, jax, jax.numpy as jnp, statefx.linen
@@ -84,7 +84,7 @@ class Resettable(modules.Wrapper):
             if initialising and old and policy.needs_initialisers:
                 # A setup that has run already declares nothing now.
                 watch.declared = {path: found for path, found in rehearse().declared.items() if path in old}
-            with modules.uncached(owned.scopes if initialising else ()), watch.over(()):
+            with linen_private.uncached(owned.scopes if initialising else ()), watch.over(()):
                 output = self.inner(*args, **kwargs)
             if policy.needs_initialisers:
                 self._record(owned, watch, old)
@@ -150,14 +150,17 @@ class Resettable(modules.Wrapper):
             is_sown = watch.is_log(path, final)
             is_due = self.is_initializing() or path not in old
             if is_due and not is_sown and path[0] != COLLECTION and not self.has_variable(COLLECTION, name):
-                constants[name,] = constant = watch.declared.get(path)
-                values[name,] = final if constant else old[path] if path in old else watch.first_value(path, final)
-                if values[name,] is MISSING:
+                constants[name] = watch.declared.get(path)
+                if constants[name]:
+                    values[name] = final  # Only its structure is used.
+                else:
+                    values[name] = old[path] if path in old else watch.first_value(path, final)
+                if values[name] is MISSING:
                     raise ValueError(
                         f"Resettable cannot see the initial value of {'/'.join(path)}, which is created and changed "
                         "inside a lifted transform. Put the wrapper inside the transform, or pass init=."
                     )
-        for (name,), value in resettable.to_record(values, constants).items():
+        for name, value in resettable.to_record(values, constants).items():
             self._keep(name, value)
 
 
@@ -209,8 +212,8 @@ class _Owned:
                     stack.callback(noted.rewind, keep_new_dicts=True)
                     stack.enter_context(noted.branch())
                 stack.callback(watch.unwind)
-                with modules.uncached(self.scopes), watch.over(()):
-                    call(modules.fresh_copy(self.inner))
+                with linen_private.uncached(self.scopes), watch.over(()):
+                    call(linen_private.fresh_copy(self.inner))
             watch.forget_values()
             return []
 

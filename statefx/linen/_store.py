@@ -13,14 +13,14 @@ import jax
 
 from statefx._state import nested
 from statefx._state.store import MISSING, Key, Store, Updates, pad_log
-from statefx.linen import _compat as compat
+from statefx.linen import _compat as linen_private
 from statefx.linen import _trips, _variables, _watch
 from statefx.linen._names import Names
 from statefx.linen._variables import Path
 
 
 def running_store() -> "LinenStore | None":
-    running = compat.running_modules()
+    running = linen_private.running_modules()
     return LinenStore(running[-1]) if running else None
 
 
@@ -30,7 +30,7 @@ class LinenStore(Store):
     def __init__(self, module: nn.Module, *users: Any, children: bool = False) -> None:
         """`users` are functions and values that may lead to other modules; with `children`, those of `setup` too."""
         self._initialising = module.is_initializing()
-        self._running = [module, *compat.running_modules()]
+        self._running = [module, *linen_private.running_modules()]
         found = _watch.find({"module": module, "users": users}, children=children or self._initialising)
         self._found = [*self._running, *found]
         self._scopes = list(map(_watch.scope_of, self._found))
@@ -47,7 +47,7 @@ class LinenStore(Store):
             stack.callback(lambda: self._names.extend(watch.unwind()))
             for variables in self._variables:
                 stack.enter_context(variables.branch())
-            stack.enter_context(compat.uncached(self._scopes if self._initialising else ()))
+            stack.enter_context(linen_private.uncached(self._scopes if self._initialising else ()))
             stack.enter_context(watch.over(self._running))
             yield updates
         for r, (root, variables) in enumerate(zip(self.roots, self._variables)):
@@ -88,7 +88,7 @@ class LinenStore(Store):
     def abort(self) -> None:
         for variables in self._variables:
             variables.rewind()
-        compat.forget_dicts([*self._scopes, *(names.scope for names in self._names)])
+        linen_private.forget_dicts([*self._scopes, *(names.scope for names in self._names)])
         self._restore_first_counts()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
@@ -100,7 +100,7 @@ class LinenStore(Store):
 
     def bookmark(self) -> Callable[[], None]:
         draws = [root.note_draws() for root in self.roots]
-        modules = list(map(compat.Bookkeeping, self._running))
+        modules = list(map(linen_private.Bookkeeping, self._running))
 
         def restore() -> None:
             for counts in draws:

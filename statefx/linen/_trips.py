@@ -14,14 +14,14 @@ from flax.core import Scope
 from flax.core.scope import in_filter
 
 from statefx._state import containers
-from statefx.linen import _compat as compat
+from statefx.linen import _compat as linen_private
 from statefx.linen._watch import scope_of
 
 
 @contextlib.contextmanager
 def folded_in(trip: jax.Array, found: Sequence[Any], split_rngs: Mapping[Any, bool]) -> Iterator[None]:
     """Folds the trip into the streams of some modules, variables and scopes. New children inherit those."""
-    mark, undo = compat.next_serial(), contextlib.ExitStack()
+    mark, undo = linen_private.next_serial(), contextlib.ExitStack()
     adopted: set[int] = set()
     originals: dict[int, dict[str, Any]] = {}  # The streams that each scope had.
     keys: dict[int, jax.Array] = {}  # The scopes under a root share a key, and differ in a static suffix.
@@ -43,11 +43,11 @@ def folded_in(trip: jax.Array, found: Sequence[Any], split_rngs: Mapping[Any, bo
         undo.callback(_restore, holder, scope, originals[id(scope)])
         if isinstance(holder, nn.Module):
             # The children that it builds from here on will hold the trip's tracer.
-            children = compat.children_of(holder)
+            children = linen_private.children_of(holder)
             undo.callback(containers.refill, children, dict(children))
 
     def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if compat.serial(context.module) < mark:  # It is older than the trip, and the search may have missed it.
+        if linen_private.serial(context.module) < mark:  # It is older than the trip, and the search may have missed it.
             adopt(context.module)
         return call(*args, **kwargs)
 

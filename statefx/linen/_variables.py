@@ -8,7 +8,7 @@ from flax.core import FrozenDict, Scope
 from statefx._state import nested
 from statefx._state.nested import NestedDicts
 from statefx._state.store import MISSING
-from statefx.linen import _compat as compat
+from statefx.linen import _compat as linen_private
 
 Path = tuple[str, ...]  # A collection, the modules from the top down, and a variable.
 
@@ -23,10 +23,10 @@ class Root:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope.root
-        self.collections = compat.collections_of(self.scope)
+        self.collections = linen_private.collections_of(self.scope)
 
     def holds(self, scope: Scope) -> bool:
-        return compat.collections_of(scope.root) is self.collections
+        return linen_private.collections_of(scope.root) is self.collections
 
     def absolute(self, path: Path) -> Path:
         return (path[0], *self.scope.path, *path[1:])
@@ -70,4 +70,4 @@ class Root:
 
 
 def roots_of(scopes: Iterable[Scope]) -> list[Root]:
-    return list(map(Root, {id(compat.collections_of(scope.root)): scope for scope in scopes}.values()))
+    return list(map(Root, {id(linen_private.collections_of(scope.root)): scope for scope in scopes}.values()))

@@ -15,7 +15,7 @@ from flax.core.scope import Variable
 from statefx._state import containers, nested, resettable, snapshot
 from statefx._state.search import Search
 from statefx._state.store import MISSING
-from statefx.linen import _compat as compat
+from statefx.linen import _compat as linen_private
 from statefx.linen._hooks import hooked
 from statefx.linen._names import Names
 from statefx.linen._variables import Path, Root, entries
@@ -33,7 +33,9 @@ _FIELDS, _ALL_ATTRIBUTES = containers.through(_fields), containers.through(vars)
 def find(roots: dict[str, Any], *, children: bool) -> list[Any]:
     """The bound modules, variables and scopes within reach; with `children`, those of `setup` too."""
     layout = _ALL_ATTRIBUTES if children else _FIELDS
-    search = Search(roots, {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(compat.BOOKKEEPING)})
+    search = Search(
+        roots, {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(linen_private.BOOKKEEPING)}
+    )
     return [found for found in (*search.found(layout), *search.found(_CURSOR)) if scope_of(found) is not None]
 
 
@@ -49,11 +51,11 @@ class Watch:
         self.roots, self.existing = roots, existing
         self.declared: dict[Path, resettable.Constant | None] = {}
         self.written: set[Path] = set()  # Put or declared, rather than sown.
-        self._modules: dict[int, compat.Bookkeeping] = {}
-        self._names: list[tuple[compat.Bookkeeping, Names]] = []
+        self._modules: dict[int, linen_private.Bookkeeping] = {}
+        self._names: list[tuple[linen_private.Bookkeeping, Names]] = []
         self._hooked: set[int] = set()
         self._first: dict[Path, Any] = {}
-        self._mark = compat.next_serial()
+        self._mark = linen_private.next_serial()
         self._missed: list[Root] = []  # Older than the watch, and not among `roots`.
         self._sown: set[Path] = set()
         # Made inside a lifted transform, whose values cannot be kept: whether it was written again.
@@ -69,7 +71,7 @@ class Watch:
             module, scope = context.module, context.module.scope
             if scope is None:
                 return call(*args, **kwargs)
-            if compat.serial(module) < self._mark and not _holds([*self.roots, *self._missed], scope):
+            if linen_private.serial(module) < self._mark and not _holds([*self.roots, *self._missed], scope):
                 self._missed.append(Root(scope))
             if _holds([*self.roots, *self._missed], scope):
                 self._adopt(module, stacks[0], lasting=True)
@@ -92,7 +94,7 @@ class Watch:
         """Hooks a module and its scope. `lasting` ones outlive the trace, and have to be unwound."""
         scope = module.scope
         if lasting and id(module) not in self._modules:
-            self._modules[id(module)] = compat.Bookkeeping(module)
+            self._modules[id(module)] = linen_private.Bookkeeping(module)
         if self._claim(module, stack):
             stack.enter_context(hooked(module, "sow", functools.partial(self._on_sow, module)))
         if self._claim(scope, stack):
@@ -189,7 +191,7 @@ class Watch:
         set_up = {id(book) for book in reversed(self._modules.values()) if book.undo_setup()}
         for _, names in self._names:
             names.free()
-        older = ((book, names) for book, names in self._names if compat.serial(book.module) < self._mark)
+        older = ((book, names) for book, names in self._names if linen_private.serial(book.module) < self._mark)
         lasting = (names for book, names in older if id(book) not in set_up)
         return [names for names in lasting if _holds(self.roots, names.scope)]
 

@@ -9,7 +9,7 @@ import jax
 from statefx._state import snapshot, types
 from statefx._state.search import Search
 from statefx._state.store import MISSING
-from statefx.nnx import _compat as compat
+from statefx.nnx import _compat as nnx_private
 
 
 def is_filled(value: Any) -> bool:
@@ -43,14 +43,14 @@ class FirstValues:
         return read(variable) if id(variable) in self._watched else MISSING
 
     def _watch(self, value: Any, *, are_new: bool = True) -> None:
-        search = Search({"value": value}, compat.LAYOUTS)
-        for node in search.found(compat.NODE):
+        search = Search({"value": value}, nnx_private.LAYOUTS)
+        for node in search.found(nnx_private.NODE):
             if self._is_unwatched(node):
-                self._stack.enter_context(compat.before_assignment(node, self._watch))
-        for variable in search.found(compat.VARIABLE):
+                self._stack.enter_context(nnx_private.before_assignment(node, self._watch))
+        for variable in search.found(nnx_private.VARIABLE):
             if not variable.ref and not is_filled(variable.get_raw_value()):
                 if self._is_unwatched(variable):
-                    self._stack.enter_context(compat.before_write(variable, self._note))
+                    self._stack.enter_context(nnx_private.before_write(variable, self._note))
             elif are_new:
                 self._note(variable)
 

@@ -14,8 +14,8 @@ import jax
 
 from statefx._state import containers
 from statefx._state.containers import Items
-from statefx._state.search import Entry, Search
-from statefx.nnx import _compat as compat
+from statefx._state.search import Link, Search
+from statefx.nnx import _compat as nnx_private
 
 LARGE = 500  # Modules and Variables. Comparing fewer takes less time than tracing a branch.
 
@@ -24,9 +24,9 @@ _OUTERMOST = containers.empty()
 
 def find(roots: Mapping[str, Any]) -> "Model":
     """The objects that some operands and functions lead to."""
-    approach = Search(dict(roots), dict.fromkeys(compat.KINDS, _OUTERMOST))
+    approach = Search(dict(roots), dict.fromkeys(nnx_private.KINDS, _OUTERMOST))
     outermost = approach.found(_OUTERMOST)
-    journal = compat.listener_of(outermost[0]) if outermost else None
+    journal = nnx_private.listener_of(outermost[0]) if outermost else None
     if journal is not None and journal.is_usable() and all(map(journal.model.has_found, outermost)):
         journal.restart()
         model = journal.model
@@ -42,9 +42,9 @@ class Model(Search):
     approach: Search  # The search that led the present conditional to them, and gives them their names.
 
     def __init__(self, outermost: Sequence[Any]) -> None:
-        super().__init__(dict(enumerate(outermost)), compat.LAYOUTS)
-        variables, nodes = self.found(compat.VARIABLE), self.found(compat.NODE)
-        self.guards = compat.Guards(variables, nodes)
+        super().__init__(dict(enumerate(outermost)), nnx_private.LAYOUTS)
+        variables, nodes = self.found(nnx_private.VARIABLE), self.found(nnx_private.NODE)
+        self.guards = nnx_private.Guards(variables, nodes)
         self._journal: _Journal | None = None
         # A shared guard keeps this search, and so old values, until the garbage collector runs. Tracers cost nothing.
         if len(variables) + len(nodes) >= LARGE and _is_traced(variables) and self.guards.can_share():
@@ -59,7 +59,7 @@ class Model(Search):
             self._journal.before_change(container)
         super().write(container, items)
 
-    def trail(self, value: object) -> list[Entry]:
+    def trail(self, value: object) -> list[Link]:
         inside = super().trail(value)
         ways = (
             self.approach.trail(entry.value) + inside[i + 1 :]
@@ -74,14 +74,14 @@ class _Journal:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._nodes = model.found(compat.NODE)
+        self._nodes = model.found(nnx_private.NODE)
         self._positions = dict(zip(map(id, self._nodes), itertools.count()))
         # These stay true while the journal is in use, since any lasting change to a module ends that.
-        self._attributes = compat.NODE.read(self._nodes)
+        self._attributes = nnx_private.NODE.read(self._nodes)
         self._dicts: list[Any] = list(map(vars, self._nodes))
-        self._sizes, self._states = list(map(len, self._dicts)), list(compat.node_states(self._dicts))
+        self._sizes, self._states = list(map(len, self._dicts)), list(nnx_private.node_states(self._dicts))
 
-        metadata = set(map(id, map(compat.metadata, model.found(compat.VARIABLE))))
+        metadata = set(map(id, map(nnx_private.metadata, model.found(nnx_private.VARIABLE))))
         layouts = containers.DICT, containers.SEQUENCE, containers.FIELDS
         self._containers = [(layout, [x for x in model.found(layout) if id(x) not in metadata]) for layout in layouts]
         self.restart()
@@ -95,14 +95,14 @@ class _Journal:
     def before_change(self, value: Any) -> None:
         if id(value) in self._positions:
             self._asked_nodes.add(self._positions[id(value)])
-        elif compat.is_variable(value) and id(value) not in self._asked_variables and self.model.has_found(value):
-            for each in value, compat.metadata(value):
+        elif nnx_private.is_variable(value) and id(value) not in self._asked_variables and self.model.has_found(value):
+            for each in value, nnx_private.metadata(value):
                 self._asked_variables[id(each)] = each, self.model.items(each)
 
     def changed(self) -> Iterator[tuple[Any, Items]]:
         # NNX does not ask before it deletes an attribute, or before a transform rebuilds a module from its result.
         resized = containers.where(map(operator.ne, map(len, self._dicts), self._sizes))
-        rebuilt = containers.where(map(operator.is_not, compat.node_states(self._dicts), self._states))
+        rebuilt = containers.where(map(operator.is_not, nnx_private.node_states(self._dicts), self._states))
         nodes = [(self._nodes[i], self._attributes.items(i)) for i in sorted({*self._asked_nodes, *resized, *rebuilt})]
         for value, then in (*nodes, *self._asked_variables.values()):
             now = self.model.items(value)
@@ -126,6 +126,6 @@ class _Journal:
 
 
 def _is_traced(variables: Sequence[Any]) -> bool:
-    values = compat.VARIABLE.read(variables).values
+    values = nnx_private.VARIABLE.read(variables).values
     tracers = itertools.compress(values, map(isinstance, values, itertools.repeat(jax.core.Tracer)))
     return any(tracer.to_concrete_value() is None for tracer in itertools.islice(tracers, 1))

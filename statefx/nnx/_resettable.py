@@ -13,7 +13,7 @@ from statefx._jaxpr import arrays, compat_tracers
 from statefx._state import resettable
 from statefx._state.resettable import Path
 from statefx._state.store import MISSING
-from statefx.nnx import _compat as objects
+from statefx.nnx import _compat as nnx_private
 from statefx.nnx._first_values import FirstValues, is_filled, read
 
 
@@ -36,7 +36,7 @@ _Fill = tuple[str, bytes]
 _LAST_SEEN: weakref.WeakKeyDictionary["Resettable", dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
-class Resettable(objects.Watchful):
+class Resettable(nnx_private.Watchful):
     """Calls `inner`, first returning its Variables to their initial values when a reset is due.
 
     >>> from flax import nnx
@@ -118,7 +118,7 @@ class Resettable(objects.Watchful):
             raise
 
     def _call_inner(self, policy: resettable.Policy, args: Any, kwargs: Any) -> Any:
-        if not policy.needs_initialisers or not objects.is_writable(self):
+        if not policy.needs_initialisers or not nnx_private.is_writable(self):
             return self.inner(*args, **kwargs)
         first_values = FirstValues()
         with first_values.watching(self.inner):
@@ -155,7 +155,7 @@ class Resettable(objects.Watchful):
 
     def _before_flatten(self) -> None:
         """Notes the value of each Variable that it has not seen, before a transform can hide it."""
-        if "_fills" not in vars(self) or not objects.is_writable(self):
+        if "_fills" not in vars(self) or not nnx_private.is_writable(self):
             return
         variables = self._by_name()
         for name, seen in _LAST_SEEN.get(self, {}).items():
@@ -192,10 +192,10 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, nnx.Variable):
         yield path, value
     elif isinstance(value, nnx.Pytree):
-        for name, field in sorted(objects.fields(value), key=lambda item: item[0]):
+        for name, field in sorted(nnx_private.fields(value), key=lambda item: item[0]):
             key = int(name) if isinstance(value, nnx.List) and name.isdigit() else name
-            for keys, leaf in jax.tree.leaves_with_path(field, lambda x: isinstance(x, objects.KINDS)):
-                if isinstance(leaf, objects.KINDS):
+            for keys, leaf in jax.tree.leaves_with_path(field, lambda x: isinstance(x, nnx_private.KINDS)):
+                if isinstance(leaf, nnx_private.KINDS):
                     inner = (getattr(k, "idx", getattr(k, "key", getattr(k, "name", k))) for k in keys)
                     yield from _walk(leaf, (*path, key, *inner), seen)
 

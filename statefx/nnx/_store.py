@@ -18,7 +18,7 @@ from flax import nnx
 from statefx._state import host_arrays, streams
 from statefx._state.snapshot import Change, Snapshot, not_a_pytree
 from statefx._state.store import MISSING, Draws, Key, Store, Updates, pad_log
-from statefx.nnx import _compat as compat
+from statefx.nnx import _compat as nnx_private
 from statefx.nnx import _model
 
 
@@ -40,12 +40,12 @@ class NnxStore(Store):
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are the operands and the functions, by name."""
         self._search = search = _model.find(roots)
-        for variable in search.found(compat.HIJAX):
+        if hijax := list(search.found(nnx_private.HIJAX)):
             raise TypeError(
-                f"{search.name(variable)} is a hijax Variable, which cannot be carried out of a branch. "
+                f"{search.name(hijax[0])} is a hijax Variable, which cannot be carried out of a branch. "
                 "Convert the model with nnx.vars_as(model, hijax=False)."
             )
-        self._snapshot = Snapshot(search, compat.is_object, compat.is_object, compat.is_data)
+        self._snapshot = Snapshot(search, nnx_private.is_object, nnx_private.is_object, nnx_private.is_data)
         self._guards = search.guards
         self._owners: dict[int, Any] = {}
         self._added: dict[_Key, _Added] = {}
@@ -53,9 +53,9 @@ class NnxStore(Store):
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
         updates = Updates()
-        with self._guards.lent(), host_arrays.guarded(self._snapshot):
+        with self._guards.lent(), host_arrays.read_only(self._snapshot):
             yield updates
-        changes = [change for change in self._snapshot.undo() if not compat.is_bookkeeping(change.key)]
+        changes = [change for change in self._snapshot.undo() if not nnx_private.is_bookkeeping(change.key)]
         for change in sorted(changes, key=self._order):
             key = _Key(id(change.owner), change.key)
             self._owners[key.owner] = change.owner
@@ -64,19 +64,19 @@ class NnxStore(Store):
     def _order(self, change: Change) -> tuple[bool, int, list[int]]:
         """Variables first, and the nearest first. The keys in saved plans depend on this order."""
         positions = self._snapshot.positions(change)
-        return not compat.is_variable(change.owner), len(positions), positions
+        return not nnx_private.is_variable(change.owner), len(positions), positions
 
     def _carried(self, key: _Key, change: Change) -> Any:
         """The value to carry out of the branch, if the change is one that can depend on a predicate."""
         if change.uncopied:
             raise not_a_pytree(self.label(key), change.uncopied)
-        if key.name == compat.METADATA:
+        if key.name == nnx_private.METADATA:
             raise _refusal(f"the metadata of {self.label(key)}")
         if not self._guards.were_current(change.owner):  # NNX does not guard the containers in an object.
             raise flax.errors.TraceContextError(f"Cannot mutate {self.label(key)} from a different trace level")
-        if key.name == compat.VALUE:
+        if key.name == nnx_private.VALUE:
             return change.new
-        if change.old is MISSING and compat.is_variable(change.new) and not self.is_object(change.new):
+        if change.old is MISSING and nnx_private.is_variable(change.new) and not self.is_object(change.new):
             added = _Added(type(change.new), change.new.get_metadata())
             if not change.new.ref and self._added.setdefault(key, added) == added:
                 return change.new.get_raw_value()
@@ -86,7 +86,7 @@ class NnxStore(Store):
 
     def read(self, key: Key) -> Any:
         owner = self._owners[key.owner]
-        return owner.get_raw_value() if key.name == compat.VALUE else vars(owner).get(key.name, MISSING)
+        return owner.get_raw_value() if key.name == nnx_private.VALUE else vars(owner).get(key.name, MISSING)
 
     def write(self, key: Key, value: Any) -> None:
         owner, old = self._owners[key.owner], self.read(key)
@@ -94,27 +94,27 @@ class NnxStore(Store):
         if key in self._added:
             kind, metadata = self._added[key]
             setattr(owner, key.name, kind.from_metadata(value, metadata))
-        elif key.name == compat.VALUE:
+        elif key.name == nnx_private.VALUE:
             owner.set_raw_value(value)
         elif value is not old:
             setattr(owner, key.name, value)
 
     def label(self, key: Key) -> str:
         owner = self._owners[key.owner]
-        return self._search.name(owner) + ("" if compat.is_variable(owner) else f".{key.name}")
+        return self._search.name(owner) + ("" if nnx_private.is_variable(owner) else f".{key.name}")
 
     def abort(self) -> None:
         self._snapshot.undo()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        for variable in self._search.found(compat.VARIABLE):
+        for variable in self._search.found(nnx_private.VARIABLE):
             yield self._search.name(variable), variable.get_raw_value()
 
     def is_object(self, value: Any) -> bool:
-        return compat.is_object(value) and self._search.has_found(value)
+        return nnx_private.is_object(value) and self._search.has_found(value)
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
-        if key.name != compat.VALUE and key not in self._added:
+        if key.name != nnx_private.VALUE and key not in self._added:
             return None
         kind = self._added[key].kind if key in self._added else type(self._owners[key.owner])
         is_log = all(each is MISSING or type(each) is tuple for each in types)
@@ -134,11 +134,11 @@ class NnxStore(Store):
 
 def _only_data_differs(change: Change) -> bool:
     """Whether a change to an attribute leaves the graph of modules and Variables, and all that is static, alone."""
-    old, new = (jax.tree.leaves(value, compat.is_object) for value in (change.old, change.new))
-    if list(map(id, filter(compat.is_object, old))) != list(map(id, filter(compat.is_object, new))):
+    old, new = (jax.tree.leaves(value, nnx_private.is_object) for value in (change.old, change.new))
+    if list(map(id, filter(nnx_private.is_object, old))) != list(map(id, filter(nnx_private.is_object, new))):
         return False
     holds_arrays = bool(old) and all(isinstance(x, jax.Array | np.ndarray) for x in old)
-    return holds_arrays or compat.is_data(change.owner, change.key)
+    return holds_arrays or nnx_private.is_data(change.owner, change.key)
 
 
 def _refusal(what: str) -> ValueError:

@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from statefx._state import arguments, resettable
-from statefx.optax import _guarding, _inner
+from statefx.optax import _inner, _rare_update
 
 _SCHEDULED_RATE = 0.25  # A guess at the share of steps that end a window, when a function gives its length.
 
@@ -99,7 +99,7 @@ def multi_steps(
         def run_inner(total: optax.Updates, inner_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
             return wrapped.update(optax.tree.cast_like(total, updates), inner_state, params, **extra_args)
 
-        result = _guarding.update_when(
+        result = _rare_update.update_when(
             is_last, run_inner, total, state.inner_opt_state, strategy=strategy, rate=rate, name="multi_steps"
         )
         return result.updates, state._replace(

@@ -12,7 +12,7 @@ from jax import lax
 
 from statefx._jaxpr import compat
 from statefx._state import arguments
-from statefx.optax import _guarding, _inner
+from statefx.optax import _inner, _rare_update
 
 _FEWEST_NORMS = 8  # A deviation estimated from fewer would often make an ordinary step look like a spike.
 _LEAST_DEVIATION = 1e-5  # As a share of the mean, so that rounding is no spike among equal norms.
@@ -108,11 +108,11 @@ def skip_spikes(
     ) -> tuple[optax.Updates, SkipSpikesState]:
         judged = _judge(state, _global_norm(updates, axis_name), float(sigmas))
 
-        result = _guarding.update_when(
+        result = _rare_update.update_when(
             ~judged.last_skipped,
             lambda gradients, inner_state: wrapped.update(gradients, inner_state, params, **extra_args),
             # A value of its own to overwrite: the caller's gradients may be an argument, or be read later.
-            _guarding.zeros_if(judged.last_skipped, updates),
+            _rare_update.zeros_if(judged.last_skipped, updates),
             state.inner_state,
             strategy=strategy,
             rate=_ACCEPTED_RATE,

@@ -18,7 +18,7 @@ from statefx._loop.loop import Loop, either, positions
 from statefx._loop.primitive import apply, as_eqn, loop_p
 
 
-class Split(NamedTuple):
+class SplitLoop(NamedTuple):
     whole: Loop
     is_late: list[bool]  # For each operand, whether it is unknown, at once or after some trips.
     first: Jaxpr  # From the other operands: the flag, the early carries, and residuals.
@@ -36,7 +36,7 @@ class Split(NamedTuple):
         count = 1 + sum(self.early_carries)
         body, _ = compat.dce(self.first, [i < count for i in range(len(self.first.out_avals))], keep=True)
         loop = self.whole.with_operands(body, positions(self.is_early))
-        return loop.replace(role=loop.role.removesuffix("tangent").removesuffix(".") or "forward")
+        return loop.replace(role=loop.primal_role)
 
     def late(self) -> Loop:
         if not analysis.has_effects(self.first):
@@ -53,7 +53,7 @@ class Split(NamedTuple):
         return self.whole.replace(body=compat.trace(body, self.whole.in_avals))
 
 
-def split(loop: Loop, unknown: Sequence[bool]) -> Split | None:
+def split(loop: Loop, unknown: Sequence[bool]) -> SplitLoop | None:
     """None if the number of trips is itself unknown."""
     consts, carry = loop.split(unknown)
     while True:
@@ -61,7 +61,7 @@ def split(loop: Loop, unknown: Sequence[bool]) -> Split | None:
         if flag:
             return None
         if either(carry, after) == carry:
-            return Split(loop, [*consts, *carry], *compat.unzip(loop.body, [*consts, *carry], [False, *carry]))
+            return SplitLoop(loop, [*consts, *carry], *compat.unzip(loop.body, [*consts, *carry], [False, *carry]))
         carry = either(carry, after)
 
 

@@ -1,6 +1,6 @@
 """Runs a lane's code whether or not the lane is live, and keeps its results only if it is.
 
-Choosing between two buffers rewrites all of one. So a partial write is guarded where it happens:
+Choosing between two buffers rewrites all of one. So a partial write is masked where it happens:
 
     a = cache.at[i].set(row)             a = cache.at[where(live, i, len(cache))].set(row, mode="drop")
     b = a.at[j].add(row)          ->     b = a.at[where(live, j, len(cache))].add(row, mode="drop")
@@ -19,18 +19,18 @@ from statefx._lanes import buffers, writes
 from statefx._xla import ordering
 
 
-def guarded(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buffers.Aliases) -> list[Any]:
+def if_live(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buffers.Aliases) -> list[Any]:
     """One lane's outputs. If not `live`, an output with an alias is that operand, and the others mean nothing."""
-    chained = buffers.versions(jaxpr, aliases)
+    chained = buffers.write_chains(jaxpr, aliases)
 
     def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
-        if not buffers.lies_on(eqn, chained) or table.kind(eqn) is Kind.RETYPE:
+        if not buffers.is_in_chain(eqn, chained) or table.kind(eqn) is Kind.RETYPE:
             return None
         if table.kind(eqn) in table.WRITES:
             buffer, *rest = values
             return [writes.of(eqn, rest).only_if(live & ordering.once_read(buffer)).apply(buffer)]
         inner = buffers.inner_aliases(eqn, chained)
-        return interpreter.reopen(eqn, values, lambda body: lambda *args: guarded(body, live, args, inner))
+        return interpreter.reopen(eqn, values, lambda body: lambda *args: if_live(body, live, args, inner))
 
     outs = interpreter.run(buffers.reads_first(jaxpr, chained), operands, rule)
     for j, (stays, alias) in enumerate(zip(buffers.in_place(jaxpr, aliases), aliases)):

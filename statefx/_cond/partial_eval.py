@@ -14,7 +14,7 @@ from statefx._cond import assembling, residuals
 from statefx._cond.assembling import Part
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import as_eqn, bind, branch_p, prune
-from statefx._cond.residuals import Halves, Split
+from statefx._cond.residuals import EarlyAndLate, Halves
 from statefx._jaxpr import analysis, compat, compat_derivatives
 from statefx._jaxpr.arrays import pick
 from statefx._jaxpr.compat import Eqn, Jaxpr
@@ -45,7 +45,9 @@ def _waiting(cond: Conditional, unknown: Sequence[bool]) -> list[bool]:
     return _any_of([compat_derivatives.waiting(part.jaxpr, [unknown[i] for i in part.reads]) for part in parts])
 
 
-def _known_first(cond: Conditional, unknown: Sequence[bool], waits: Sequence[bool], varying: frozenset[Any]) -> Split:
+def _known_first(
+    cond: Conditional, unknown: Sequence[bool], waits: Sequence[bool], varying: frozenset[Any]
+) -> EarlyAndLate:
     """A conditional for the outputs that need no unknown operand, and one for those that wait."""
     ready = [not flag for flag in waits]
 
@@ -62,7 +64,7 @@ def _known_first(cond: Conditional, unknown: Sequence[bool], waits: Sequence[boo
     now, then = residuals.split(
         cond, pairs, pick(outputs, ready), cond.inputs, pick(outputs, waits), residuals.nothing, varying
     )
-    return Split(now.replace(role=cond.primal_role), then)
+    return EarlyAndLate(now.replace(role=cond.primal_role), then)
 
 
 def _by_policy(
@@ -94,7 +96,7 @@ def _by_policy(
 
 def _saved_first(
     cond: Conditional, unknown: Sequence[bool], policy: Any, varying: frozenset[Any]
-) -> tuple[list[bool], Split]:
+) -> tuple[list[bool], EarlyAndLate]:
     """Which outputs wait. A conditional for the others and for what the policy saves, and one that gives them all."""
     parts = list(map(assembling.own_part, cond.branches))
 
@@ -110,7 +112,7 @@ def _saved_first(
         return Halves(Part(early, known_reads, range(sum(ready))), part._replace(jaxpr=late))
 
     now, then = _keeping_saved(cond, list(map(halves, parts)), pick(cond.outputs, ready), varying)
-    return waits, Split(now.replace(role=cond.primal_role), then)
+    return waits, EarlyAndLate(now.replace(role=cond.primal_role), then)
 
 
 def _rematerialize(
@@ -130,7 +132,7 @@ def _rematerialize(
 
 def _keeping_saved(
     cond: Conditional, halves: Sequence[Halves], outputs: Sequence[Any], varying: frozenset[Any]
-) -> Split:
+) -> EarlyAndLate:
     return residuals.split(cond, halves, outputs, cond.inputs, cond.outputs, residuals.of_each_lane(cond), varying)
 
 

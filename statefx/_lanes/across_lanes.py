@@ -14,8 +14,8 @@ from jax.interpreters import batching
 
 from statefx._jaxpr import arrays, devices
 from statefx._jaxpr.compat import Aval
+from statefx._lanes.batch import Axes
 
-Axes = Sequence[int | None]
 # From the pass's `vmap`, the arguments and their lane axes, to the results and theirs.
 BatchRule = Callable[[Any, Sequence[Any], Axes], tuple[Sequence[Any], Axes]]
 

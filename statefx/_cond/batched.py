@@ -70,7 +70,7 @@ def gather(
 
 
 def _gather_or_select(
-    cond: Conditional, index: jax.Array, operands: Sequence[Any], layout: pricing.Layout
+    cond: Conditional, index: jax.Array, operands: Sequence[Any], layout: pricing.GatherLayout
 ) -> list[Any]:
     """For one dear branch and one cheap one. If many lanes take the dear one, this is just `select`."""
     ((dear, schedule),), (level,) = layout.schedules.items(), cond.lanes

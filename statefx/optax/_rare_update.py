@@ -18,7 +18,7 @@ import optax
 from statefx._state import conditionals
 
 
-class Guarded(NamedTuple):
+class Outcome(NamedTuple):
     updates: optax.Updates  # Zeros, if the optimizer did not run.
     state: optax.OptState
     unused: optax.Updates  # The gradients if it did not run, and zeros if it did.
@@ -33,7 +33,7 @@ def update_when(
     strategy: str,
     rate: float,
     name: str,
-) -> Guarded:
+) -> Outcome:
     """`update(gradients, state)` if `pred`. XLA copies `gradients` if anything else reads them afterwards."""
     zeros = optax.tree.zeros_like(jax.eval_shape(update, gradients, state)[0])
     can_carry = _fits(zeros, gradients)
@@ -47,7 +47,7 @@ def update_when(
     updates = optax.tree.where(pred, optax.tree.cast_like(carried, zeros), zeros)
     # Not `reset_if`: XLA would copy the buffers, since the caller reads the updates out of them later.
     unused = zeros_if(pred, carried if can_carry else gradients)
-    return Guarded(updates, state, unused)
+    return Outcome(updates, state, unused)
 
 
 def zeros_if(pred: jax.Array, tree: optax.Updates) -> optax.Updates:
