@@ -15,7 +15,7 @@ from statefx._cond import assembling, residuals
 from statefx._cond.assembling import Part
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import bind, branch_p, prune
-from statefx._jaxpr import arrays, compat, compat_derivatives, compat_rules, jaxprs
+from statefx._jaxpr import arrays, compat, compat_derivatives, compat_refs, compat_rules, jaxprs
 from statefx._jaxpr.arrays import pick, place
 
 
@@ -93,7 +93,7 @@ def _linearize(
 
 
 def _differentiable(cond: Conditional) -> Conditional:
-    return cond.replace(branches=tuple(map(compat.without_local_refs, cond.branches)))
+    return cond.replace(branches=tuple(map(compat_refs.without_local_refs, cond.branches)))
 
 
 def _tangent_positions(moving: Sequence[bool]) -> dict[int, int]:

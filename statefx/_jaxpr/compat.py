@@ -11,7 +11,6 @@ from jax._src import core as private_core
 from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.lax import _convert_element_type
-from jax._src.state import discharge
 from jax._src.state.types import RefEffect
 from jax.extend import core, linear_util
 
@@ -84,13 +83,6 @@ def dce(jaxpr: Jaxpr, outputs: Sequence[bool], keep: bool | Sequence[bool]) -> t
     """Drops unwanted outputs, and unused inputs that are not in `keep`."""
     pruned, used = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep)
     return core.ClosedJaxpr(pruned, jaxpr.consts), used
-
-
-def without_local_refs(jaxpr: Jaxpr) -> Jaxpr:
-    """The same function, with the Refs that live and die in it turned into values."""
-    if private_core.internal_mutable_array_effect not in jaxpr.effects:
-        return jaxpr
-    return discharge.discharge_state(jaxpr, should_discharge=False)
 
 
 def unzip(jaxpr: Jaxpr, late_in: Sequence[bool], late_out: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:

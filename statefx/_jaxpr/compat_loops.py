@@ -7,17 +7,11 @@ import jax
 from jax._src import checkify
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
-from jax._src.state import discharge
 from jax.extend.core import Primitive
 
 from statefx._jaxpr import arrays, compat
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._jaxpr.compat_derivatives import HAS_STRUCTURED_RESIDUALS
-
-
-def discharged(jaxpr: Jaxpr) -> Jaxpr:
-    """The jaxpr with values in place of its Refs. Their final values follow its own outputs."""
-    return discharge.discharge_state(jaxpr)
 
 
 def jvp(jaxpr: Jaxpr, moving: Sequence[bool], wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from statefx._cost.steering import CallSite, digest, steering
 from statefx._cost.work import WHILE_TRIPS
-from statefx._jaxpr import analysis, arrays, compat, compat_loops, devices, jaxprs, source
+from statefx._jaxpr import analysis, arrays, compat, compat_refs, devices, jaxprs, source
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop.loop import Loop, positions
 from statefx._loop.primitive import apply
@@ -122,7 +122,7 @@ def _carrying_refs(call: _LoopArguments) -> _LoopArguments:
     is_ref = [isinstance(x, jax.Ref) for x in call.consts]
     is_array = [not flag for flag in is_ref]
     consts = arrays.pick(call.consts, is_array)
-    pure = compat_loops.discharged(call.body)
+    pure = compat_refs.without_refs(call.body)
     first_ref = len(consts) + len(call.init)
 
     def body(*args: Any) -> list[Any]:

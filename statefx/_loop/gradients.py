@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, devices, jaxprs
+from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, compat_refs, devices, jaxprs
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop import accumulating, checkpoints, lockstep, partial_eval, repeating
@@ -79,6 +79,7 @@ def _record(trip: _Linearised, going: jax.Array, operands: Sequence[Any]) -> tup
     def step(state: list[Any]) -> tuple[jax.Array, list[Any]]:
         live, lane_trips, *carry = state
         going, *carry = jaxprs.run(forward, live, *consts, *carry)
+        going = jnp.asarray(going)  # A constant comes out as a Python value.
         return going.any(), [going, lane_trips + live.astype(jnp.int32), *carry]
 
     start = [going, jnp.zeros_like(going, jnp.int32), *init]
@@ -119,7 +120,7 @@ def _linearize(
     has_tangent: Sequence[bool], going: jax.Array, *operands: Any, **params: Any
 ) -> tuple[list[Any], list[bool], _Residuals, Callable[..., list[Any]]]:
     loop = Loop(**params)
-    loop = loop.replace(body=compat.without_local_refs(loop.body))
+    loop = loop.replace(body=compat_refs.without_local_refs(loop.body))
     going = jnp.asarray(going)
     step = lockstep.step(loop, jax.typeof(going))
     consts, carry = loop.split([flag and arrays.is_inexact(aval) for flag, aval in zip(has_tangent[1:], loop.in_avals)])

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from statefx._jaxpr import arrays, compat, compat_loops
+from statefx._jaxpr import arrays, compat, compat_loops, compat_refs
 from statefx._jaxpr.arrays import pick, place
 from statefx._loop.loop import Loop, either, positions
 from statefx._loop.primitive import apply, loop_p
@@ -14,7 +14,7 @@ from statefx._loop.primitive import apply, loop_p
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
     loop = Loop(**params)
-    loop = loop.replace(body=compat.without_local_refs(loop.body))
+    loop = loop.replace(body=compat_refs.without_local_refs(loop.body))
     going, *operands = primals
     dots = tangents[1:]
     moving = [type(dot) is not ad.Zero and arrays.is_inexact(aval) for dot, aval in zip(dots, loop.in_avals)]

@@ -126,3 +126,50 @@ def test_a_backward_rule_with_a_ref_of_its_own_in_a_branch_whose_products_are_re
     w = normal(0, 128, 128) / 16
     got = jax.jit(jax.grad(functools.partial(loss, statefx.cond)))(w, True)
     assert_close(got, jax.grad(functools.partial(loss, python_if))(w, True), 1e-4)
+
+
+def through_ref(x):
+    scratch = jax.new_ref(x)
+    scratch[...] = jnp.sin(scratch[...])
+    return scratch[...]
+
+
+def tripling_slope(fun):
+    """`fun`, with a rule that is not its derivative."""
+    ruled = jax.custom_jvp(fun)
+    ruled.defjvp(lambda xs, ts: (ruled(*xs), 3 * ts[0]))
+    return ruled
+
+
+def beside_a_ref(x):
+    return with_backward(lambda g: 5 * g)(tripling_slope(jnp.cos)(through_ref(x)))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        beside_a_ref,
+        jax.jit(beside_a_ref),
+        lambda x: jax.lax.cond(x > 0, beside_a_ref, jnp.sin, x),
+    ],
+    ids=["beside it", "in jit", "in lax.cond"],
+)
+@pytest.mark.parametrize("construct", ["cond", "while_loop", "while_loop with a Ref from outside"])
+def test_rules_are_kept_where_a_ref_is_used(fun, construct):
+    def f(p, x):
+        if construct == "cond":
+            return statefx.cond(p, fun, lambda x: x, x)
+        if construct == "while_loop":
+            return statefx.while_loop(lambda s: s[0], lambda s: (False, fun(s[1])), (p, x))[1]
+        held = jax.new_ref(x)
+        statefx.while_loop(lambda going: going, lambda _: (jax.ref.set(held, ..., fun(held[...])), False)[1], p)
+        return held[...]
+
+    assert_close(jax.jit(jax.grad(f, 1))(True, 0.5), jax.jit(jax.grad(fun))(0.5))
+
+
+def test_a_rule_is_kept_around_a_ref():
+    if jax.config.values.get("jax_custom_jvp3"):
+        pytest.skip("JAX cannot yet discharge a Ref inside its new custom_jvp")
+    f = lambda p, x: statefx.cond(p, tripling_slope(through_ref), lambda x: x, x)
+    assert jax.jit(jax.grad(f, 1))(True, 0.5) == 3
