@@ -54,6 +54,8 @@ def _by_price(cond: Conditional, target: Target, candidates: tuple[str, ...], ne
     lanes = cond.lane_count // (target.shards or 1)
     if lanes <= 1:
         return candidates[0], "there is one lane at most"
+    if may_select and not cond.has_uneven_rates and pricing.is_one_kernel(cond):
+        return "select", "the branches are pointwise, so they fuse with the choice into one kernel"
     usual, worst = pricing.lane_prices(cond, lanes, target.constants(), nested=nested)
     best = _cheapest(usual, [name for name in candidates if name != "select"], favoured="gather")
     reason = _estimates(usual, candidates)

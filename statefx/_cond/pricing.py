@@ -11,7 +11,7 @@ from statefx._cost import schedule, work
 from statefx._cost.calibration import Constants
 from statefx._cost.schedule import Profile, Schedule
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.compat import Jaxpr
 from statefx._lanes import buffers, levels, profile
 from statefx._lanes.batch import Level
@@ -76,6 +76,15 @@ def _may_rewrite(cond: Conditional, lanes: int, cost: Profile) -> bool:
 def _kept_by(branch: Jaxpr, aliases: buffers.Aliases) -> list[bool]:
     unchanged = (i is not None and i == source for i, source in zip(aliases, analysis.sources(branch)))
     return [a or b for a, b in zip(unchanged, buffers.written(branch, aliases))]
+
+
+def is_one_kernel(cond: Conditional) -> bool:
+    """Whether a select of the branches fuses whole. On a CPU that kernel itself skips the work of most lanes."""
+    if cond.experts or all(map(analysis.only_routes, cond.branches)):
+        return False
+    kinds = {table.kind(eqn) for branch in cond.branches for eqn in jaxprs.distinct_eqns(branch)}
+    is_small = sum(map(arrays.local_nbytes, cond.result_avals())) <= _REWRITABLE
+    return is_small and kinds <= table.FUSED | table.CUSTOM_RULES
 
 
 def scalar_prices(cond: Conditional, device: Constants) -> dict[str, float]:

@@ -97,6 +97,8 @@ ARITHMETIC = frozenset({Kind.ARITHMETIC, Kind.ADD, Kind.MULTIPLY})
 PRODUCTS = frozenset({Kind.DOT, Kind.CONVOLUTION})
 # These only call their one jaxpr on their operands, and keep its derivative.
 CALLS = frozenset({Kind.CALL, Kind.CHECKPOINT})
+# XLA makes one kernel of any number of these.
+FUSED = ARITHMETIC | REARRANGES | CALLS | {Kind.POINTWISE, Kind.NOT, Kind.SELECT, Kind.ASSEMBLE}
 CUSTOM_RULES = frozenset({Kind.CUSTOM_JVP, Kind.CUSTOM_VJP})
 CONDITIONALS = frozenset({Kind.COND, Kind.BRANCH})
 LOOPS = frozenset({Kind.WHILE, Kind.LOOP})

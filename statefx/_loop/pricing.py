@@ -22,7 +22,6 @@ _CLOSE = 2  # A lane that takes at most this much longer alone than in a batch i
 _TRIAL = 16
 _MARGIN = 2  # What the prices may be wrong by.
 _MANY = 1024  # More flags than this take XLA several kernels to count.
-_FUSED = table.ARITHMETIC | table.REARRANGES | table.CALLS | {Kind.POINTWISE, Kind.NOT, Kind.SELECT, Kind.ASSEMBLE}
 
 
 class Stages(NamedTuple):
@@ -122,7 +121,7 @@ def _unfused(body: Jaxpr) -> float:
         repeats = table.kind(eqn) in (*table.LOOPS, Kind.SCAN) and not eqn.params.get("lanes")
         count = _kernels if repeats else _unfused
         inner = sum(map(count, jaxprs.children(eqn))) * (work.repeats(eqn) if repeats else 1)
-        total += inner + (table.kind(eqn) not in _FUSED)
+        total += inner + (table.kind(eqn) not in table.FUSED)
     return total
 
 

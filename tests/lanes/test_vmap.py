@@ -226,3 +226,13 @@ def test_a_small_inner_ensemble_is_not_copied_for_each_outer_lane():
     member = functools.partial(lane, functools.partial(statefx.cond, strategy="gather"))
     f = jax.vmap(jax.vmap(member, (0, 0, None)), AXES)
     assert temp_bytes(f, spec(4, 64, 64), spec(512, 4), spec(512, 64)) < 512 * 64 * 64 * 4 / 2
+
+
+def test_pointwise_branches_are_left_to_one_fused_select_unless_a_rate_says_otherwise():
+    def step(rate, xs):
+        costly = lambda x: jax.nn.gelu(jax.nn.softplus(x)) ** 0.3
+        return jax.vmap(lambda x: statefx.cond(x[0] > 2, costly, lambda x: x, x, rate=rate))(xs)
+
+    xs = jax.ShapeDtypeStruct((4096, 128), jnp.float32)
+    assert lowerings(functools.partial(step, None), xs) == ["select"]
+    assert lowerings(functools.partial(step, 0.02), xs) == ["gather"]
