@@ -111,8 +111,7 @@ def taking(lanes: int, share: float) -> jax.Array:
 
 def lowering(each: Case) -> str:
     args = each.shared, taking(len(each.own), 1), each.own
-    text = step(statefx.cond, each.branch).lower(*args).as_text()
-    return "select" if "stablehlo.case" not in text else "gather" if "call @sort" in text or ".sort" in text else "loop"
+    return statefx.explain(step(statefx.cond, each.branch), *args).sites[0].lowering
 
 
 def ratios(each: Case) -> list[float]:

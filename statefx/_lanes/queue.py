@@ -19,12 +19,15 @@ class Queue:
     """The lanes in the order of their groups, which are numbered from 0 to at most `groups`."""
 
     def __init__(self, group: jax.Array, groups: int) -> None:
+        """If `group` is boolean, only the lanes for which it is false are listed."""
         self.length = len(group)
         lanes = lax.iota(jnp.int32, self.length)
         self._bits = self.length.bit_length()
         if groups.bit_length() + self._bits < 32:
             # One key holds both numbers: XLA sorts a single array of integers ten times faster than a pair.
-            self._groups = self._lanes = lax.sort(group.astype(jnp.int32) << self._bits | lanes, is_stable=False)
+            sort = lambda: lax.sort(group.astype(jnp.int32) << self._bits | lanes, is_stable=False)
+            keys = lax.platform_dependent(cpu=lambda: _listed(~group), default=sort) if group.dtype == bool else sort()
+            self._groups = self._lanes = keys
         else:
             self._groups, self._lanes = lax.sort(
                 [group.astype(jnp.int32), arrays.vary(lanes, compat.varying(jax.typeof(group)))]
@@ -53,3 +56,17 @@ class Queue:
         for size, above in passes:
             carry = lax.while_loop(functools.partial(has_work, above), functools.partial(one_pass, size), carry)
         return carry[1]
+
+
+def _listed(wanted: jax.Array) -> jax.Array:
+    """The wanted lanes, in order, and then any. A CPU runs this loop as one kernel, far faster than a sort."""
+
+    def visit(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        lane, count, found = state
+        is_wanted = lax.dynamic_index_in_dim(wanted, lane, 0, False, allow_negative_indices=False)
+        found = lax.dynamic_update_index_in_dim(found, lane, count, 0, allow_negative_indices=False)
+        return lane + 1, count + is_wanted.astype(jnp.int32), found
+
+    found = jnp.zeros_like(wanted, jnp.int32)
+    zero = jnp.zeros_like(found, shape=())
+    return lax.while_loop(lambda state: state[0] < len(wanted), visit, (zero, zero, found))[2]
