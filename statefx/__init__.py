@@ -19,7 +19,7 @@ from statefx._state.scans import scan
 from statefx._tune.plan import Plan
 from statefx._tune.tuning import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Plan",
