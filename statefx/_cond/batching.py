@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.interpreters import batching
 
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
-from statefx._jaxpr import analysis, compat
+from statefx._cost.work import IN_PLACE
+from statefx._jaxpr import analysis, arrays, compat
 from statefx._lanes.batch import Axes, Level
 
 
@@ -16,11 +19,23 @@ def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[l
     named = [eqn for branch in cond.branches for eqn in analysis.uses_of_axes(branch, [axis.name])]
     if dims[0] is not None:
         _refuse_unbatchable(cond, named, axis.name)
-        return with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals))
+        return _small_ones_at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
     if not named and all(dim is None for dim in dims):
         return branch_p.bind(*args, **params), [None] * len(cond.out_avals)
     cond, own_dims = _into_branches(cond, axis, dims[1:])
-    return branch_p.bind(*args, **vars(cond)), own_dims
+    return _small_ones_at_front(branch_p.bind(*args, **vars(cond)), own_dims)
+
+
+def _small_ones_at_front(results: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
+    """Batches results on axis 0, as `lax.cond` does, unless that would copy large state.
+
+    JAX (0.10 to 0.12) takes for granted that a function and its custom derivative rule batch a result on one axis.
+    """
+    moved, new_dims = list(results), list(dims)
+    for j, dim in enumerate(dims):
+        if dim and arrays.nbytes(jax.typeof(results[j])) < IN_PLACE:
+            moved[j], new_dims[j] = jnp.moveaxis(results[j], dim, 0), 0
+    return moved, new_dims
 
 
 def with_level(

@@ -89,7 +89,7 @@ def for_branch(cost: Profile, lanes: int, device: Constants, *, share: float | N
         # Half a pass of padding on average, so that no size wins by dividing these very counts.
         times = (max(lanes * each / size + 0.5, 1) * cost.over_some(size, device) for each in shares)
         limit = math.inf if one_size else whole / _DOUBT_IF_SHORT
-        return sum(math.log(min(time, limit)) for time in times)
+        return sum(math.log(min(time, limit) + 1e-15) for time in times)  # A branch may be free.
 
     size = min(_sizes(lanes), key=mean_log_seconds)
     if one_size:

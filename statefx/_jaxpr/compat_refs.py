@@ -12,7 +12,7 @@ from jax._src import core as private_core
 from jax._src.state import discharge
 from jax.extend.core import Primitive
 
-from statefx._jaxpr import interpreter, jaxprs, table
+from statefx._jaxpr import interpreter, jaxprs, source, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 
@@ -38,6 +38,11 @@ class _Sealed:
 
 def _seal(eqn: Eqn) -> list[Eqn]:
     takes_ref = len(jaxprs.changed_by(eqn)) > len(eqn.outvars)
+    if takes_ref and table.kind(eqn) in table.CUSTOM_RULES:
+        raise ValueError(
+            f"The function with a custom derivative rule at {source.of(eqn, 'a line of a branch or a body')} takes a "
+            "Ref, and statefx would lose its rule. Read the Ref before the call and write it afterwards."
+        )
     # Under `jax_custom_jvp3` and `jax_custom_vjp3`, a custom rule is a primitive that the table does not know.
     may_hide_rule = table.kind(eqn) is Kind.UNKNOWN and _HAS_LOCAL_REFS not in eqn.effects
     if takes_ref or not (table.kind(eqn) in table.CUSTOM_RULES or may_hide_rule):

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from statefx._jaxpr import compat, devices, table
@@ -32,7 +31,7 @@ class Write:
     adds: bool = False
 
     def only_if(self, live: jax.Array) -> Self:
-        beyond = np.asarray([self.shape[d] for d in self.numbers.scatter_dims_to_operand_dims], self.indices.dtype)
+        beyond = jnp.array([self.shape[d] for d in self.numbers.scatter_dims_to_operand_dims], self.indices.dtype)
         return dataclasses.replace(
             self, indices=jnp.where(live, self.indices, jnp.broadcast_to(beyond, self.indices.shape))
         )
@@ -106,7 +105,7 @@ def _clamped(write: Write) -> Write:
     spanned = [d for d in range(len(write.shape)) if d not in single]
     window = {d: write.update.shape[u] for d, u in zip(spanned, numbers.update_window_dims)}
     last = [write.shape[d] - window.get(d, 1) for d in numbers.scatter_dims_to_operand_dims]
-    highest = jnp.broadcast_to(np.asarray(last, write.indices.dtype), write.indices.shape)
+    highest = jnp.broadcast_to(jnp.array(last, write.indices.dtype), write.indices.shape)
     return dataclasses.replace(write, indices=jnp.clip(write.indices, 0, highest))
 
 

@@ -88,10 +88,16 @@ def _as_loop(
         output = Flat(*jax.tree.flatten(result[1]))
         return result[0]
 
+    def hand_over_output(_: T) -> list[Any]:
+        """Keeps no tracer, which would outlive its trace."""
+        nonlocal output
+        leaves, output = output.leaves, Flat([], output.treedef)
+        return leaves
+
     carry = Carry(init, None, "f")
     row_avals = [cast(Aval, core.mapped_aval(steps, 0, jax.typeof(rows))) for rows in inputs]
-    body = carry.trace(step, lambda _: output.leaves, row_avals)
-    count = len(output.leaves)
+    body = carry.trace(step, hand_over_output, row_avals)
+    count = output.treedef.num_leaves
     stacks = [arrays.zeros(arrays.with_lanes(aval, steps)) for aval in body.jaxpr.out_avals[:count]]
 
     def trip(done: jax.Array, *state: Any) -> list[Any]:
@@ -114,6 +120,8 @@ def _length(xs: Any, length: int | None) -> int:
     flat = Flat(*jax.tree.flatten(xs))
     lengths = {} if length is None else {"length": length}
     for label, x in zip(flat.labels("xs"), flat.leaves):
+        if isinstance(x, jax.Ref):
+            raise TypeError(f"{label} is a Ref, which a scan with checkpoints cannot slice. Close over it instead.")
         if not getattr(x, "shape", ()):
             raise ValueError(f"{label} has no axis to scan over. Close over a value that is the same at each step.")
         lengths[label] = x.shape[0]

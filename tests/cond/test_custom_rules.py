@@ -173,3 +173,21 @@ def test_a_rule_is_kept_around_a_ref():
         pytest.skip("JAX cannot yet discharge a Ref inside its new custom_jvp")
     f = lambda p, x: statefx.cond(p, tripling_slope(through_ref), lambda x: x, x)
     assert jax.jit(jax.grad(f, 1))(True, 0.5) == 3
+
+
+def test_a_rule_that_takes_a_ref_is_refused_and_not_lost():
+    tap = jax.custom_vjp(lambda ref, x: x)
+    tap.defvjp(lambda ref, x: (x, None), lambda _, g: (None, 10 * g))
+    ref = jax.new_ref(0.0)
+    with pytest.raises(ValueError, match=r"custom derivative rule at .*test_custom_rules.* takes a Ref"):
+        statefx.scan(lambda x, _: (tap(ref, x), None), 1.0, length=2, checkpoints=2)
+
+
+@pytest.mark.parametrize("pred", [np.array([True, False]), np.array(True)])
+def test_a_rule_and_its_conditional_agree_on_the_batch_axis(pred):
+    double = lambda cond, p, z: cond(p, lambda z: 2 * z, lambda z: z, z)
+    f = jax.custom_vjp(functools.partial(double, statefx.cond))
+    f.defvjp(lambda p, z: (double(jax.lax.cond, p, z), p), lambda p, g: (None, double(jax.lax.cond, p, g)))
+    x = normal(0, 3, 2)
+    got, _ = jax.vjp(functools.partial(jax.jit(jax.vmap(f, (0 if pred.ndim else None, 1))), pred), x)
+    assert_close(got, (x * np.broadcast_to(1 + pred, (3, 2))).T)

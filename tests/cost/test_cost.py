@@ -8,7 +8,7 @@ import pytest
 from helpers import GPU, lowerings, spec
 
 import statefx
-from statefx._cost import cache
+from statefx._cost import cache, schedule
 
 
 def reset(every):
@@ -69,3 +69,8 @@ def test_export_uses_cond_and_measures_nothing(platforms, monkeypatch):
 def test_lowering_for_another_platform_uses_cond(monkeypatch):
     monkeypatch.setattr(cache, "constants_for", lambda device: pytest.fail("measured"))
     assert "stablehlo.case" in jax.jit(reset(2)).trace(0, spec(2)).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_a_branch_that_costs_nothing_gets_a_schedule():
+    passes, _ = schedule.for_branch(schedule.Profile(0.0, 0.0), 8, schedule.NOMINAL, share=None, one_size=False)
+    assert 1 <= passes[0].size <= 8

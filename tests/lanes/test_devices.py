@@ -229,3 +229,10 @@ def test_two_processes_agree(tmp_path):
         first, second = pool.map(worker, range(2), [CPU, GPU])
     assert first == second
     assert first[1] == 0 and first[2]["entries"]["m"]["lowering"] == "select"
+
+
+def test_export_of_a_write_to_a_buffer_with_a_symbolic_batch():
+    (lanes,) = jax.export.symbolic_shape("lanes")
+    step = jax.jit(jax.vmap(lambda p, cache: statefx.when(p, lambda cache: cache.at[7].set(1.0), cache)))
+    exported = jax.export.export(step)(jax.ShapeDtypeStruct((lanes,), bool), spec(lanes, 512))
+    assert np.argwhere(exported.call(np.array([False, True]), np.zeros((2, 512), np.float32))).tolist() == [[1, 7]]

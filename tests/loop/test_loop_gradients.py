@@ -275,3 +275,12 @@ def test_a_trip_that_is_run_again_writes_its_own_ref_again():
 
     got = jax.jit(jax.grad(functools.partial(f, statefx.while_loop, through_ref)))(0.3)
     assert_close(got, jax.grad(functools.partial(f, python_while, jnp.sin))(0.3), 1e-4)
+
+
+def test_a_scan_with_checkpoints_leaks_no_tracer(leak_checker):
+    assert statefx.scan(lambda total, x: (total + x, total), 0.0, jnp.ones(3), checkpoints=2)[1].tolist() == [0, 1, 2]
+
+
+def test_a_scan_with_checkpoints_refuses_a_ref_to_scan_over():
+    with pytest.raises(TypeError, match="xs is a Ref"):
+        statefx.scan(lambda total, ref: (total + ref[...], None), 0.0, jax.new_ref(jnp.ones(3)), checkpoints=2)

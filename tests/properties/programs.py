@@ -156,6 +156,9 @@ def as_function(program):
 
 
 def check(program):
+    if jax.__version_info__ < (0, 11) and "scratch" in str(program.block) and "scan" in str(program):
+        # This JAX cannot differentiate its own scan twice through a Ref.
+        hypothesis.assume(sum(isinstance(each, Derivative) for each in program.transforms) < 2)
     fun, (weights, state) = as_function(program), inputs(program.leaves)
     api = Ours(has_forward_mode=any(getattr(each, "mode", None) == "jvp" for each in program.transforms))
     ours = lambda weights, controls, state: fun(Scope(api, weights, controls), state)
