@@ -30,4 +30,5 @@ def _takes_params_by_keyword(update: Callable[..., object]) -> bool:
     if "params" in parameters:
         return parameters["params"].kind is not inspect.Parameter.POSITIONAL_ONLY
     positional = [each for each in parameters.values() if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    return len(positional) < 3
+    has_args = any(each.kind is inspect.Parameter.VAR_POSITIONAL for each in parameters.values())
+    return len(positional) < 3 and not has_args

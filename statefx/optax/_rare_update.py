@@ -35,7 +35,8 @@ def update_when(
     name: str,
 ) -> Outcome:
     """`update(gradients, state)` if `pred`. XLA copies `gradients` if anything else reads them afterwards."""
-    zeros = optax.tree.zeros_like(jax.eval_shape(update, gradients, state)[0])
+    update_types, state_types = jax.eval_shape(update, gradients, state)
+    zeros, state = optax.tree.zeros_like(update_types), jax.tree.map(_widened_if_weak, state, state_types)
     can_carry = _fits(zeros, gradients)
 
     def run(carrier: optax.Updates, state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
@@ -52,6 +53,12 @@ def update_when(
 
 def zeros_if(pred: jax.Array, tree: optax.Updates) -> optax.Updates:
     return jax.tree.map(lambda x: jnp.where(pred, jnp.zeros_like(x), x), tree)
+
+
+def _widened_if_weak(leaf: jax.Array, later: jax.ShapeDtypeStruct) -> jax.Array:
+    """State that starts as a Python 0 takes the dtype that an update gives it, as it would with no wrapper."""
+    first = jax.typeof(leaf)
+    return jnp.asarray(leaf, later.dtype) if first.weak_type and first.dtype != later.dtype else leaf
 
 
 def _fits(updates: optax.Updates, gradients: optax.Updates) -> bool:

@@ -11,6 +11,7 @@ from flax.training import train_state
 from helpers import assert_close
 from optimizing import tree
 
+import statefx.optax
 from statefx.optax import multi_steps, periodic_reset, skip_spikes
 
 WRAPPERS = pytest.mark.parametrize(
@@ -86,3 +87,15 @@ def test_strict_promotion_and_the_nan_checker(wrap):
     with jax.numpy_dtype_promotion("strict"), jax.debug_nans(True):
         updates, _ = jax.jit(optimizer.update)(params, optimizer.init(params), params)
     assert updates.dtype == jnp.bfloat16 and updates.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("name", ["multi_steps", "periodic_reset", "skip_spikes"])
+def test_an_inner_optimizer_that_forwards_its_arguments_and_starts_from_a_python_zero(name):
+    def update(gradients, total, weights=None, **_):
+        return gradients + weights / 2, total + 0.5
+
+    inner = optax.GradientTransformationExtraArgs(lambda _: 0, lambda *args, **extra: update(*args, **extra))
+    options = {"multi_steps": {"every_k_schedule": 1}, "periodic_reset": {"every": 9}, "skip_spikes": {}}[name]
+    optimizer, one = getattr(statefx.optax, name)(inner, **options), jnp.ones(())
+    updates, state = jax.jit(optimizer.update)(one, optimizer.init(one), one)
+    assert updates == 1.5 and (state.inner_opt_state if name == "multi_steps" else state.inner_state) == 0.5
