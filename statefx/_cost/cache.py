@@ -132,6 +132,7 @@ def _read(device: jax.Device) -> Constants | None:
 
 def write_atomically(path: pathlib.Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
+    path = path.resolve()  # Or a link would be replaced, and not its file.
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".statefx-") as folder:
         draft = pathlib.Path(folder, path.name)

@@ -43,10 +43,12 @@ class Occurrence(NamedTuple):
     op: Any  # The parameters of the primitive: a `Batched` with a `site` and a `role`.
     device: str | None
     nested: bool  # In a branch that runs on lanes, whose number depends on the outer lowering.
+    variant: int = 1  # One jitted function may be used with several numbers of lanes. Each gets its own key.
 
     @property
     def key(self) -> str:
-        return self.call if self.op.role == "forward" else f"{self.call}:{self.op.role}"
+        stem = self.call if self.variant == 1 else f"{self.call}@{self.variant}"
+        return stem if self.op.role == "forward" else f"{stem}:{self.op.role}"
 
     @property
     def signature(self) -> str:
@@ -90,10 +92,18 @@ def call_key(ctx: Any, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
         inner = (site_of(eqn) for body in bodies for eqn in jaxprs.walk(body))
         for each in [site, *filter(None, inner)]:
             if each not in keys:
-                stem = repr(each)
-                counts[stem] += 1
-                keys[each] = stem if counts[stem] == 1 else f"{stem}#{counts[stem]}"
+                key = stem = repr(each)
+                while counts[key]:  # A name may itself end in "#2".
+                    counts[stem] += 1
+                    key = f"{stem}#{counts[stem]}"
+                keys[each], counts[key] = key, 1
     return keys[site]
+
+
+def numbered(ctx: Any, occurrence: Occurrence) -> Occurrence:
+    """The occurrence, with the number of its variant."""
+    seen = compat_lowering.module_store(ctx).setdefault("signatures", {}).setdefault(occurrence.key, {})
+    return occurrence._replace(variant=seen.setdefault(occurrence.signature, len(seen) + 1))
 
 
 def digest(stem: str, bodies: Sequence[Jaxpr]) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterator
 import jax
 import jax.numpy as jnp
 
-from statefx._cond import lanewise
 from statefx._cost import work
 from statefx._cost.steering import CallSite, site_of
-from statefx._explain import report
+from statefx._explain import lanewise, report
 from statefx._jaxpr import arrays, compat, jaxprs, source, table
 from statefx._jaxpr.compat import Aval, Eqn, Jaxpr, aval_of
 from statefx._jaxpr.table import Kind
@@ -37,12 +36,12 @@ def wastes_work(total: work.Work, lanes: int) -> bool:
 
 
 def _all_jaxprs(jaxpr: Jaxpr, batched: Collection[CallSite] = (), repeats: float = 1) -> Iterator[tuple[Jaxpr, float]]:
-    """Each jaxpr, and how often it runs. The branches of the `batched` sites are given as lowered, under `vmap`."""
+    """Each jaxpr, and how often it runs. The bodies of the `batched` sites are given as lowered, under `vmap`."""
     yield jaxpr, repeats
     for eqn in jaxpr.eqns:
         children, times = jaxprs.children(eqn), work.repeats(eqn)
-        if table.kind(eqn) is Kind.BRANCH and site_of(eqn) in batched:
-            children, times = lanewise.on_all_lanes(eqn), 1
+        if site_of(eqn) in batched:
+            children, times = lanewise.on_all_lanes(eqn), eqn.params.get("trips", 1)
         for child in children:
             yield from _all_jaxprs(child, batched, repeats * times)
 

@@ -29,7 +29,7 @@ class LoweredSite:
         name: The `name=` that it was given.
         source: The file and line of the call.
         role: "forward", or its part in a derivative, such as "backward".
-        reads: The state and operands that it reads.
+        reads: The state and operands that a conditional reads. Empty for a loop.
         writes: Those that it changes.
         lanes: How many lanes batch its predicate; None without `vmap`.
         lowering: The code that it became.
@@ -61,7 +61,8 @@ class LoweredSite:
         label = f"loop {self.key}" if self.kind == "loop" and self.name else self.key
         lanes = "" if self.lanes is None else f" over {self.lanes} lanes"
         has_state = self.role == "forward" and (self.reads or self.writes)
-        state = f" Reads {text.some(self.reads)}; writes {text.some(self.writes)}." if has_state else ""
+        reads = "Writes" if self.kind == "loop" else f"Reads {text.some(self.reads)}; writes"
+        state = f" {reads} {text.some(self.writes)}." if has_state else ""
         return f"{text.location(self.source)}: {label}: {self.lowering}{lanes}; {self.reason}.{state}"
 
 

@@ -13,7 +13,10 @@ from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.compat import Jaxpr
 from statefx._lanes.deciding import Decision
 
-_SKIP = "Pass strategy='cond', or a rate= that says how rarely the branch is taken, or let statefx.tune decide."
+_SKIP = (
+    "Pass strategy='cond', or say how rarely the branch is taken (rate=, or rates= to switch and dispatch), or let "
+    "statefx.tune decide."
+)
 _DENSE = (
     "The gradient for the whole state is built. Apply jax.lax.stop_gradient to the state or to what is written "
     "to it; or read and write it with lax.dynamic_slice and dynamic_update_slice within one step."

@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 
-from statefx._cond import lanewise
 from statefx._cost import work
-from statefx._explain import text
+from statefx._explain import lanewise, text
 from statefx._jaxpr import arrays, jaxprs, source, table
 from statefx._jaxpr.compat import Jaxpr
 

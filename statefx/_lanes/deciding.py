@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from statefx._cost import cache, schedule
 from statefx._cost.calibration import Constants
 from statefx._cost.choice import Choice, Planned, Target
-from statefx._cost.steering import Occurrence, call_key, inside_lanes, steering
+from statefx._cost.steering import Occurrence, call_key, inside_lanes, numbered, steering
 from statefx._jaxpr import compat_lowering
 from statefx._jaxpr.compat import Jaxpr
 from statefx._lanes import shards
@@ -47,7 +47,7 @@ def decide(
     steer = steering.value
     device = None if compat_lowering.is_export(ctx) else compat_lowering.local_device(ctx)
     key = call_key(ctx, op.site, bodies)
-    occurrence = Occurrence(key, op, device and cache.device_kind(device), inside_lanes.get())
+    occurrence = numbered(ctx, Occurrence(key, op, device and cache.device_kind(device), inside_lanes.get()))
     target = Target(
         constants=device and functools.partial(cache.constants_for, device),
         hides_shardings=compat_lowering.hides_shardings(ctx),

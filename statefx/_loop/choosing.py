@@ -19,7 +19,7 @@ is_only_copy = contextvars.ContextVar("is_only_copy", default=False)
 def choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
     loop = occurrence.op
     if not loop.lanes:
-        return Choice("loop", "it has one lane")
+        return Choice("loop", "it has one lane" if loop.role == "forward" else "any lanes are in each of its trips")
     if analysis.calls_out(loop.body):
         return Choice("loop", f"the body has {loop.hazard()}")
     if repeating.draws_by_batch(loop.body):

@@ -69,6 +69,8 @@ def tune(
     Warns:
         UserWarning: If no plan fits `memory_limit`.
     """
+    if time_budget is None:
+        raise TypeError("time_budget is None, but must be a number of seconds. For no limit, pass math.inf.")
     if not time_budget >= 0 or not (memory_limit is None or memory_limit >= 0):
         raise ValueError(f"time_budget and memory_limit cannot be negative, but are {time_budget} and {memory_limit}.")
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):

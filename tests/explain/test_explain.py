@@ -262,3 +262,20 @@ def test_a_large_argument_counts_though_its_shards_are_small():
     step = jax.jit(lambda p, m: (statefx.reset_if(p, m), m), donate_argnums=1)
     with pytest.raises(AssertionError, match="are copied"):
         assert_in_place(step, True, jax.ShapeDtypeStruct(SHAPE, jnp.float32, sharding=sharding))
+
+
+def test_a_plain_conditional_inside_a_batched_loop():
+    def looped(pred, true_fun, false_fun, x):
+        body = lambda s: (s[0] + 1, lax.cond(pred, true_fun, false_fun, s[1]))
+        return statefx.while_loop(lambda s: s[0] < 5 * x[1], body, (0, x), strategy="gather")[1]
+
+    with pytest.raises(AssertionError, match="vmap turned conditionals into selects"):
+        assert_skips_work(*lanes(looped, lambda w, x: x @ w))
+
+
+def test_each_use_of_a_site_has_a_key_of_its_own():
+    named = lambda name, x: statefx.cond(x > 0, jnp.sin, jnp.cos, x, name=name)
+    shared = jax.jit(functools.partial(named, "a"))
+    step = lambda xs: (shared(xs[0]), jax.vmap(shared)(xs), named("a", xs[1]), named("a#2", xs[2]))
+    sites = statefx.explain(step, jnp.ones(4)).sites
+    assert {site.key: site.lanes for site in sites} == {"a": None, "a@2": 4, "a#2": None, "a#2#2": None}
