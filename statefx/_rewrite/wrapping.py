@@ -77,7 +77,7 @@ def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest") -> "_Arrays
     def flat(*leaves: Any) -> list[Any]:
         args, kwargs = _ArraysAndRest(list(leaves), arguments.rest).joined()
         before = dict(jax.tree.leaves_with_path((args, kwargs)))
-        with Pure().branch():
+        with Pure(repeats=True).branch():
             outputs.append(_ArraysAndRest.of(fun(*args, **kwargs)))
         _refuse_lost_writes(before, (args, kwargs), outputs[0].arrays)
         return outputs[0].arrays

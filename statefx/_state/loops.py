@@ -63,7 +63,7 @@ def while_loop(
     """
     checked = options(max_steps, checkpoints, strategy, name)
     check_functions(cond_fun, body_fun)
-    pure = Pure()
+    pure = Pure(repeats=True)
     with pure.branch():
         return prepare(functools.partial(pure.call, cond_fun), functools.partial(pure.call, body_fun), init, checked)()
 

@@ -30,12 +30,16 @@ class Pure(Store):
 
     holds_state = False
 
+    def __init__(self, *, repeats: bool = False) -> None:
+        """A function that `repeats` is traced once for many runs, so all would get the same key from a draw."""
+        self._repeats = repeats
+
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
         with contextlib.ExitStack() as stack:
             for framework in _loaded():
                 if (store := framework.running_store()) is not None:
-                    stack.enter_context(_unchanged(store, framework.adapter))
+                    stack.enter_context(_unchanged(store, framework.adapter, self._repeats))
             yield Updates()
 
     def call(self, fun: Callable[..., Any], *args: Any) -> Any:
@@ -60,12 +64,15 @@ def _loaded() -> list[Framework]:
 
 
 @contextlib.contextmanager
-def _unchanged(store: Store, adapter: str) -> Iterator[None]:
+def _unchanged(store: Store, adapter: str, repeats: bool) -> Iterator[None]:
     with store.transaction():
+        draws = store.counted_draws() if repeats else 0
         with store.branch() as updates:
             yield
         if changed := [*updates.created, *updates.written]:
             raise ValueError(_impure_message(store.label(changed[0]), adapter, "make the change outside"))
+        if repeats and store.counted_draws() != draws:
+            raise ValueError(_impure_message("a random stream", adapter, "pass a key in"))
 
 
 def _impure_message(label: str, adapter: str, other_remedy: str) -> str:

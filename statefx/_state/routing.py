@@ -20,7 +20,7 @@ import numpy as np
 from statefx._jaxpr import analysis, compat_tracers, jaxprs, table
 from statefx._state import joining, tracing, types
 from statefx._state.arguments import Call, unchanged
-from statefx._state.store import MISSING, Draws, Key, Store
+from statefx._state.store import MISSING, Draws, Key, Store, nodes
 from statefx._state.tracing import CREATED, WRITTEN, Flat, Traced
 
 _OUTPUT = "output", None
@@ -50,6 +50,7 @@ def marked_if_batched(after: Flat, before: Flat, construct: str, label: str) -> 
 class _Router:
     def __init__(self, call: Call, operands: tuple[Any, ...], store: Store, names: Sequence[str] | None) -> None:
         self.call, self.store, self.names = call, store, names
+        self.given = operands
         self.operands = as_arrays(operands, store)
         self.branches: list[Traced] = []
 
@@ -78,8 +79,7 @@ class _Router:
     def _trace(self, b: int) -> Traced:
         def body() -> dict[Key, Any]:
             with self.store.branch() as updates:
-                # Each branch gets its own containers, which it may change.
-                output = self.store.call(self.call.funs[b], *self.operands.tree())
+                output = self._on_copies(b)
                 # The output may hold containers of the store's, which are about to be rolled back.
                 output = jax.tree.map(lambda x: x, output, is_leaf=self.store.is_object)
             if updates.new_layers and b in self.call.repeated:
@@ -91,6 +91,21 @@ class _Router:
         for key, value in traced.hoist(CREATED, traced.keys(CREATED)).items():
             self.store.write(key, value)
         return traced
+
+    def _on_copies(self, b: int) -> Any:
+        """Each branch gets its own containers, which it may change, unless that was meant to change the state."""
+        copies, is_object = self.operands.tree(), self.store.is_object
+        copied = nodes(copies, is_object) if self.store.holds_state else []
+        output = self.store.call(self.call.funs[b], *copies)
+        if copied and not self._flatten(copies).is_same(self.operands):
+            kept = set(map(id, [*self.operands.leaves, *self._flatten(output).leaves]))
+            for given, copy in zip(nodes(self.given, is_object), copied):
+                if not kept.issuperset(map(id, self._flatten(copy).leaves)) and self.store.holds(given):
+                    raise ValueError(
+                        f"{self.call.labels[b]} edits a {type(given).__name__} of the state in its operands. Those are "
+                        "copies, so the edit would be lost. Close over it, or return it and store it."
+                    )
+        return output
 
     def _trace_else(self, taken: Traced) -> Traced:
         """The `else` of `when`, which touches no state."""

@@ -66,7 +66,7 @@ def scan(
     options = _loop.Options(checkpoints=slots)
     if isinstance(steps, int):  # An export may leave it open.
         options = _loop.Options(checkpoints=min(slots, steps), length=steps)
-    with Pure().branch():
+    with Pure(repeats=True).branch():
         return _as_loop(functools.partial(Pure().call, f), init, xs, steps, reverse, options)
 
 

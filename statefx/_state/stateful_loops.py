@@ -72,6 +72,8 @@ class _StatefulLoop:
         self.state: dict[Key, _Carried] = {}
         self.uncarried: dict[Key, Any] = {}  # The types of what else a trace of the body has written.
 
+        self.changed_objects: set[int] = set()  # The identities of those in the carry that a function writes to.
+
         # Each trace of a function starts from the names that its first trace started from.
         self.before_cond = store.bookmark()
         self._refuse_writes(self._rehearse(cond_fun, "cond_fun").keys(WRITTEN))
@@ -88,8 +90,10 @@ class _StatefulLoop:
         """Traces a function on the first carry. What it creates exists from here on, even for zero trips."""
 
         def results() -> dict[Key, Any]:
+            before = [(x, Flat(*jax.tree.flatten(x))) for x in filter(self.store.is_object, self.carry.first.leaves)]
             with self.store.branch() as updates:
                 output = jax.tree.map(lambda x: x, fun(self.carry.first.tree()), is_leaf=self.store.is_object)
+                self.changed_objects.update(id(x) for x, old in before if not old.is_same(Flat(*jax.tree.flatten(x))))
             return {_CARRY: output} | tracing.keyed(updates)
 
         traced = tracing.trace(results, self.store.is_object, label)
@@ -100,7 +104,13 @@ class _StatefulLoop:
     def _copy_replaced_objects(self, returned: Flat) -> None:
         """An object for which the body returns another, such as a sum of NNX gradients, is carried as a pytree."""
         given = self.carry.first.objects(self.store.is_object)
-        if replaced := {identity for _, identity in given - returned.objects(self.store.is_object)}:
+        moved = given - returned.objects(self.store.is_object)
+        if lost := sorted(path for path, identity in moved if identity in self.changed_objects):
+            raise ValueError(
+                f"body_fun changes the object at carry{lost[0]} and returns another in its place, so the change would "
+                "be lost. Return the object where it was, or change a copy of it, such as nnx.clone gives."
+            )
+        if replaced := {identity for _, identity in moved}:
             kept = {identity for _, identity in given} - replaced
             copy = jax.tree.map(lambda x: x, self.carry.first.tree(), is_leaf=lambda x: id(x) in kept)
             self.carry = _Carried("carry", routing.as_arrays(copy, self.store))

@@ -81,6 +81,10 @@ class Store:
         """Everything that a branch could read, for reports."""
         yield from ()
 
+    def holds(self, container: Any) -> bool:
+        """Whether this very dict, list or other pytree is a part of the state."""
+        return any(node is container for _, value in self.named_values() for node in nodes(value))
+
     def is_object(self, value: Any) -> bool:
         """Whether a value keeps its identity on the way into and out of a branch."""
         return False
@@ -107,6 +111,10 @@ class Store:
         """A function that returns to now what the framework counts in Python, such as the names of modules."""
         return lambda: None
 
+    def counted_draws(self) -> int:
+        """How many keys have been drawn, if the framework counts that in Python and not in its state."""
+        return 0
+
     def begin_trips(self) -> bool:
         """Called when a loop's functions have created what they need. Returns whether it is to use `trip`."""
         return False
@@ -114,6 +122,18 @@ class Store:
     def trip(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
         """Surrounds a loop's function inside `branch`, for a framework that needs to know the trip."""
         return contextlib.nullcontext()
+
+
+def nodes(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> list[Any]:
+    """The containers and leaves of a pytree, each before what it holds."""
+    found: list[Any] = []
+
+    def note(node: Any) -> bool:
+        found.append(node)
+        return is_leaf(node)
+
+    jax.tree.leaves(tree, note)
+    return found
 
 
 def pad_log(types: Sequence[Any]) -> Callable[[Any], Any]:

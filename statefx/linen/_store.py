@@ -98,6 +98,9 @@ class LinenStore(Store):
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         return pad_log(types) if all(kind is MISSING or type(kind) is tuple for kind in types) else None
 
+    def counted_draws(self) -> int:
+        return sum(count for root in self.roots for _, count in nested.leaves(root.scope.rng_counters))
+
     def bookmark(self) -> Callable[[], None]:
         draws = [root.note_draws() for root in self.roots]
         modules = list(map(linen_private.Bookkeeping, self._running))
@@ -114,13 +117,10 @@ class LinenStore(Store):
 class LinenLoopStore(LinenStore):
     def __init__(self, module: nn.Module, split_rngs: Mapping[Any, bool], *users: Any) -> None:
         super().__init__(module, *users, children=True)
-        self._split_rngs, self._first_draws = split_rngs, self._draws()
-
-    def _draws(self) -> int:
-        return sum(count for root in self.roots for _, count in nested.leaves(root.scope.rng_counters))
+        self._split_rngs, self._first_draws = split_rngs, self.counted_draws()
 
     def begin_trips(self) -> bool:
-        return self._draws() != self._first_draws
+        return self.counted_draws() != self._first_draws
 
     def trip(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
         return _trips.folded_in(number, self._found, self._split_rngs)

@@ -110,6 +110,9 @@ class NnxStore(Store):
         for variable in self._search.found(nnx_private.VARIABLE):
             yield self._search.name(variable), variable.get_raw_value()
 
+    def holds(self, container: Any) -> bool:
+        return self._search.has_found(container) and self._snapshot.is_state(container)
+
     def is_object(self, value: Any) -> bool:
         return nnx_private.is_object(value) and self._search.has_found(value)
 

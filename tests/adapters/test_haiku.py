@@ -314,3 +314,17 @@ def test_declared_state_that_a_branch_edits_starts_unedited():
 
     model = hk.transform_with_state(lambda p: statefx.haiku.when(p, bump))
     assert [model.apply({}, {}, None, p)[1]["~"]["stats"]["n"] for p in (True, False)] == [1, 0]
+
+
+def test_an_edit_to_state_that_is_an_operand_is_refused_unless_it_is_returned():
+    def bump(stats):
+        stats["n"] += 1
+
+    def run(fun, operand):
+        model = hk.transform_with_state(lambda: statefx.haiku.when(True, fun, operand(hk.get_state("stats"))))
+        return model.apply({}, {"~": {"stats": {"n": jnp.int32(0)}}}, None)[0]
+
+    with pytest.raises(ValueError, match="edits a dict of the state"):
+        run(bump, lambda stats: stats)
+    assert run(lambda stats: bump(stats) or stats, lambda stats: stats) == {"n": 1}
+    assert run(bump, dict) is None  # A dict of the caller's own is scratch.

@@ -473,3 +473,10 @@ def test_the_core_hands_out_a_changed_module_that_is_returned():
     norm, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), jnp.full((4, 1), 8.0)
     changed = statefx.when(jnp.array(True), lambda m: (m(x), m)[1], norm)
     assert (changed.mean[0], norm.mean[0]) == (4, 0)
+
+
+def test_an_edit_to_a_data_attribute_that_is_an_operand_is_refused():
+    model = nnx.Module()
+    model.stats = nnx.data({"n": jnp.int32(0)})
+    with pytest.raises(ValueError, match="edits a dict of the state"):
+        statefx.nnx.when(jnp.array(True), lambda _, stats: stats.update(n=stats["n"] + 1), model, model.stats)

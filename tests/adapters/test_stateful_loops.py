@@ -243,3 +243,26 @@ def test_cond_fun_fires_once_on_the_first_carry_when_more_state_turns_out_to_cha
     model.apply({}, {"~": {"a": zero, "b": zero}}, None)
     jax.effects_barrier()
     assert seen == [0, 1]
+
+
+def test_a_write_to_a_carried_module_that_the_body_replaces_is_refused():
+    count = nnx.Dict(n=nnx.Variable(jnp.int32(1)))
+
+    def body(carry):
+        i, live, _ = carry
+        before = nnx.clone(live)
+        live["n"][...] += 1
+        return i + 1, live, before
+
+    with pytest.raises(ValueError, match=r"changes the object at carry\[2\] and returns another"):
+        statefx.nnx.while_loop(lambda carry: carry[0] < 3, body, (0, count, count))
+    assert count["n"][...] == 1
+
+
+def test_the_cores_loop_refuses_a_linen_key_that_every_trip_would_share():
+    class Noisy(nn.Module):
+        def __call__(self):
+            return statefx.while_loop(lambda x: x < 3, lambda x: x + jax.random.uniform(self.make_rng("noise")), 0.0)
+
+    with pytest.raises(ValueError, match=r"changes a random stream.*statefx\.linen"):
+        Noisy().apply({}, rngs={"noise": KEY})

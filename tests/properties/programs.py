@@ -156,8 +156,8 @@ def as_function(program):
 
 
 def check(program):
-    if jax.__version_info__ < (0, 11) and "scratch" in str(program.block) and "scan" in str(program):
-        # This JAX cannot differentiate its own scan twice through a Ref.
+    if jax.__version_info__ < (0, 11) and "scratch" in str(program.block):
+        # This JAX cannot differentiate twice through a Ref, with or without statefx.
         hypothesis.assume(sum(isinstance(each, Derivative) for each in program.transforms) < 2)
     fun, (weights, state) = as_function(program), inputs(program.leaves)
     api = Ours(has_forward_mode=any(getattr(each, "mode", None) == "jvp" for each in program.transforms))
