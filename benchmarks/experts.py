@@ -3,6 +3,9 @@
 Capacity dispatch puts the tokens in a fixed number of slots for each expert, and runs all slots in one batched
 product. With even routing it has twice the mean, and drops the rest. With skewed routing, where expert `e` is
 picked in proportion to `1 / (e + 1)`, it has as many as the busiest expert needs.
+
+`dispatch` copies each expert's weights and starts its products one after another, so where routing is even, one
+batched product can beat it. It does on the CPU backend of JAX 0.12, and not on that of JAX 0.10.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""A batched predicate: 1,024 lanes, and four shared 512x512 layers in one branch."""
+"""A batched predicate: 1,024 lanes, and four shared 512x512 layers in one branch.
+
+The branch is compiled twice, for a pass over some lanes and one over all, beside the code that gathers them. A gradient
+does that for both its passes. A `rate` below 0.2 compiles one size, and is slower when every lane takes the branch.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -82,6 +82,7 @@ def _split(
         saved, rest = splitting.without(second, second.jaxpr.outvars, products.__contains__)
         _, recompute = splitting.without(second, saved, lambda _: False)
         both = compat.trace(functools.partial(_both, first, recompute, positions), forward.in_avals)
+        both = splitting.without_repeated_slices(both)
         early = assembling.own_part(both)._replace(gives=range(len(forward.out_avals)))
         halves.append(residuals.Halves(early, Part(rest, reads, range(len(backward.out_avals)))))
         spared += rate * sum(work.of_eqn(eqn).effort for eqn in products)

@@ -1,9 +1,10 @@
 """Cuts jaxprs into parts, and joins parts."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from jax.extend.core import Var
+import numpy as np
+from jax.extend.core import Literal, Var
 
 from statefx._jaxpr import compat, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
@@ -63,3 +64,25 @@ def feeding(first: Jaxpr, second: Jaxpr) -> Jaxpr:
         return jaxprs.run(second, *jaxprs.run(first, *args[:count]), *args[count:])
 
     return compat.trace(both, [*first.in_avals, *second.in_avals[len(first.out_avals) :]])
+
+
+def without_repeated_slices(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr with each slice taken once. XLA does not merge two that it has moved out of a loop."""
+    jaxpr = inlined(jaxpr, lambda eqn: any(table.kind(inner) in table.READS for inner in jaxprs.with_inner(eqn)))
+    earlier: dict[Hashable, Eqn] = {}
+    merged: dict[Any, Any] = {}
+
+    def renamed(atoms: Sequence[Any]) -> list[Any]:
+        return [atom if isinstance(atom, Literal) else merged.get(atom, atom) for atom in atoms]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        eqn = first = eqn.replace(invars=renamed(eqn.invars))
+        if table.kind(eqn) in table.READS | table.REARRANGES:
+            operands = ((x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in eqn.invars)
+            first = earlier.setdefault((eqn.primitive, *eqn.params.items(), *operands), eqn)
+        if first is eqn:
+            eqns.append(eqn)
+        else:
+            merged.update(zip(eqn.outvars, first.outvars))
+    return compat.with_body(jaxpr, eqns=eqns, outvars=renamed(jaxpr.jaxpr.outvars))

@@ -142,3 +142,13 @@ def test_first_axes_that_differ_are_named(stacked, message):
 def test_a_boolean_index_is_clamped_to_one_expert():
     scale = lambda flag, x: statefx.dispatch(flag, jnp.multiply, jnp.array([2.0]), x, strategy="gather")
     assert jax.jit(jax.vmap(scale))(jnp.array([True, False]), jnp.ones(2)).tolist() == [2, 2]
+
+
+def test_a_product_that_is_saved_for_the_gradient_is_computed_once():
+    def loss(w, choices, xs):
+        token = lambda choice, x: statefx.dispatch(choice, lambda w, x: jnp.tanh(x @ w), w, x, strategy="gather")
+        return (jax.vmap(token)(choices, xs) ** 2).sum()
+
+    args = jnp.ones((4, 256, 256)), jnp.arange(64) % 4, jnp.ones((64, 256))
+    products = lambda fun: jax.jit(fun).lower(*args).compile().as_text().count(" dot(")
+    assert 0 < products(jax.grad(loss)) == 2 * products(loss)

@@ -29,7 +29,8 @@ class Nest(NamedTuple):
 
 def has_loop(block):
     nests = (statement for statement in block if isinstance(statement, Nest))
-    return any(nest.kind == "while" or any(map(has_loop, nest.blocks)) for nest in nests)
+    is_loop = lambda nest: nest.kind == "while" or (nest.kind == "scan" and nest.variant % 2)  # With checkpoints.
+    return any(is_loop(nest) or any(map(has_loop, nest.blocks)) for nest in nests)
 
 
 def branch(forms, nest, scope, count, run, operand):
