@@ -444,8 +444,8 @@ def test_a_model_that_is_searched_once_is_as_well_watched(change, monkeypatch):
             statefx.nnx.cond(p, lambda: change(model), lambda: None)
         return cond(p, lambda: model(X), lambda: X)
 
-    monkeypatch.setattr(_model, "LARGE", 0)
     ours, oracle = Block(), Block()
+    monkeypatch.setattr(_model, "LARGE", 0)
     got = nnx.jit(functools.partial(step, cond))(ours, True)
     assert_close((got, values(ours)), (step(python_if, oracle, True), values(oracle)), 1e-4)
 

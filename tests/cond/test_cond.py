@@ -216,11 +216,12 @@ def test_a_thousand_eager_calls_leak_no_memory():
 
     tracemalloc.start()
     try:
-        (before, arrays), (after, arrays_after) = calls(100), calls(1000)
+        sizes, arrays = zip(*(calls(250) for _ in range(4)))
     finally:
         tracemalloc.stop()
     # A bounded cache of JAX's takes 80 bytes a trace until it is full. A kept jaxpr takes kilobytes.
-    assert after - before < 2000 * 128 and arrays_after <= arrays
+    # A leak shows in every round, and the doubling of some table of the whole process in one.
+    assert np.diff(sizes).min() < 2 * 250 * 128 and arrays[-1] <= arrays[0]
 
 
 def test_an_untaken_branch_adds_no_nan(strategy):
