@@ -15,7 +15,7 @@ from statefx._cond.assembling import Part
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import as_eqn, bind, branch_p, prune
 from statefx._cond.residuals import EarlyAndLate, Halves
-from statefx._jaxpr import analysis, compat, compat_derivatives
+from statefx._jaxpr import analysis, compat, compat_derivatives, effects
 from statefx._jaxpr.arrays import pick
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
@@ -120,9 +120,10 @@ def _rematerialize(
 ) -> tuple[list[Any], list[Any], Callable[..., list[Any]]]:
     """`_by_policy` under `jax_remat3`: the outputs, what is saved, and a function of that which recomputes them."""
     cond = Conditional(**params)
-    if _has_effects(cond):  # It must run once, so its outputs are what is saved.
-        outs = bind(cond, index, operands)
-        return outs, outs, lambda saved, *_: list(saved)
+    if _has_effects(cond):
+        # They must fire once. To save the outputs would lose the gradient, since JAX differentiates the second run.
+        again = cond.replace(branches=tuple(map(effects.quiet, cond.branches)))
+        return bind(cond, index, operands), [], lambda _, index, *args: bind(again, index, args)
     parts, count = list(map(assembling.own_part, cond.branches)), len(cond.out_avals)
     halves = [Halves(*(part._replace(jaxpr=half) for half in unzip(part.jaxpr))) for part in parts]
     now, then = _keeping_saved(cond, halves, cond.outputs, compat.varying(jax.typeof(index)))

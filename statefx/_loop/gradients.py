@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, compat_refs, devices, jaxprs
+from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, compat_refs, devices, effects, jaxprs
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop import accumulating, checkpoints, lockstep, partial_eval, repeating
@@ -155,7 +155,7 @@ def _transpose(cotangents: Sequence[Any], going: jax.Array, *operands: Any, **pa
     going = jnp.asarray(going)
     step = lockstep.step(joint, jax.typeof(going))
     forward, linear = compat.unzip(step, [False, *split.is_late], [False, *linear_carries])
-    trip = _Linearised(split.early(), repeating.quiet(forward), linear)
+    trip = _Linearised(split.early(), effects.quiet(forward), linear)
 
     _, residuals = _record(trip, going, pick(operands, split.is_early))
     pulled = _pull_back(trip, residuals, pick(cotangents, linear_carries))

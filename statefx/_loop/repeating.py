@@ -2,33 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from statefx._jaxpr import analysis, compat, interpreter, jaxprs, source, table
+from statefx._jaxpr import analysis, compat, effects, jaxprs, source, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._loop.loop import Loop, positions
 
 
-def quiet(jaxpr: Jaxpr) -> Jaxpr:
-    """The jaxpr without its prints, checks and other effects that give no result, at any depth."""
-    if not analysis.has_effects(jaxpr):
-        return jaxpr
-    eqns = []
-    for eqn in jaxpr.eqns:
-        if not any(map(_is_outward, eqn.effects)):
-            eqns.append(eqn)
-        elif jaxprs.children(eqn):
-            inner = interpreter.with_bodies(eqn, quiet)
-            left = {effect for child in jaxprs.children(inner) for effect in child.effects}
-            eqns.append(inner.replace(effects={e for e in eqn.effects if e in left or not _is_outward(e)}))
-        elif eqn.outvars:
-            eqns.append(eqn)
-    left = {effect for eqn in eqns for effect in eqn.effects}
-    return compat.with_body(jaxpr, eqns=eqns, effects={e for e in jaxpr.effects if e in left or not _is_outward(e)})
-
-
 def part(jaxpr: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """What a second run needs to give the wanted outputs, and which of the inputs it reads."""
-    jaxpr = jaxprs.only(quiet(jaxpr), positions(wanted))
+    jaxpr = jaxprs.only(effects.quiet(jaxpr), positions(wanted))
     everything = [True] * sum(wanted)
     return compat.dce(jaxpr, everything, keep=True)[0], compat.dce(jaxpr, everything, keep=False)[1]
 
@@ -43,7 +25,7 @@ def again(loop: Loop, jaxpr: Jaxpr) -> Jaxpr:
 def refuse_unrepeatable(loop: Loop, jaxpr: Jaxpr) -> None:
     """Raises if `jaxpr`, a part of the loop's body, has results that a second run would not give."""
     for eqn in _leaves(jaxpr):
-        if any(map(_is_outward, eqn.effects)) or table.kind(eqn) is Kind.STATEFUL_RANDOM:
+        if any(map(effects.is_outward, eqn.effects)) or table.kind(eqn) is Kind.STATEFUL_RANDOM:
             raise ValueError(
                 f"The gradient of the loop at {loop.site.source} runs trips again, but needs the result of "
                 f"{eqn.primitive.name} at {source.of(eqn, 'a line in its body')}, which a second run need not "
@@ -64,8 +46,3 @@ def depends_on_batch(jaxpr: Jaxpr) -> bool:
 
 def _leaves(jaxpr: Jaxpr) -> Iterator[Eqn]:
     return (eqn for eqn in jaxprs.distinct_eqns(jaxpr) if not jaxprs.children(eqn))
-
-
-def _is_outward(effect: object) -> bool:
-    """A Ref in a body is the body's own, and only a way to compute."""
-    return compat.is_observable(effect) and not compat.is_ref_effect(effect)

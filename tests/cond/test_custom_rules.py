@@ -176,6 +176,8 @@ def test_a_rule_is_kept_around_a_ref():
 
 
 def test_a_rule_that_takes_a_ref_is_refused_and_not_lost():
+    if jax.config.values.get("jax_custom_vjp3"):
+        pytest.skip("JAX itself refuses to discharge a Ref that its new custom_vjp takes")
     tap = jax.custom_vjp(lambda ref, x: x)
     tap.defvjp(lambda ref, x: (x, None), lambda _, g: (None, 10 * g))
     ref = jax.new_ref(0.0)
