@@ -1,5 +1,6 @@
 """How the work of tracing grows, counted in calls of Python functions."""
 
+import functools
 import sys
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from helpers import assert_close, normal
 
 import statefx
 
@@ -111,3 +113,35 @@ def test_a_large_nnx_model_is_searched_once_for_all_of_its_conditionals(monkeypa
     monkeypatch.setattr(_model.Model, "__init__", lambda *args: searches.append(search(*args)))
     assert jax.jit(forward)(True) == (2, 1)
     assert len(searches) == 1
+
+
+def in_a_loop(step, xs):
+    return statefx.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, step(c[1])), (0, xs))[1]
+
+
+def in_lanes(step, xs):
+    return jax.vmap(lambda x: statefx.cond(x[0] > 0, step, lambda x: x, x, strategy="gather"))(xs)
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (in_a_loop, lambda step, xs: step(step(step(xs)))),
+        (in_lanes, lambda step, xs: jnp.stack([step(x) if x[0] > 0 else x for x in xs])),
+    ],
+    ids=["loop", "lanes"],
+)
+def test_a_gradient_through_sums_that_share_their_terms_grows_linearly(ours, plain):
+    def loss(run, additions, w):
+        def step(x):
+            a, b = w, 2 * w
+            for _ in range(additions):
+                a, b = a + b, a
+            return jnp.tanh(x + a / 1e4)
+
+        return run(step, normal(0, 4, 2)).sum()
+
+    w = normal(1, 4, 2) if ours is in_a_loop else normal(1, 2)
+    quarter, whole = (jax.jit(jax.grad(functools.partial(loss, ours, count))).lower(w) for count in (4, 16))
+    assert whole.as_text().count("stablehlo.add") < 5.5 * quarter.as_text().count("stablehlo.add")
+    assert_close(whole.compile()(w), jax.grad(functools.partial(loss, plain, 16))(w))

@@ -25,7 +25,7 @@ from jax.extend.core import Literal, Primitive, Var
 from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind, Linear
-from statefx._lanes import totals, writes
+from statefx._lanes import additions, totals, writes
 from statefx._lanes.totals import Total
 
 # From an equation, `live`, its operands and which results are summed, to its results.
@@ -141,8 +141,8 @@ class _Summation:
             return self._into_nested(eqn, summed)
         if not self.by_lane.isdisjoint(eqn.outvars):
             return None
-        zero = [analysis.is_zero(atom, self.zeros) for atom in eqn.invars]
-        return _as_addition(eqn, mapped, zero) or self._as_contraction(eqn, mapped) or _through_linear(eqn, mapped)
+        addition = _as_addition(eqn, mapped, self.zeros)
+        return addition or self._as_contraction(eqn, mapped) or _through_linear(eqn, mapped)
 
     def _as_contraction(self, eqn: Eqn, mapped: list[bool]) -> _Move | None:
         """A product of two of a lane's own values contracts over the lanes. Both are masked, as 0 * NaN is NaN."""
@@ -219,39 +219,20 @@ def _as_totals(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [totals.known(x) if flag else x for x, flag in zip(values, flags)]
 
 
-def _only_adds_edges(padding: tuple[int, int, int]) -> bool:
-    low, high, between = padding
-    return low >= 0 and high >= 0 and between == 0
-
-
-def _as_addition(eqn: Eqn, mapped: list[bool], zero: list[bool]) -> _Move | None:
-    """Sums, and writes into zeros, become additions to the running total. Their result is never built."""
+def _as_addition(eqn: Eqn, mapped: list[bool], zeros: set[Var]) -> _Move | None:
     kind, aval = table.kind(eqn), compat.aval_of(eqn.outvars[0])
-    if kind is Kind.ADD and all(compat.aval_of(atom).shape == aval.shape for atom in eqn.invars):
-        return _Move([True, True], lambda _, values: [values[0] + values[1]])
-    if any(aval.sharding.spec):
+    addition = additions.of(eqn, zeros)
+    if addition is None or (kind is not Kind.ADD and any(aval.sharding.spec)):
         return None
-    if kind is Kind.PAD and zero[1] and all(map(_only_adds_edges, eqn.params["padding_config"])):
-        starts = [low for low, _, _ in eqn.params["padding_config"]]
-        return _Move([True, False], lambda _, values: [totals.in_window(aval, values[0].dense(), starts)])
-    if kind is Kind.UPDATE_SLICE and zero[0] and not any(mapped[2:]):
-        takes_total = [i == 1 for i in range(len(mapped))]
-        return _Move(takes_total, lambda _, values: [totals.in_window(aval, values[1].dense(), values[2:])])
-    if kind is Kind.SCATTER_ADD and not mapped[1]:
+    if kind not in table.WRITES or not any(mapped[2:] if kind is Kind.UPDATE_SLICE else mapped[1:2]):
+        return _Move(addition.takes_total, lambda _, values: [addition.run(values)])
 
-        def add_once(_: jax.Array, values: list[Any]) -> list[Any]:
-            write = writes.of(eqn, [values[1], values[2].dense()])
-            return [values[0] + Total(aval, adders=(write.apply,))]
+    # Each lane writes to a place of its own, so their updates cannot be summed first.
+    def add_for_each_lane(live: jax.Array, values: list[Any]) -> list[Total]:
+        write = dataclasses.replace(writes.of(eqn, values[1:]), adds=True).only_if(live)
+        return [values[0] + Total(aval, adders=(write.apply_for_all_lanes,))]
 
-        return _Move([True, False, True], add_once)
-    if kind is Kind.SCATTER_ADD or (kind is Kind.UPDATE_SLICE and zero[0]):
-
-        def add_for_each_lane(live: jax.Array, values: list[Any]) -> list[Any]:
-            write = dataclasses.replace(writes.of(eqn, values[1:]), adds=True).only_if(live)
-            return [values[0] + Total(aval, adders=(write.apply_for_all_lanes,))]
-
-        return _Move([i == 0 for i in range(len(mapped))], add_for_each_lane)
-    return None
+    return _Move([i == 0 for i in range(len(mapped))], add_for_each_lane)
 
 
 def _through_linear(eqn: Eqn, mapped: list[bool]) -> _Move | None:

@@ -1,4 +1,4 @@
-"""Sums over the live lanes of a pass, kept as a list of what is still to be added."""
+"""A sum, kept as a list of what is still to be added, and the sums over the live lanes of a pass."""
 
 import dataclasses
 import string
@@ -22,7 +22,11 @@ class Total:
     adders: tuple[Callable[[jax.Array], jax.Array], ...] = ()  # Each adds to a part of an array, in place.
 
     def __add__(self, other: "Total") -> "Total":
-        return Total(self.aval, self.terms + other.terms, self.adders + other.adders)
+        both = Total(self.aval, self.terms + other.terms, self.adders + other.adders)
+        parts = [*both.terms, *both.adders]
+        # With a part on both sides, as in `x + x`, the list could double at each addition.
+        has_repeats = len(set(map(id, parts))) < len(parts)
+        return Total(self.aval, (both.dense(),)) if has_repeats else both
 
     def added_to(self, so_far: jax.Array) -> jax.Array:
         aval = jax.typeof(so_far)

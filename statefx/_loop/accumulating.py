@@ -1,48 +1,49 @@
 """Adds a trip's gradients to running totals, touching only the rows that the trip read.
 
-The gradient of `xs[i]` is an array of zeros with one row set. Adding that to a total on every trip would
-make the backward pass quadratic in the length of `xs`. So
-
-    g = dynamic_update_slice(zeros, row, i); total + g
-
-is computed as `total.at[i].add(row)`.
+Adding the whole gradient of `xs[i]` on every trip would make the backward pass quadratic in the length of `xs`.
 """
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend.core import Literal
+import jax
+from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import analysis, compat, jaxprs, splitting, table
-from statefx._jaxpr.compat import Atom, Jaxpr
-from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, writes
+from statefx._jaxpr import analysis, arrays, compat, jaxprs, splitting
+from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
+from statefx._lanes import additions, buffers, totals
+from statefx._lanes.additions import Addition
+from statefx._lanes.totals import Total
 
 
-def run_adding(jaxpr: Jaxpr, args: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
-    """The outputs of the jaxpr, with the first ones added to `totals`."""
+def run_adding(jaxpr: Jaxpr, args: Sequence[jax.Array], so_far: Sequence[jax.Array]) -> list[jax.Array]:
+    """The outputs of the jaxpr, with the first ones added to `so_far`."""
     jaxpr = splitting.inlined(jaxpr, lambda eqn: any(map(buffers.is_buffer, map(compat.aval_of, eqn.outvars))))
-    producers = jaxprs.producers(jaxpr)
     # Run once for all variables. Dead code elimination then drops the dense arrays that nothing reads.
-    variables = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.constvars, *producers]
+    variables = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.constvars, *jaxprs.producers(jaxpr)]
     values = dict(zip(variables, jaxprs.run(compat.with_signature(jaxpr, jaxpr.jaxpr.invars, variables), *args)))
     zeros = analysis.zero_values(jaxpr)
+    unbuilt: dict[Var, Total] = {}
 
-    def read(atom: Atom) -> Any:
+    def read(atom: Atom) -> jax.Array:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
-    def add(total: Any, atom: Atom) -> Any:
-        eqn = None if isinstance(atom, Literal) else producers.get(atom)
-        if eqn is None:
-            return total + read(atom)
-        kind = table.kind(eqn)
-        if kind is Kind.ADD and all(compat.aval_of(x).shape == total.shape != () for x in eqn.invars):
-            return add(add(total, eqn.invars[0]), eqn.invars[1])
-        if kind in (Kind.SCATTER_ADD, Kind.UPDATE_SLICE) and analysis.is_zero(eqn.invars[0], zeros):
-            write = writes.of(eqn, list(map(read, eqn.invars[1:])))
-            return dataclasses.replace(write, adds=True).apply(total)
-        return total + read(atom)
+    def total(atom: Atom) -> Total:
+        if analysis.is_zero(atom, zeros):
+            return Total(compat.aval_of(atom))
+        return unbuilt[atom] if isinstance(atom, Var) and atom in unbuilt else totals.known(read(atom))
 
-    outs = jaxpr.jaxpr.outvars
-    return [*map(add, totals, outs), *map(read, outs[len(totals) :])]
+    summed, others = jaxpr.jaxpr.outvars[: len(so_far)], jaxpr.jaxpr.outvars[len(so_far) :]
+    for eqn, addition in _additions_behind(summed, jaxpr, zeros):
+        operands = [total(atom) if flag else read(atom) for atom, flag in zip(eqn.invars, addition.takes_total)]
+        unbuilt[eqn.outvars[0]] = addition.run(operands)
+    return [*(total(atom).added_to(x) for atom, x in zip(summed, so_far)), *map(read, others)]
+
+
+def _additions_behind(outputs: Sequence[Atom], jaxpr: Jaxpr, zeros: set[Var]) -> list[tuple[Eqn, Addition]]:
+    """The additions, in order, from which only additions lead to these outputs."""
+    wanted, found = set(jaxprs.variables(outputs)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not wanted.isdisjoint(eqn.outvars) and (addition := additions.of(eqn, zeros)):
+            wanted.update(jaxprs.variables(arrays.pick(eqn.invars, addition.takes_total)))
+            found.append((eqn, addition))
+    return found[::-1]

@@ -284,3 +284,20 @@ def test_a_scan_with_checkpoints_leaks_no_tracer(leak_checker):
 def test_a_scan_with_checkpoints_refuses_a_ref_to_scan_over():
     with pytest.raises(TypeError, match="xs is a Ref"):
         statefx.scan(lambda total, ref: (total + ref[...], None), 0.0, jax.new_ref(jnp.ones(3)), checkpoints=2)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda w, i: w[i], lambda w, i: w[3] * w[-1], lambda w, i: w[jnp.stack([i, 2 * i])].sum(0) + w[i]],
+    ids=["a moving row", "fixed rows", "rows looked up"],
+)
+def test_a_trip_adds_only_to_the_rows_that_it_read(read):
+    def loss(while_loop, w):
+        step = lambda s: (s[0] + 1, jnp.sin(s[1] + read(w, s[0])))
+        return while_loop(lambda s: s[0] < 5, step, (jnp.int32(0), jnp.ones(64)))[1].sum()
+
+    w = normal(0, 500, 64)
+    compiled = jax.jit(jax.grad(functools.partial(loss, statefx.while_loop))).lower(w).compile()
+    in_loops = compiled.as_text().partition("ENTRY")[0]
+    assert "f32[500,64]{1,0} copy(" not in in_loops and "f32[500,64]{1,0} add(" not in in_loops
+    assert_close(compiled(w), jax.grad(functools.partial(loss, python_while))(w))
