@@ -71,19 +71,6 @@ def _chains(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
     ]
 
 
-def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
-    """Puts each write after all that can do without it. If an old value were read later, XLA would copy the buffer."""
-    if not chained or analysis.has_effects(jaxpr):
-        return jaxpr
-    writes_before: dict[Var, int] = {}
-    order = {}
-    for eqn in jaxpr.eqns:
-        waits_for = max((writes_before.get(var, 0) for var in jaxprs.variables(eqn.invars)), default=0)
-        order[eqn] = waits_for + is_in_chain(eqn, chained)
-        writes_before.update(dict.fromkeys(jaxprs.changed_by(eqn), order[eqn]))
-    return compat.with_body(jaxpr, eqns=sorted(jaxpr.eqns, key=order.__getitem__))
-
-
 def inner_aliases(eqn: Eqn, chained: set[Var]) -> list[int | None]:
     """The aliases for the bodies of an equation that is in some write chains."""
     skipped = 1 if table.kind(eqn) in table.CONDITIONALS else 0  # The branches do not take the index.

@@ -15,7 +15,7 @@ import jax
 from statefx._jaxpr import arrays, devices, interpreter, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, writes
+from statefx._lanes import buffers, write_order, writes
 from statefx._xla import ordering
 
 
@@ -32,7 +32,7 @@ def if_live(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buf
         inner = buffers.inner_aliases(eqn, chained)
         return interpreter.reopen(eqn, values, lambda body: lambda *args: if_live(body, live, args, inner))
 
-    outs = interpreter.run(buffers.reads_first(jaxpr, chained), operands, rule)
+    outs = interpreter.run(write_order.reads_first(jaxpr, chained), operands, rule)
     for j, (stays, alias) in enumerate(zip(buffers.in_place(jaxpr, aliases), aliases)):
         if alias is not None and not stays:
             outs[j] = choose(live, arrays.conform(outs[j], jaxpr.out_avals[j]), operands[alias])

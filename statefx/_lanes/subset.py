@@ -18,7 +18,7 @@ from jax import lax
 from statefx._jaxpr import compat, devices, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, writes
+from statefx._lanes import buffers, write_order, writes
 from statefx._xla import ordering
 
 
@@ -96,7 +96,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
             return [first.write(eqn, rest)]
         return interpreter.bind(eqn, [_value(first, eqn.invars[0]), *rest])
 
-    outs = interpreter.run(buffers.reads_first(jaxpr, chained), args, rule)
+    outs = interpreter.run(write_order.reads_first(jaxpr, chained), args, rule)
     return [
         x if stays else _value(x, output)
         for x, output, stays in zip(outs, jaxpr.jaxpr.outvars, buffers.in_place(jaxpr, aliases))

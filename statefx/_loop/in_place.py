@@ -1,12 +1,9 @@
 """Keeps a large carry in place when a trip both reads it and writes a part of it.
 
-XLA copies a buffer, twice, unless each read of it must come before the write. A transposed write is the usual case:
-
-    rest = dynamic_update_slice(g, zeros, i)           row = dynamic_slice(g, i)
-    row = dynamic_slice(g, i)                    ->    rest = dynamic_update_slice(g, zeros, i after row is read)
+XLA copies a buffer, twice, unless each read of it must come before the write. So the write is moved behind the
+reads, and its index is made to depend on them.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +13,7 @@ from statefx._cost.work import IN_PLACE
 from statefx._jaxpr import arrays, compat, devices, interpreter, jaxprs, splitting, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers
+from statefx._lanes import buffers, write_order
 from statefx._loop.loop import Loop
 from statefx._xla import ordering
 
@@ -26,12 +23,8 @@ def with_reads_first(loop: Loop) -> Loop:
     if not any(map(_is_large, loop.out_avals)):
         return loop
     body = splitting.inlined(loop.body, lambda eqn: any(_is_large(compat.aval_of(x)) for x in eqn.invars))
-    eqns = list(body.eqns)
-    for write in _writes(loop.replace(body=body)):
-        at = next(i for i, eqn in enumerate(eqns) if eqn is write)
-        if any(_uses(eqn, {write.invars[0]}) for eqn in eqns[at + 1 :]):
-            eqns[at:] = _first_moved_back(eqns[at:])
-    return loop.replace(body=compat.with_body(body, eqns=eqns))
+    large = {var for var in buffers.write_chains(body, loop.aliases) if _is_large(compat.aval_of(var))}
+    return loop.replace(body=write_order.reads_first(body, large))
 
 
 def trip(loop: Loop, *operands: Any) -> list[Any]:
@@ -63,19 +56,6 @@ def _writes(loop: Loop) -> list[Eqn]:
 
 def _uses(eqn: Eqn, variables: set[Any]) -> bool:
     return not variables.isdisjoint(jaxprs.variables(eqn.invars))
-
-
-def _first_moved_back(eqns: Sequence[Eqn]) -> list[Eqn]:
-    """The first equation goes last, but for those that need it. Effects go with it, which keeps them in order."""
-    before, after = [], [eqns[0]]
-    late = set(eqns[0].outvars)
-    for eqn in eqns[1:]:
-        if eqn.effects or _uses(eqn, late):
-            after.append(eqn)
-            late.update(eqn.outvars)
-        else:
-            before.append(eqn)
-    return before + after
 
 
 def _has_loose_read(body: Jaxpr, write: Eqn) -> bool:

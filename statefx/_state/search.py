@@ -20,7 +20,7 @@ import numpy as np
 from statefx._state import containers
 from statefx._state.containers import Contents, Items, Layout
 
-_ATOMS = (
+_ATOMS: tuple[type, ...] = (
     *(type(None), bool, int, float, complex, str, bytes, type, types.ModuleType),
     *(np.generic, np.dtype, jax.Array, jax.core.Tracer),
 )
@@ -62,7 +62,7 @@ _FUNCTIONS = (types.FunctionType, types.MethodType)
 _FUNCTION = containers.through(_captured)
 _PARTIAL = containers.through(lambda f: {"func": f.func, "args": f.args, "keywords": f.keywords, **vars(f)})
 NUMPY = containers.empty()  # The numbers in an array are the concern of `host_arrays`.
-_LAYOUTS = {
+_LAYOUTS: dict[type, Layout] = {
     **containers.BUILT_IN,
     **dict.fromkeys(_FUNCTIONS, _FUNCTION),
     functools.partial: _PARTIAL,

@@ -158,3 +158,19 @@ def test_the_uses_of_a_branchs_own_ref_keep_their_order():
     ours = functools.partial(lane, functools.partial(statefx.cond, strategy="select"), branch)
     python = functools.partial(lane, python_if, branch)
     assert_close(jax.jit(jax.vmap(ours))(*arguments(3)), loop_map(python)(*arguments(3)))
+
+
+def test_a_read_of_one_buffer_waits_for_the_write_to_another(lowering):
+    def step(cond, pair, p, i, row):
+        def branch(a, b):
+            new_a, new_b = a.at[i].set(row), b.at[i].add(row)
+            return (new_a, new_b), a[new_b[i].argmax()]
+
+        return cond(p, branch, lambda *pair: (pair, row), *pair)
+
+    c, *rest = arguments(7)
+    ours = jax.jit(jax.vmap(functools.partial(step, statefx.cond)), donate_argnums=0)
+    assert_close(ours((c.copy(), -c), *rest), loop_map(functools.partial(step, python_if))((c, -c), *rest))
+    flags, places = (jax.ShapeDtypeStruct((32,), dtype) for dtype in (bool, jnp.int32))
+    compiled = ours.lower((spec(32, 2048, 256),) * 2, flags, places, spec(32, 256)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20

@@ -1,0 +1,61 @@
+"""Puts the writes to a buffer after the reads of it. If an old value were read later, XLA would copy the buffer.
+
+A transposed write is the usual case:
+
+    rest = dynamic_update_slice(g, zeros, i)           row = dynamic_slice(g, i)
+    row = dynamic_slice(g, i)                    ->    rest = dynamic_update_slice(g, zeros, i)
+
+XLA does not keep this order by itself. `_xla/ordering.py` makes a write wait for the reads that stand before it.
+"""
+
+import bisect
+import collections
+import graphlib
+
+from jax.extend.core import Var
+
+from statefx._jaxpr import compat, jaxprs
+from statefx._jaxpr.compat import Jaxpr
+from statefx._lanes import buffers
+
+
+def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
+    """The jaxpr with each write in the `chained` values after all that can do without it."""
+    if not chained:
+        return jaxpr
+    eqns = jaxpr.eqns
+    versions = [chained.intersection(jaxprs.variables(eqn.invars)) for eqn in eqns]
+    users_left = collections.Counter(var for used in versions for var in used)
+    graph = graphlib.TopologicalSorter(_predecessors(jaxpr))
+    graph.prepare()
+    # Positions of the equations that could come next.
+    writes: list[int] = []
+    others: list[int] = []
+    order = []
+    while graph.is_active():
+        for i in graph.get_ready():
+            bisect.insort(writes if buffers.is_in_chain(eqns[i], chained) else others, i)
+        if others:
+            i = others.pop(0)
+        else:
+            # A read of one buffer may be waiting for the write to another.
+            last_users = (i for i in writes if all(users_left[var] == 1 for var in versions[i]))
+            i = next(last_users, writes[0])
+            writes.remove(i)
+        users_left.subtract(versions[i])
+        graph.done(i)
+        order.append(eqns[i])
+    return compat.with_body(jaxpr, eqns=order)
+
+
+def _predecessors(jaxpr: Jaxpr) -> dict[int, list[int]]:
+    """For each equation, those that must come before it: the makers of its operands, and the effect before its own."""
+    made_by: dict[Var, int] = {}
+    before, last_effect = {}, None
+    for i, eqn in enumerate(jaxpr.eqns):
+        before[i] = [made_by[var] for var in jaxprs.variables(eqn.invars) if var in made_by]
+        if jaxprs.must_keep_order(eqn):
+            before[i] += [] if last_effect is None else [last_effect]
+            last_effect = i
+        made_by.update(dict.fromkeys(eqn.outvars, i))
+    return before
