@@ -11,17 +11,10 @@ _WORST_CASE = 1.12  # What skipping may cost, over select, if no lane can be ski
 
 
 def choose(cond: Conditional, target: Target, planned: Planned, *, nested: bool) -> Choice:
-    skipping, hazard = _skipping(cond), cond.hazard()
     strategy, origin = choice.strategy_in_force(cond.site.strategy)
-    if strategy == "select" and hazard:
-        return Choice(skipping[0], f"{origin}='select' is set aside, because a branch has {hazard}")
-    if strategy in ("select", *skipping):
-        return Choice(strategy, f"{origin}={strategy!r}")
-    if strategy == "gather" and cond.lanes:
-        why = f"a branch has {hazard}" if isinstance(cond.lane_count, int) else "the number of lanes is symbolic"
-        return Choice(skipping[0], f"{origin}='gather' is set aside, because {why}")
     if strategy != "auto":
-        return Choice(skipping[0], f"{origin}={strategy!r}")
+        return _as_asked(cond, strategy, asked=f"{origin}={strategy!r}")
+    skipping, hazard = _skipping(cond), cond.hazard()
     candidates = skipping if hazard else (*skipping, "select")
     if lowering := planned(candidates):
         return Choice(lowering, "the plan says so", candidates)
@@ -29,6 +22,18 @@ def choose(cond: Conditional, target: Target, planned: Planned, *, nested: bool)
         return Choice(candidates[0], f"a branch has {hazard}", candidates)  # Or select would be a candidate too.
     lowering, reason = _by_price(cond, target, candidates, nested)
     return Choice(lowering, reason + (f"; a branch has {hazard}" if hazard else ""), candidates)
+
+
+def _as_asked(cond: Conditional, strategy: str, asked: str) -> Choice:
+    """The lowering that the user named or, where that is unsafe or means nothing, the first that skips."""
+    skipping, hazard = _skipping(cond), cond.hazard()
+    if strategy in skipping or (strategy == "select" and not hazard):
+        return Choice(strategy, asked)
+    if strategy == "gather" and not isinstance(cond.lane_count, int):
+        return Choice(skipping[0], f"{asked} is set aside, because the number of lanes is symbolic")
+    if strategy == "select" or (strategy == "gather" and cond.lanes):
+        return Choice(skipping[0], f"{asked} is set aside, because a branch has {hazard}")
+    return Choice(skipping[0], asked)
 
 
 def _skipping(cond: Conditional) -> tuple[str, ...]:
