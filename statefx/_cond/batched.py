@@ -16,7 +16,7 @@ from statefx._lanes import buffers, passes, scheduling
 from statefx._lanes.queue import Queue
 
 
-def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def select(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Each branch runs on every lane, and its results are masked."""
     (level,), aliases = cond.lanes, scalar.written_aliases(cond)
     outs = _unset(cond, aliases, operands)
@@ -28,12 +28,12 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     return arrays.conform_all(outs, cond.result_avals())
 
 
-def loop(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def loop(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """One lane after another, in order."""
     (level,), aliases = cond.lanes, cond.aliases()
     tasks = [passes.task(branch, level, aliases) for branch in cond.branches]
 
-    def step(lane: jax.Array, outs: list[Any]) -> list[Any]:
+    def step(lane: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
         own = cond.branch_of(lax.dynamic_index_in_dim(index, lane, 0, False, allow_negative_indices=False))
         for b, task in enumerate(tasks):
             if not task.is_idle:
@@ -45,8 +45,8 @@ def loop(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[A
 
 
 def gather(
-    cond: Conditional, index: jax.Array, operands: Sequence[Any], *, device: Constants, nested: bool
-) -> list[Any]:
+    cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, device: Constants, nested: bool
+) -> list[jax.Array]:
     """Each branch runs on the lanes that take it, in the passes of its schedule."""
     (level,) = cond.lanes
     layout = pricing.layout(cond, level, device, nested=nested)
@@ -70,8 +70,8 @@ def gather(
 
 
 def _gather_or_select(
-    cond: Conditional, index: jax.Array, operands: Sequence[Any], layout: pricing.GatherLayout
-) -> list[Any]:
+    cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], layout: pricing.GatherLayout
+) -> list[jax.Array]:
     """For one dear branch and one cheap one. If many lanes take the dear one, this is just `select`."""
     ((dear, schedule),), (level,) = layout.schedules.items(), cond.lanes
     assert schedule.whole_above is not None
@@ -79,7 +79,7 @@ def _gather_or_select(
     count = live.sum(dtype=jnp.int32)
     cheap_task, dear_task = (passes.task(cond.branches[b], level, layout.aliases) for b in (1 - dear, dear))
 
-    def few() -> list[Any]:
+    def few() -> list[jax.Array]:
         # If an operand went on as an output here, JAX 0.12's XLA would copy it ahead of the conditional, for the
         # select too. So there it is masked, though the passes overwrite those lanes.
         start = _unset if compat.CONDITIONALS_COPY else starting_outputs
@@ -93,7 +93,7 @@ def _gather_or_select(
     return lax.cond(count > schedule.whole_above, lambda: select(cond, index, operands), few)
 
 
-def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Outside `jit`: shapes do not depend on the index, so no operation is compiled twice."""
     (level,), aliases = cond.lanes, cond.aliases()
     outs = starting_outputs(cond, aliases, operands)
@@ -103,18 +103,18 @@ def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> lis
     return arrays.conform_all(outs, cond.result_avals())
 
 
-def starting_outputs(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[Any]) -> list[Any]:
+def starting_outputs(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[jax.Array]) -> list[jax.Array]:
     summed = [not mapped for mapped in cond.lanes[0].out_mapped]
     return passes.starting_outputs(cond.result_avals(), summed, aliases, operands)
 
 
-def _conformed(cond: Conditional, outs: Sequence[Any]) -> list[Any]:
+def _conformed(cond: Conditional, outs: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs in the types that a loop carries. The running totals have theirs."""
     kinds = zip(outs, cond.result_avals(), cond.lanes[0].out_mapped)
     return [arrays.conform(x, aval) if mapped else x for x, aval, mapped in kinds]
 
 
-def _unset(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[Any]) -> list[Any]:
+def _unset(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[jax.Array]) -> list[Any]:
     """The starting outputs, with None for those that a first pass over all lanes fills."""
     outs = zip(starting_outputs(cond, aliases, operands), aliases, cond.lanes[0].out_mapped)
     return [None if mapped and alias is None else x for x, alias, mapped in outs]

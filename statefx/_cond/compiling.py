@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from statefx._cond import batched, choosing, experts, reuse, scalar
@@ -15,7 +16,7 @@ from statefx._cond.primitive import branch_p
 from statefx._cost import work
 from statefx._cost.choice import Choice, Planned, Target
 from statefx._cost.steering import Occurrence, steering
-from statefx._jaxpr import arrays
+from statefx._jaxpr import arrays, compat_lowering
 from statefx._lanes import deciding, levels, shards
 from statefx._lanes.batch import Lowering
 from statefx._lanes.deciding import Decision
@@ -25,13 +26,13 @@ from statefx._xla import ordering, sinking
 class _Prepared(NamedTuple):
     """All that emitting needs, but for the conditional and its operands, which `reuse` may change."""
 
-    ctx: Any
+    ctx: mlir.LoweringRuleContext
     decision: Decision
-    index: Any
-    flags: list[Any]  # Empty, or a value that is always false and that waits for the reads of the state.
+    index: ir.Value
+    flags: list[ir.Value]  # Empty, or a value that is always false and that waits for the reads of the state.
 
 
-def _lower(ctx: Any, index: Any, *operands: Any, **params: Any) -> list[Any]:
+def _lower(ctx: mlir.LoweringRuleContext, index: ir.Value, *operands: ir.Value, **params: Any) -> list[ir.Value]:
     cond = Conditional(**params)
     decision = deciding.decide(ctx, cond, cond.branches, _choose, fuses=_fuses(cond, operands))
     emit = functools.partial(_emit, _prepare(ctx, decision, index, operands))
@@ -42,30 +43,32 @@ def _choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
     return choosing.choose(occurrence.op, target, planned, nested=occurrence.nested)
 
 
-def _fuses(cond: Conditional, operands: Sequence[Any]) -> bool:
+def _fuses(cond: Conditional, operands: Sequence[ir.Value]) -> bool:
     """Whether this is the gradient of a reset, given cotangents that are zero but for a few slices."""
     large = [x for x, aval in zip(operands, cond.operand_avals()) if arrays.nbytes(aval) >= work.IN_PLACE]
     return cond.routes_gradients() and bool(large) and all(map(ordering.is_sparse, large))
 
 
-def _prepare(ctx: Any, decision: Decision, index: Any, operands: Sequence[Any]) -> _Prepared:
+def _prepare(
+    ctx: mlir.LoweringRuleContext, decision: Decision, index: ir.Value, operands: Sequence[ir.Value]
+) -> _Prepared:
     """Changes the code that was emitted before the conditional, so that state stays in place."""
     sinking.slice_in_branches(ctx.module_context.module, operands)
     if decision.choice.lowering == "select":
         return _Prepared(ctx, decision, index, [])
-    avals, aliases = ctx.avals_in[1:], decision.occurrence.op.aliases()
+    avals, aliases = compat_lowering.operand_avals(ctx)[1:], decision.occurrence.op.aliases()
     state = [operands[i] for i in aliases if i is not None and arrays.nbytes(avals[i]) >= work.IN_PLACE]
     partitioned = decision.target.hides_shardings or any(any(aval.sharding.spec) for aval in avals)
     flag = ordering.after_reads(state, partitioned=partitioned)
     return _Prepared(ctx, decision, index, [] if flag is None else [flag])
 
 
-def _emit(prepared: _Prepared, cond: Conditional, operands: Sequence[Any]) -> list[Any]:
+def _emit(prepared: _Prepared, cond: Conditional, operands: Sequence[ir.Value]) -> list[ir.Value]:
     ctx, decision, index, flags = prepared
     lowering = _lowering(cond, decision)
     forced = dict(steering.value.forced).get(decision.occurrence.call)
 
-    def run(index: jax.Array, *args: Any) -> list[Any]:
+    def run(index: jax.Array, *args: jax.Array) -> list[jax.Array]:
         if forced is not None:
             # Behind a barrier, or XLA would remove the conditional that is to be timed.
             index = lax.optimization_barrier(jnp.full_like(index, forced))

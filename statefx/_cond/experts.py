@@ -5,7 +5,6 @@ expert and shares that operand, so the slice is taken once, and the gradient is 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from statefx._lanes import passes, scheduling
 from statefx._lanes.queue import Queue
 
 
-def gather(cond: Conditional, index: jax.Array, operands: Sequence[Any], *, device: Constants) -> list[Any]:
+def gather(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, device: Constants) -> list[jax.Array]:
     """Sorts the lanes by expert, and visits only the experts that have any."""
     assert cond.experts is not None
     task, outs = _start(cond, operands)
@@ -29,7 +28,7 @@ def gather(cond: Conditional, index: jax.Array, operands: Sequence[Any], *, devi
         task, operands = task.with_shared_work_done(operands, varies=cond.experts.operand)
     queue, total = Queue(index, cond.experts.number), (index < cond.experts.number).sum(dtype=jnp.int32)
 
-    def next_expert(carry: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
+    def next_expert(carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
         start, outs = carry
         expert = queue.group_at(start)
         end, args = (index <= expert).sum(dtype=jnp.int32), _with_expert(cond, operands, expert)
@@ -40,14 +39,14 @@ def gather(cond: Conditional, index: jax.Array, operands: Sequence[Any], *, devi
     return arrays.conform_all(outs, cond.result_avals())
 
 
-def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def select(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Every expert runs on every lane. Where an expert is a few numbers, each lane just looks up its own."""
     assert cond.experts is not None
     if pricing.has_tiny_experts(cond):
         return batched.select(cond, index, operands)
     task, outs = _start(cond, operands)
 
-    def one_expert(expert: jax.Array, outs: list[Any]) -> list[Any]:
+    def one_expert(expert: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
         expert = arrays.vary(expert, compat.varying(jax.typeof(index)))
         return task.on_all(index == expert, _with_expert(cond, operands, expert), outs)
 
@@ -55,7 +54,7 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     return arrays.conform_all(outs, cond.result_avals())
 
 
-def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Outside `jit`: one pass for each expert, padded to a power of two so that few shapes are compiled."""
     assert cond.experts is not None
     task, outs = _start(cond, operands)
@@ -68,12 +67,12 @@ def eagerly(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> lis
     return arrays.conform_all(outs, cond.result_avals())
 
 
-def _start(cond: Conditional, operands: Sequence[Any]) -> tuple[passes.Task, list[Any]]:
+def _start(cond: Conditional, operands: Sequence[jax.Array]) -> tuple[passes.Task, list[jax.Array]]:
     level = pricing.within_expert(cond, cond.lanes[0])
     aliases = cond.replace(lanes=(level,)).aliases()
     return passes.task(cond.branches[0], level, aliases), batched.starting_outputs(cond, aliases, operands)
 
 
-def _with_expert(cond: Conditional, operands: Sequence[Any], expert: jax.Array) -> list[Any]:
+def _with_expert(cond: Conditional, operands: Sequence[jax.Array], expert: jax.Array) -> list[jax.Array]:
     position = cond.experts and cond.experts.operand
     return [expert if i == position else x for i, x in enumerate(operands)]

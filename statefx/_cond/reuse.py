@@ -10,6 +10,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
 from statefx._cond import assembling, residuals
 from statefx._cond.assembling import Part
 from statefx._cond.conditional import Conditional
@@ -20,7 +24,7 @@ from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._xla import edits_allowed
 from statefx._xla.relinking import Relinkable
 
-Emit = Callable[[Conditional, Sequence[Any]], list[Any]]  # Lowers a conditional on the index at hand.
+Emit = Callable[[Conditional, Sequence[ir.Value]], list[ir.Value]]  # Lowers a conditional on the index at hand.
 
 _LEAST_FLOPS = 1e6
 
@@ -28,14 +32,20 @@ _LEAST_FLOPS = 1e6
 class _Forward(NamedTuple):
     cond: Conditional
     emit: Emit
-    index: Any
-    operands: Sequence[Any]
+    index: ir.Value
+    operands: Sequence[ir.Value]
     results: Relinkable
 
 
 def emit_reusing(
-    ctx: Any, cond: Conditional, emit: Emit, index: Any, operands: Sequence[Any], *, skips: bool
-) -> list[Any]:
+    ctx: mlir.LoweringRuleContext,
+    cond: Conditional,
+    emit: Emit,
+    index: ir.Value,
+    operands: Sequence[ir.Value],
+    *,
+    skips: bool,
+) -> list[ir.Value]:
     """Emits a conditional. One that selects and so `skips` nothing needs no help: XLA merges what it recomputes."""
     forwards = compat_lowering.module_store(ctx).setdefault("forwards", {})
     if cond.role == "forward" and edits_allowed() and not compat_lowering.is_export(ctx) and _is_candidate(cond):
@@ -46,7 +56,7 @@ def emit_reusing(
     if forward is None or forward.index != index or not forward.results.is_in_current_block():
         return emit(cond, operands)
     positions = [next((i for i, y in enumerate(forward.operands) if y == x), None) for x in operands]
-    split = _split(forward.cond, cond, positions, compat.varying(ctx.avals_in[0]))
+    split = _split(forward.cond, cond, positions, compat.varying(compat_lowering.operand_avals(ctx)[0]))
     if split is None:
         return emit(cond, operands)
     early = split.early.replace(saved=len(split.early.out_avals) - len(forward.cond.out_avals))
@@ -111,6 +121,6 @@ def _recomputed_products(branch: Jaxpr, backward: Conditional, positions: Sequen
     return products
 
 
-def _both(branch: Jaxpr, recompute: Jaxpr, positions: Sequence[int | None], *operands: Any) -> list[Any]:
+def _both(branch: Jaxpr, recompute: Jaxpr, positions: Sequence[int | None], *operands: jax.Array) -> list[jax.Array]:
     args = [None if i is None else operands[i] for i in positions]  # It does not read the late ones.
     return [*jaxprs.run(branch, *operands), *jaxprs.run(recompute, *args)]

@@ -14,7 +14,7 @@ from statefx._jaxpr import analysis, arrays, compat, jaxprs
 from statefx._lanes import buffers, masking, passes, scheduling
 
 
-def switch(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def switch(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs the one branch that is taken."""
     index = cond.branch_of(index).astype(jnp.int32)
     funs = [functools.partial(_run, cond, b) for b in range(len(cond.branches))]
@@ -25,7 +25,7 @@ def switch(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     if len(funs) == 2 and any(idle):
         return lax.switch(index, funs, *operands) if idle[0] else lax.switch(1 - index, funs[::-1], *operands)
 
-    def in_place(b: int, outs: list[Any]) -> list[Any]:
+    def in_place(b: int, outs: list[jax.Array]) -> list[jax.Array]:
         return funs[b](*passes.current(operands, aliases, outs))
 
     outs = passes.starting_outputs(cond.out_avals, [False] * len(aliases), aliases, operands)
@@ -34,10 +34,10 @@ def switch(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list
     return outs
 
 
-def select(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def select(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs every branch and picks."""
     aliases = written_aliases(cond)
-    outs = [None if i is None else operands[i] for i in aliases]
+    outs: list[Any] = [None if i is None else operands[i] for i in aliases]
     for b, branch in enumerate(cond.branches):
         taken = takes(cond.branch_of(index), b)
         new = masking.if_live(branch, taken, passes.current(operands, aliases, outs), aliases)
@@ -61,5 +61,5 @@ def takes(index: jax.Array, b: int) -> jax.Array:
     return index == b
 
 
-def _run(cond: Conditional, b: int, *operands: Any) -> list[Any]:
+def _run(cond: Conditional, b: int, *operands: jax.Array) -> list[jax.Array]:
     return arrays.conform_all(jaxprs.run(cond.branches[b], *operands), cond.out_avals)

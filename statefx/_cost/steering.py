@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax.interpreters import mlir
 
 from statefx._cost.choice import Choice, Target
 from statefx._jaxpr import compat, compat_lowering, jaxprs
@@ -82,7 +83,7 @@ steering: Any = jax.make_user_context(Steering())
 inside_lanes = contextvars.ContextVar("inside_lanes", default=False)
 
 
-def call_key(ctx: Any, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
+def call_key(ctx: mlir.LoweringRuleContext, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
     """A name, or a digest of the structure, then which occurrence of it in the program this is."""
     store = compat_lowering.module_store(ctx)
     keys: dict[CallSite, str] = store.setdefault("keys", {})
@@ -100,7 +101,7 @@ def call_key(ctx: Any, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
     return keys[site]
 
 
-def numbered(ctx: Any, occurrence: Occurrence) -> Occurrence:
+def numbered(ctx: mlir.LoweringRuleContext, occurrence: Occurrence) -> Occurrence:
     """The occurrence, with the number of its variant."""
     seen = compat_lowering.module_store(ctx).setdefault("signatures", {}).setdefault(occurrence.key, {})
     return occurrence._replace(variant=seen.setdefault(occurrence.signature, len(seen) + 1))

@@ -1,16 +1,17 @@
 """What a lowering rule can learn about its module, its devices and the other processes."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 from jax._src import distributed, sharding_impls
 from jax._src.interpreters import mlir
 
 from statefx._jaxpr import compat_binding
-from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
+from statefx._jaxpr.compat import Aval, Eqn, Jaxpr, aval_of
 
 
-def lower_jaxpr(ctx: Any, *args: Any, body: Jaxpr) -> Any:
+def lower_jaxpr(ctx: mlir.LoweringRuleContext, *args: Any, body: Jaxpr) -> Any:
     """A lowering rule that emits `body` in line."""
     consts = [
         mlir.ir_constant(value, const_lowering=ctx.const_lowering, aval=var.aval)
@@ -31,16 +32,16 @@ def lower_jaxpr(ctx: Any, *args: Any, body: Jaxpr) -> Any:
     return outs
 
 
-def module_store(ctx: Any) -> dict[Any, Any]:
+def module_store(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
     """A dict that lives as long as the module that is being lowered."""
     return ctx.module_context.cached_primitive_lowerings.setdefault("statefx", {})
 
 
-def is_export(ctx: Any) -> bool:
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def local_device(ctx: Any) -> Any:
+def local_device(ctx: mlir.LoweringRuleContext) -> Any:
     """A device of this process of the kind that is being compiled for, or None."""
     backend = ctx.module_context.backend
     if backend is None or len(ctx.module_context.platforms) != 1:
@@ -52,12 +53,17 @@ def local_device(ctx: Any) -> Any:
     return devices[0] if devices and devices[0].client is backend else None
 
 
-def hides_shardings(ctx: Any) -> bool:
+def operand_avals(ctx: mlir.LoweringRuleContext) -> Sequence[Aval]:
+    """`ctx.avals_in`, which JAX annotates with a base class that has no shape."""
+    return cast(Sequence[Aval], ctx.avals_in)
+
+
+def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the compiler, after lowering, decides how values are split between devices."""
     context = ctx.module_context.axis_context
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
-        mesh = ctx.avals_in[0].sharding.mesh
+        mesh = operand_avals(ctx)[0].sharding.mesh
     if not mesh.empty:
         return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     if isinstance(context, sharding_impls.ShardingContext):

@@ -17,20 +17,22 @@ from statefx._jaxpr.compat import Aval
 from statefx._lanes.batch import Axes
 
 # From the pass's `vmap`, the arguments and their lane axes, to the results and theirs.
-BatchRule = Callable[[Any, Sequence[Any], Axes], tuple[Sequence[Any], Axes]]
+BatchRule = Callable[[Any, Sequence[jax.Array], Axes], tuple[Sequence[jax.Array], Axes]]
 
 
-def with_rule(rule: BatchRule, args: Sequence[Any], out_avals: Sequence[Aval]) -> list[Any]:
+def with_rule(rule: BatchRule, args: Sequence[jax.Array], out_avals: Sequence[Aval]) -> list[jax.Array]:
     """The results of `rule`, once the pass's `vmap` reaches this call."""
     return _collective_p.bind(*args, rule=rule, out_avals=tuple(out_avals))
 
 
-def combine(fun: Callable[..., jax.Array], shared: Sequence[Any], own: Sequence[Any], aval: Aval) -> jax.Array:
+def combine(
+    fun: Callable[..., jax.Array], shared: Sequence[jax.Array], own: Sequence[jax.Array], aval: Aval
+) -> jax.Array:
     """`fun(*shared, *own)` with the lanes first in each of `own`. All lanes share its result."""
 
     count = len(shared)
 
-    def rule(axis: Any, args: Sequence[Any], dims: Axes) -> tuple[Sequence[Any], Axes]:
+    def rule(axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[Sequence[jax.Array], Axes]:
         stacked = [
             batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
             for x, dim in zip(args[count:], dims[count:])

@@ -73,4 +73,4 @@ class Batched:
 
 
 # Computes a primitive's results in plain JAX, from its parameters (a `Batched`), its index and its operands.
-Lowering = Callable[[Any, jax.Array, Sequence[Any]], list[Any]]
+Lowering = Callable[[Any, jax.Array, Sequence[jax.Array]], list[jax.Array]]

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jax.interpreters import mlir
+
 from statefx._cost import cache, schedule
 from statefx._cost.calibration import Constants
 from statefx._cost.choice import Choice, Planned, Target
@@ -36,7 +38,7 @@ class Decision(NamedTuple):
 
 
 def decide(
-    ctx: Any,
+    ctx: mlir.LoweringRuleContext,
     op: Any,
     bodies: Sequence[Jaxpr],
     choose: Callable[[Occurrence, Target, Planned], Choice],
@@ -51,7 +53,7 @@ def decide(
     target = Target(
         constants=device and functools.partial(cache.constants_for, device),
         hides_shardings=compat_lowering.hides_shardings(ctx),
-        shards=shards.count(op, ctx.avals_in[0]) if op.lanes else 1,
+        shards=shards.count(op, compat_lowering.operand_avals(ctx)[0]) if op.lanes else 1,
         fuses=fuses,
     )
     plan = (steer.plan or op.site.plan) if device else None

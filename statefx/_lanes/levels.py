@@ -19,7 +19,7 @@ _FEW = 16
 def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) -> Lowering:
     """Extends `lowering` to any levels. If `vectorised`, it is plain array code that `vmap` handles well."""
 
-    def run(op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    def run(op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         if not op.lanes:
             return one_lane(op, index, operands)
         if op.lane_count == 0:
@@ -73,24 +73,24 @@ def _may_spread(aval: Aval, mapped: Sequence[bool], levels: Sequence[Level]) -> 
     return all(mapped) or arrays.nbytes(aval) <= (IN_PLACE if has_few else SPREADABLE)
 
 
-def _single(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def _single(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     level = op.lanes[0]
     args = [x if axis is None else lax.squeeze(x, [axis]) for x, axis in zip(operands, level.in_axes)]
     outs = run(op.replace(lanes=op.lanes[1:]), index[0], args)
     return [x if axis is None else lax.expand_dims(x, [axis]) for x, axis in zip(outs, level.out_axes)]
 
 
-def _vmapped(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def _vmapped(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
     each = jax.vmap(lambda i, *xs: run(rest, i, xs), (0, *level.in_axes), axis_name=LANES)
     return [_leave(x, axis) for x, axis in zip(each(index, *operands), level.out_axes)]
 
 
-def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
     summed = [not mapped for mapped in level.out_mapped]
 
-    def step(sums: list[Any], lane: Any) -> tuple[list[Any], list[Any]]:
+    def step(sums: list[jax.Array], lane: Any) -> tuple[list[jax.Array], list[jax.Array]]:
         outs = run(rest, lane[0], arrays.place(lane[1], level.in_mapped, operands))
         return [a + b for a, b in zip(sums, arrays.pick(outs, summed))], arrays.pick(outs, level.out_mapped)
 
@@ -100,7 +100,7 @@ def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[An
     return [next(sums) if axis is None else _leave(next(stacks), axis) for axis in level.out_axes]
 
 
-def _merged(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def _merged(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     outer, inner = op.lanes[:2]
     count = outer.size * inner.size
 

@@ -8,7 +8,6 @@ Choosing between two buffers rewrites all of one. So a partial write is masked w
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -19,11 +18,11 @@ from statefx._lanes import buffers, write_order, writes
 from statefx._xla import ordering
 
 
-def if_live(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[Any], aliases: buffers.Aliases) -> list[Any]:
+def if_live(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[jax.Array], aliases: buffers.Aliases) -> list[jax.Array]:
     """One lane's outputs. If not `live`, an output with an alias is that operand, and the others mean nothing."""
     chained = buffers.write_chains(jaxpr, aliases)
 
-    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+    def rule(eqn: Eqn, values: list[jax.Array]) -> list[jax.Array] | None:
         if not buffers.is_in_chain(eqn, chained) or table.kind(eqn) is Kind.RETYPE:
             return None
         if table.kind(eqn) in table.WRITES:

@@ -29,11 +29,15 @@ class Task:
     aliases: buffers.Aliases
     step: Jaxpr  # `jaxpr` as `(live, *operands, *totals) -> outputs`, for use under the pass's vmap.
 
-    def on_all(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    def on_all(
+        self, live: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array | None]
+    ) -> list[jax.Array]:
         """Every lane runs on its own values, live or not. An output that is None so far is not masked."""
         return self._masked(live, current(operands, self.aliases, outs), outs)
 
-    def on_all_padded(self, live: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    def on_all_padded(
+        self, live: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array]
+    ) -> list[jax.Array]:
         """`on_all` for code with a hazard: the lanes that are not live repeat one that is. There must be one."""
         first = live.argmax().astype(jnp.int32)
         # A buffer must not be filled: that would rewrite it, and one that is written in place would keep the filling.
@@ -47,7 +51,7 @@ class Task:
         args = current(operands, self.aliases, outs)
         return self._masked(live, _updated(args, {i: filled(args[i], a) for i, a in self._fetched_axes.items()}), outs)
 
-    def _masked(self, live: jax.Array, args: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    def _masked(self, live: jax.Array, args: Sequence[jax.Array], outs: Sequence[Any]) -> list[jax.Array]:
         in_axes = (0, *self.level.in_axes, *[None] * len(self._totals(outs)))
         aliases = [_shifted(i) if flag else None for i, flag in zip(self.aliases, self.written)]
         one_lane = lambda *args: masking.if_live(self.step, args[0], args, aliases)
@@ -62,7 +66,9 @@ class Task:
                 merged.append(arrays.where(live, arrays.conform(new, jax.typeof(old)), old, axis))
         return merged
 
-    def on_some(self, live: jax.Array, lanes: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    def on_some(
+        self, live: jax.Array, lanes: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array]
+    ) -> list[jax.Array]:
         """Only these lanes run. One that is not live must repeat one that is, so it can neither hang nor fault."""
         operands, so_far = current(operands, self.aliases, outs), self._totals(outs)
         fetched = {i: rows.take(operands[i], lanes, axis) for i, axis in self._fetched_axes.items()}
@@ -87,7 +93,7 @@ class Task:
         placed = {j: rows.put(outs[j], own[j], targets, axis) for j, axis in self._out_axes.items() if j in own}
         return _updated(outs, shared | placed)
 
-    def on_one(self, lane: jax.Array, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    def on_one(self, lane: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array]) -> list[jax.Array]:
         """One lane runs with no vmap, so its effects, loops and conditionals are as they were written."""
         args = [self._view(i, x, lane, None) for i, x in enumerate(current(operands, self.aliases, outs))]
         args = [x.fetched if i in self._fetched_axes else x for i, x in enumerate(args)]
@@ -104,7 +110,9 @@ class Task:
                 )
         return _updated(outs, new)
 
-    def with_shared_work_done(self, operands: Sequence[Any], varies: int | None = None) -> tuple["Task", list[Any]]:
+    def with_shared_work_done(
+        self, operands: Sequence[jax.Array], varies: int | None = None
+    ) -> tuple["Task", list[Any]]:
         """Computes now what no lane's values enter, nor operand `varies`. The results become further operands."""
         own = [mapped or i == varies for i, mapped in enumerate(self.level.in_mapped)]
         late = [True, *own, *[True] * self.level.out_mapped.count(False)]
@@ -170,7 +178,7 @@ class Task:
         axis = self.level.in_axes[i]
         return x if axis is None else subset.View(x, axis, lane, live)
 
-    def _totals(self, outs: Sequence[Any]) -> list[Any]:
+    def _totals(self, outs: Sequence[Any]) -> list[jax.Array]:
         return [x for x, mapped in zip(outs, self.level.out_mapped) if not mapped]
 
 
@@ -183,14 +191,16 @@ def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> Task:
 
 
 def starting_outputs(
-    avals: Sequence[Aval], summed: Sequence[bool], aliases: buffers.Aliases, operands: Sequence[Any]
-) -> list[Any]:
+    avals: Sequence[Aval], summed: Sequence[bool], aliases: buffers.Aliases, operands: Sequence[jax.Array]
+) -> list[jax.Array]:
     """The outputs before any lane has run."""
     avals = [totals.accumulator(aval) if is_sum else aval for aval, is_sum in zip(avals, summed)]
     return [arrays.zeros(aval) if i is None else arrays.conform(operands[i], aval) for aval, i in zip(avals, aliases)]
 
 
-def current(operands: Sequence[Any], aliases: buffers.Aliases, outs: Sequence[Any]) -> list[Any]:
+def current(
+    operands: Sequence[jax.Array], aliases: buffers.Aliases, outs: Sequence[jax.Array | None]
+) -> list[jax.Array]:
     """The operands, with those that live on as outputs taken from there."""
     return _updated(operands, {i: x for i, x in zip(aliases, outs) if i is not None})
 

@@ -12,7 +12,7 @@ from statefx._cost.schedule import Pass
 from statefx._jaxpr import arrays, compat
 
 # From which places of a pass are live, their lanes and the outputs so far, to the new outputs.
-RunPass = Callable[[jax.Array, jax.Array, list[Any]], list[Any]]
+RunPass = Callable[[jax.Array, jax.Array, list[jax.Array]], list[jax.Array]]
 
 
 class Queue:
@@ -41,13 +41,15 @@ class Queue:
         keys = self._lanes.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return keys & (1 << self._bits) - 1 if self._bits else keys
 
-    def drain(self, start: Any, end: jax.Array, passes: Sequence[Pass], run: RunPass, outs: list[Any]) -> list[Any]:
+    def drain(
+        self, start: Any, end: jax.Array, passes: Sequence[Pass], run: RunPass, outs: list[jax.Array]
+    ) -> list[jax.Array]:
         """Runs the lanes from place `start` up to `end`. The last pass is padded with the last of them."""
 
-        def has_work(above: int, carry: tuple[jax.Array, list[Any]]) -> jax.Array:
+        def has_work(above: int, carry: tuple[jax.Array, list[jax.Array]]) -> jax.Array:
             return end - carry[0] > above
 
-        def one_pass(size: int, carry: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
+        def one_pass(size: int, carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
             at, outs = carry
             places = at + lax.iota(jnp.int32, size)
             return at + size, run(places < end, self.lanes_at(jnp.minimum(places, end - 1)), outs)

@@ -20,11 +20,11 @@ def run(
     cost: Profile,
     schedule: Schedule,
     live: jax.Array,
-    operands: Sequence[Any],
-    outs: list[Any],
+    operands: Sequence[jax.Array],
+    outs: list[jax.Array],
     place: tuple[Queue, jax.Array] | None = None,
     count: jax.Array | None = None,
-) -> list[Any]:
+) -> list[jax.Array]:
     """`place` says where the live lanes begin in a queue, if they are sorted already.
 
     A caller that is itself a branch on the `count` of live lanes passes that.
@@ -34,13 +34,13 @@ def run(
     for buffer in arrays.pick(outs, task.written):
         count = jnp.where(ordering.once_read(buffer), count, 0)
 
-    def in_passes(outs: list[Any]) -> list[Any]:
+    def in_passes(outs: list[jax.Array]) -> list[jax.Array]:
         queue, start = place or (Queue(~live, 1), 0)
         own, args = task.with_shared_work_done(operands) if cost.has_shared_work else (task, operands)
         run_pass = lambda live, lanes, outs: own.on_some(live, lanes, args, outs)
         return queue.drain(start, start + count, schedule.passes, run_pass, outs)
 
-    def at_once_or_in_passes(outs: list[Any]) -> list[Any]:
+    def at_once_or_in_passes(outs: list[jax.Array]) -> list[jax.Array]:
         if schedule.whole_above is None:
             return in_passes(outs)
         at_once = task.on_all_padded if analysis.hazard(task.jaxpr) else task.on_all
@@ -56,12 +56,16 @@ def run(
     return when(count > 0, at_once_or_in_passes, outs)
 
 
-def repeat(count: Any, step: Callable[[jax.Array, list[Any]], list[Any]], values: list[Any]) -> list[Any]:
+def repeat(
+    count: Any, step: Callable[[jax.Array, list[jax.Array]], list[jax.Array]], values: list[jax.Array]
+) -> list[jax.Array]:
     """`lax.fori_loop`, but never a scan: `compat.scan` says why."""
     one_trip = lambda carry: (carry[0] + 1, step(*carry))
     return lax.while_loop(lambda carry: carry[0] < count, one_trip, (jnp.int32(0), values))[1]
 
 
-def when(pred: jax.Array, update: Callable[[list[Any]], list[Any]], values: list[Any]) -> list[Any]:
+def when(
+    pred: jax.Array, update: Callable[[list[jax.Array]], list[jax.Array]], values: list[jax.Array]
+) -> list[jax.Array]:
     """Updates `values` in place if `pred`. The no-op comes first, which every XLA keeps free."""
     return lax.switch(pred.astype(jnp.int32), [lambda xs: xs, update], values)

@@ -26,7 +26,7 @@ def count(op: Batched, index: Aval) -> int | None:
 
 
 def each(lowering: Lowering) -> Lowering:
-    def run(op: Batched, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    def run(op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         axes = _split_over(op)
         if not axes:
             return lowering(op, index, operands)
@@ -45,7 +45,7 @@ def each(lowering: Lowering) -> Lowering:
         # Traced out here: the branches' types and equations name the mesh as it is outside shard_map.
         body = compat.trace(lambda *xs: lowering(local, *_head(xs)), local_avals)
 
-        def on_device(*xs: Any) -> list[Any]:
+        def on_device(*xs: jax.Array) -> list[jax.Array]:
             outs = _foreign_p.bind(*xs, body=body)
             for level in op.lanes:
                 if level.mesh_axis:
@@ -65,7 +65,7 @@ def each(lowering: Lowering) -> Lowering:
     return run
 
 
-def _head(values: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+def _head(values: Sequence[jax.Array]) -> tuple[Any, Sequence[jax.Array]]:
     return values[0], values[1:]
 
 

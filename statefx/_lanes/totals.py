@@ -3,7 +3,6 @@
 import dataclasses
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +65,7 @@ def if_any(live: jax.Array, x: jax.Array) -> Total:
     return known(masked(_count(live) > 0, x))
 
 
-def in_window(aval: Aval, x: jax.Array, starts: Sequence[Any]) -> Total:
+def in_window(aval: Aval, x: jax.Array, starts: Sequence[jax.Array]) -> Total:
     """Zeros, but for `x` at `starts`."""
 
     def add(so_far: jax.Array) -> jax.Array:

@@ -77,7 +77,7 @@ class Write:
         return across_lanes.combine(scatter, [buffer], [self.indices, self.update], jax.typeof(buffer))
 
 
-def of(eqn: Eqn, values: Sequence[Any]) -> Write:
+def of(eqn: Eqn, values: Sequence[jax.Array]) -> Write:
     """The write that an equation makes. `values` are its operands after the buffer."""
     shape = compat.aval_of(eqn.invars[0]).shape
     if table.kind(eqn) is Kind.UPDATE_SLICE:

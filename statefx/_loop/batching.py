@@ -13,7 +13,7 @@ from statefx._loop.loop import Loop, either
 from statefx._loop.primitive import apply, loop_p
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
+def _batch(axis: Any, args: Sequence[jax.Array], dims: Axes, **params: Any) -> tuple[list[jax.Array], Axes]:
     loop = Loop(**params)
     if all(dim is None for dim in dims) and not analysis.uses_of_axes(loop.body, [axis.name]):
         return apply(loop, args[0], args[1:]), [None] * len(loop.out_avals)
@@ -28,7 +28,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[l
     return _add_level(loop, axis, args, dims)
 
 
-def _add_level(loop: Loop, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
+def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
     _refuse_collectives(loop, axis.name)
     consts, carry = loop.split([dim is not None for dim in dims[1:]])
     mapped = [*consts, *[True] * len(carry)]
@@ -47,7 +47,9 @@ def _on_mesh(loop: Loop, mesh: Any) -> Loop:
     return loop if avals == loop.in_avals else loop.replace(body=compat.trace(loop.trip, avals))
 
 
-def _into_body(loop: Loop, axis: Any, args: Sequence[Any], dims: Axes, mapped: list[bool]) -> tuple[list[Any], Axes]:
+def _into_body(
+    loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes, mapped: list[bool]
+) -> tuple[list[jax.Array], Axes]:
     _, carry = loop.split(mapped)
     body, _ = compat.batch(loop.body, axis, _leading(mapped), _leading([False, *carry]))
     going, *operands = args

@@ -48,13 +48,18 @@ class _LoopArguments(NamedTuple):
 
     body: Jaxpr
     going: Any
-    consts: list[Any]
-    init: list[Any]
+    consts: list[jax.Array]
+    init: list[jax.Array]
 
 
 def bind(
-    body: Jaxpr, going: Any, consts: Sequence[Any], init: Sequence[Any], options: Options, labels: Sequence[str] = ()
-) -> list[Any]:
+    body: Jaxpr,
+    going: Any,
+    consts: Sequence[jax.Array],
+    init: Sequence[jax.Array],
+    options: Options,
+    labels: Sequence[str] = (),
+) -> list[jax.Array]:
     """Computes `while going: going, *carry = body(*consts, *carry)` from `init`, and returns the carry.
 
     `body` closes over no tracer, and may read and write Refs among `consts`. `labels` names the carry in reports.
@@ -90,7 +95,7 @@ def iterate(
     init = [arrays.vary(x, compat.varying(jax.typeof(going))) for x in leaves]
     avals = list(map(jax.typeof, init))
 
-    def flat(*carry: Any) -> list[Any]:
+    def flat(*carry: jax.Array) -> list[jax.Array]:
         results = arrays.conform_all(jax.tree.leaves(trip(*treedef.unflatten(carry))), avals)
         return [test(*treedef.unflatten(results)), *results]
 
@@ -102,14 +107,16 @@ def iterate(
     return treedef.unflatten(arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init))
 
 
-def _retraced(fun: Callable[..., Sequence[Any]], going: Any, consts: list[Any], init: list[Any]) -> _LoopArguments:
+def _retraced(
+    fun: Callable[..., Sequence[jax.Array]], going: Any, consts: list[jax.Array], init: list[jax.Array]
+) -> _LoopArguments:
     return _LoopArguments(compat.trace(fun, list(map(jax.typeof, [*consts, *init]))), going, consts, init)
 
 
 def _counting(call: _LoopArguments, max_steps: int) -> _LoopArguments:
     """Adds a last carry that counts the trips, and ends the loop at `max_steps`."""
 
-    def counted(*args: Any) -> list[Any]:
+    def counted(*args: jax.Array) -> list[jax.Array]:
         going, *carry = jaxprs.run(call.body, *args[:-1])
         trips = args[-1] + 1
         return [going & (trips < max_steps), *carry, trips]
@@ -125,7 +132,7 @@ def _carrying_refs(call: _LoopArguments) -> _LoopArguments:
     pure = compat_refs.without_refs(call.body)
     first_ref = len(consts) + len(call.init)
 
-    def body(*args: Any) -> list[Any]:
+    def body(*args: jax.Array) -> list[jax.Array]:
         own_consts, carry, contents = args[: len(consts)], args[len(consts) : first_ref], args[first_ref:]
         inputs = arrays.place(contents, is_ref, arrays.place(own_consts, is_array, call.consts))
         return jaxprs.run(pure, *inputs, *carry)
@@ -154,7 +161,7 @@ def _on_devices(call: _LoopArguments) -> _LoopArguments:
         return call
     devices.refuse_collectives(call.body, axes, "The loop's body")
 
-    def varying(*args: Any) -> list[Any]:
+    def varying(*args: jax.Array) -> list[jax.Array]:
         results = jaxprs.run(call.body, *map(devices.retype, args, call.body.in_avals))
         return [arrays.vary(x, axes) for x in results]
 

@@ -41,7 +41,7 @@ class Tape(NamedTuple):
 
 class _Recording(NamedTuple):
     going: jax.Array
-    carry: list[Any]
+    carry: list[jax.Array]
     tape: Tape
     levels: jax.Array  # Of each slot.
     level: jax.Array  # Of the next checkpoint.
@@ -50,10 +50,10 @@ class _Recording(NamedTuple):
 def record(
     loop: Loop,
     going: jax.Array,
-    trip: Callable[[list[Any]], tuple[jax.Array, list[Any]]],
-    init: list[Any],
+    trip: Callable[[list[jax.Array]], tuple[jax.Array, list[jax.Array]]],
+    init: list[jax.Array],
     saved: Sequence[bool],
-) -> tuple[list[Any], Tape]:
+) -> tuple[list[jax.Array], Tape]:
     """Runs `while going: going, carry = trip(carry)`, and keeps checkpoints of the `saved` leaves."""
 
     def save_and_run(state: _Recording) -> _Recording:
@@ -94,8 +94,8 @@ class _Stack(NamedTuple):
 def sweep(
     loop: Loop,
     tape: Tape,
-    advance: Callable[[jax.Array, list[Any]], list[Any]],
-    retreat: Callable[[jax.Array, list[Any], Any], Any],
+    advance: Callable[[jax.Array, list[jax.Array]], list[jax.Array]],
+    retreat: Callable[[jax.Array, list[jax.Array], Any], Any],
     gradient: Any,
 ) -> Any:
     """Computes `gradient = retreat(time, carry, gradient)` for each trip, from the last to the first.
@@ -106,7 +106,7 @@ def sweep(
     is_used = tape.times != _EMPTY
     times, slot_at = lax.sort_key_val(jnp.where(is_used, tape.times, tape.trips), lax.iota(jnp.int32, slots))
 
-    def push_and_advance(last: jax.Array, time: jax.Array, carry: list[Any], stack: _Stack) -> tuple[Any, ...]:
+    def push_and_advance(last: jax.Array, time: jax.Array, carry: list[jax.Array], stack: _Stack) -> tuple[Any, ...]:
         slot = _read(slot_at, stack.height)
         rows = [_write(row, slot, x) for row, x in zip(stack.rows, carry)]
         stop = time + _stride(last + 1 - time, slots - stack.height)

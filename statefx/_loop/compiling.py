@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from statefx._jaxpr import arrays, compat, compat_loops, structure
@@ -19,7 +20,7 @@ from statefx._loop.primitive import loop_p
 _IN_TURN = shards.each(levels.nested(serial.in_turn, serial.alone))
 
 
-def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: ir.Value, **params: Any) -> Sequence[ir.Value]:
     loop = in_place.with_reads_first(Loop(**params))
     if loop.is_inner_part and not loop.lanes:  # There is nothing to choose, and no report need list it.
         return _emit(ctx, args, loop, serial.alone)
@@ -33,8 +34,10 @@ def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
         choosing.is_only_copy.reset(token)
 
 
-def _emit(ctx: Any, args: Sequence[Any], loop: Loop, lowering: Lowering) -> Any:
-    def run(going: jax.Array, *operands: Any) -> list[Any]:
+def _emit(
+    ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], loop: Loop, lowering: Lowering
+) -> Sequence[ir.Value]:
+    def run(going: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         with jax.named_scope(f"statefx.{loop.site.name or 'loop'}"):
             return arrays.conform_all(lowering(loop, going, operands), loop.result_avals())
 
@@ -53,7 +56,7 @@ def _lowering(decision: Decision) -> Lowering:
         # Devices that can work apart stop apart, and need not compare their flags on each trip.
         return select if is_safe and decision.target.shards is None else shards.each(select)
 
-    def gather(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    def gather(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         cost = pricing.prices(loop, decision.constants(), is_cpu=choosing.on_cpu(decision.occurrence))
         stages = pricing.stages(cost, loop.lane_count, decision.constants())
         return shrinking.in_stages(loop, going, operands, stages=stages)
@@ -61,7 +64,7 @@ def _lowering(decision: Decision) -> Lowering:
     return shards.each(levels.nested(gather, serial.alone))
 
 
-def _evaluate(*args: Any, **params: Any) -> list[Any]:
+def _evaluate(*args: jax.Array, **params: Any) -> list[jax.Array]:
     """Outside `jit`, each call traces its body afresh. Bodies that are alike share one compiled loop."""
     # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
     with jax.disable_jit(False):
@@ -69,7 +72,7 @@ def _evaluate(*args: Any, **params: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled(params: structure.Alike) -> Callable[..., list[Any]]:
+def _compiled(params: structure.Alike) -> Callable[..., list[jax.Array]]:
     return jax.jit(lambda *args: loop_p.bind(*args, **params.value))
 
 

@@ -27,7 +27,7 @@ from statefx._loop.primitive import loop_p
 
 
 class _Residuals(NamedTuple):
-    consts: list[Any]
+    consts: list[jax.Array]
     lane_trips: jax.Array  # Saved, since the flags could round another way when they are computed again.
     tape: checkpoints.Tape
 
@@ -70,13 +70,13 @@ class _Again(NamedTuple):
     residuals: Jaxpr
 
 
-def _record(trip: _Linearised, going: jax.Array, operands: Sequence[Any]) -> tuple[list[Any], _Residuals]:
+def _record(trip: _Linearised, going: jax.Array, operands: Sequence[jax.Array]) -> tuple[list[jax.Array], _Residuals]:
     loop = trip.loop
     consts, init = loop.split(arrays.conform_all(operands, loop.operand_avals()))
     wanted = [True] * len(loop.body.out_avals) + [False] * trip.residual_count
     forward, _ = compat.dce(trip.forward, wanted, keep=True)
 
-    def step(state: list[Any]) -> tuple[jax.Array, list[Any]]:
+    def step(state: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         live, lane_trips, *carry = state
         going, *carry = jaxprs.run(forward, live, *consts, *carry)
         going = jnp.asarray(going)  # A constant comes out as a Python value.
@@ -100,10 +100,10 @@ def _pull_back(trip: _Linearised, residuals: _Residuals, cotangents: Sequence[An
         given = reached[const_count:]
     pull = devices.keep_local(pull, compat.varying(jax.typeof(lane_trips)))
 
-    def advance(time: jax.Array, carry: list[Any]) -> list[Any]:
+    def advance(time: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
         return jaxprs.run(trip.again.advance, time < lane_trips, *consts, *carry)
 
-    def retreat(time: jax.Array, carry: list[Any], gradient: list[Any]) -> list[Any]:
+    def retreat(time: jax.Array, carry: list[jax.Array], gradient: list[jax.Array]) -> list[jax.Array]:
         own = jaxprs.run(trip.again.residuals, time < lane_trips, *consts, *carry)
         return accumulating.run_adding(pull, [*own, *gradient[summed:]], gradient[:summed])
 

@@ -4,8 +4,7 @@ XLA copies a buffer, twice, unless each read of it must come before the write. S
 reads, and its index is made to depend on them.
 """
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
@@ -27,11 +26,11 @@ def with_reads_first(loop: Loop) -> Loop:
     return loop.replace(body=write_order.reads_first(body, large))
 
 
-def trip(loop: Loop, *operands: Any) -> list[Any]:
+def trip(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
     """`loop.trip`, with the index of a write made to wait for the reads that XLA could otherwise put off."""
     waiting = {write.outvars[0] for write in _writes(loop) if _has_loose_read(loop.body, write)}
 
-    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+    def rule(eqn: Eqn, values: list[jax.Array]) -> list[jax.Array] | None:
         if waiting.isdisjoint(eqn.outvars):
             return None
         at = 2 if table.kind(eqn) is Kind.UPDATE_SLICE else 1
@@ -54,7 +53,7 @@ def _writes(loop: Loop) -> list[Eqn]:
     return [eqn for eqn in in_chain if _is_large(compat.aval_of(eqn.invars[0]))]
 
 
-def _uses(eqn: Eqn, variables: set[Any]) -> bool:
+def _uses(eqn: Eqn, variables: set[Var]) -> bool:
     return not variables.isdisjoint(jaxprs.variables(eqn.invars))
 
 

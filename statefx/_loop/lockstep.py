@@ -7,7 +7,6 @@ then skips the lanes that had finished, and sums the gradients of shared weights
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -24,7 +23,7 @@ def step(loop: Loop, flags: Aval) -> Jaxpr:
     return compat.trace(functools.partial(trip, loop), [flags, *loop.operand_avals()])
 
 
-def trip(loop: Loop, live: jax.Array, *operands: Any) -> list[Any]:
+def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     """The next flags and carry. With no lanes this is the body, and `live` is ignored.
 
     A carry with no lane axis starts the trip at zero, and comes out summed over the live lanes.
@@ -32,7 +31,7 @@ def trip(loop: Loop, live: jax.Array, *operands: Any) -> list[Any]:
     if not loop.lanes:
         return loop.trip(*operands)
 
-    def started(operands: Sequence[Any]) -> list[Any]:
+    def started(operands: Sequence[jax.Array]) -> list[jax.Array]:
         _, carry = loop.split(operands)
         return [x if own else arrays.zeros(jax.typeof(x)) for x, own in zip(carry, loop.lanes[0].out_mapped)]
 

@@ -11,7 +11,9 @@ So the body ends with the user's `cond_fun`, and the first flag is `cond_fun(ini
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
+
+import jax
 
 from statefx._cost.steering import CallSite
 from statefx._jaxpr import analysis, arrays, jaxprs
@@ -72,11 +74,11 @@ class Loop(Batched):
         """For each output of the body, the operand that it replaces. The flag replaces none."""
         return [None, *range(self.const_count, len(self.in_avals))]
 
-    def trip(self, *operands: Any) -> list[Any]:
+    def trip(self, *operands: jax.Array) -> list[jax.Array]:
         """The next flag and carry of one lane."""
         return self.typed(jaxprs.run(self.body, *operands))
 
-    def typed(self, outputs: Sequence[Any]) -> list[Any]:
+    def typed(self, outputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The body's outputs in just the types that the next trip takes. A literal, for one, comes out weak."""
         return arrays.conform_all(outputs, [self.body.out_avals[0], *self.out_avals])
 

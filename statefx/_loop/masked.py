@@ -7,7 +7,6 @@ the body starts with its flag down on that lane, and any other hazard gets the o
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,36 +21,36 @@ from statefx._lanes.batch import LANES
 from statefx._loop.loop import Loop
 from statefx._loop.primitive import prune
 
-State = list[Any]  # A flag for each lane, of any dtype, and then the carry.
+State = list[jax.Array]  # A flag for each lane, of any dtype, and then the carry.
 
 
-def to_the_end(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def to_the_end(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     consts, init = loop.split(operands)
     trip = over_lanes(loop)
     return lax.while_loop(lambda state: state[0].any(), lambda state: trip(consts, state), start(loop, going, init))[1:]
 
 
-def start(loop: Loop, going: jax.Array, init: Sequence[Any]) -> State:
+def start(loop: Loop, going: jax.Array, init: Sequence[jax.Array]) -> State:
     return [going, *arrays.conform_all(init, loop.result_avals())]
 
 
-def over_lanes(loop: Loop) -> Callable[[Sequence[Any], State], State]:
+def over_lanes(loop: Loop) -> Callable[[Sequence[jax.Array], State], State]:
     """One trip, from the constants and the state. Some lane must be live."""
     (level,) = loop.lanes
     body, own = _opened(loop)
 
-    def safely(*args: Any) -> list[Any]:
+    def safely(*args: jax.Array) -> list[jax.Array]:
         *operands, live = args
         return loop.typed(interpreter.run(body, operands, lambda eqn, values: _made_safe(body, own, live, eqn, values)))
 
     safe = compat.trace(safely, [*loop.in_avals, loop.body.out_avals[0]])
     aliases = _aliases(loop, body, own)
 
-    def one_lane(live: jax.Array, *operands: Any) -> State:
+    def one_lane(live: jax.Array, *operands: jax.Array) -> State:
         going, *carry = masking.if_live(safe, live, [*operands, live], aliases)
         return [live & going, *carry]
 
-    def trip(consts: Sequence[Any], state: State) -> State:
+    def trip(consts: Sequence[jax.Array], state: State) -> State:
         each = jax.vmap(one_lane, (0, *level.in_axes), axis_name=LANES)
         return arrays.conform_all(each(state[0].astype(bool), *consts, *state[1:]), list(map(jax.typeof, state)))
 
@@ -102,7 +101,9 @@ def _aliases(loop: Loop, body: Jaxpr, own: set[Var]) -> buffers.Aliases:
     ]
 
 
-def _made_safe(body: Jaxpr, own: set[Var], live: jax.Array, eqn: Eqn, values: list[Any]) -> list[Any] | None:
+def _made_safe(
+    body: Jaxpr, own: set[Var], live: jax.Array, eqn: Eqn, values: list[jax.Array]
+) -> list[jax.Array] | None:
     if _can_rest(eqn, own):
         going = jnp.asarray(values[0])
         return interpreter.bind(eqn, [masking.choose(live, going, jnp.zeros_like(going)), *values[1:]])

@@ -54,12 +54,12 @@ def _gains(eqn: Eqn, summed: Sequence[bool]) -> bool:
     return not loop.lanes and 2 * sum(pick(sizes, _running_totals(loop, summed))) > max(sum(sizes), _LEAST_BYTES)
 
 
-def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[bool]) -> list[Any]:
+def _summed(eqn: Eqn, live: jax.Array, values: Sequence[jax.Array], summed: Sequence[bool]) -> list[jax.Array]:
     loop, (going, *operands) = Loop(**eqn.params), values
     operands = arrays.conform_all(operands, loop.in_avals)
     is_total = _running_totals(loop, summed)
 
-    def rule(axis: Any, args: Sequence[Any], dims: Axes) -> tuple[Sequence[Any], Axes]:
+    def rule(axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[Sequence[jax.Array], Axes]:
         return _in_lockstep(loop, is_total, axis, args, dims), [None if flag else 0 for flag in is_total]
 
     going = jnp.asarray(going)
@@ -77,7 +77,7 @@ def _summed(eqn: Eqn, live: jax.Array, values: Sequence[Any], summed: Sequence[b
 def _sum_of(live: jax.Array, start: jax.Array) -> jax.Array:
     """A total mostly starts as zeros that the lanes share, and those must not be copied to each."""
 
-    def rule(axis: Any, args: Sequence[Any], dims: Axes) -> tuple[Sequence[Any], Axes]:
+    def rule(axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[Sequence[jax.Array], Axes]:
         total = totals.of_shared if dims[1] is None else totals.over_lanes
         each = jax.vmap(lambda live, x: total(live, x).dense(), tuple(dims), None, axis_size=axis.size)
         return [each(*args)], [None]
@@ -85,7 +85,7 @@ def _sum_of(live: jax.Array, start: jax.Array) -> jax.Array:
     return across_lanes.with_rule(rule, [live, start], [jax.typeof(start)])[0]
 
 
-def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[Any], dims: Axes) -> list[Any]:
+def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[jax.Array], dims: Axes) -> list[jax.Array]:
     """The last carry of each lane, but for the totals: what all lanes have added to those."""
     is_own = [not flag for flag in is_total]
     mapped = [*(dim is not None for dim in loop.split(dims[1:])[0]), *is_own]
@@ -98,7 +98,7 @@ def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[Any
     consts, init = loop.split(operands)
     zeros = [arrays.zeros(aval) for aval in pick(loop.out_avals, is_total)]
 
-    def trip(going: jax.Array, own: list[Any], so_far: list[Any]) -> tuple[Any, ...]:
+    def trip(going: jax.Array, own: list[jax.Array], so_far: list[jax.Array]) -> tuple[Any, ...]:
         carry = place(zeros, is_total, place(own, is_own, init))
         going, *carry = lockstep.trip(loop.replace(lanes=(level,)), going, *consts, *carry)
         return going, pick(carry, is_own), [total + x for total, x in zip(so_far, pick(carry, is_total))]

@@ -14,7 +14,7 @@ from statefx._loop import in_place
 from statefx._loop.loop import Loop
 
 
-def alone(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any]:
+def alone(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """A loop with no lanes is a plain `lax.while_loop`."""
     consts, init = loop.split(operands)
     start = loop.typed([going, *init])
@@ -29,7 +29,7 @@ def in_turn(
     consts, init = loop.split(operands)
     stays = staying(loop)
 
-    def finish(lane: jax.Array, carry: list[Any]) -> list[Any]:
+    def finish(lane: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
         def own(x: Any, is_mapped: bool, stays: bool) -> Any:
             view = View(x, 0, lane, None)
             return view if stays else view.fetched if is_mapped else x

@@ -28,7 +28,7 @@ _SAMPLE = 32  # XLA sums this many numbers within one kernel.
 _GOLDEN = 0.6180339887  # Its multiples spread evenly, and fall in step with no grid.
 
 
-def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, stages: Stages) -> list[Any]:
+def in_stages(loop: Loop, going: jax.Array, operands: Sequence[jax.Array], *, stages: Stages) -> list[jax.Array]:
     consts, init = loop.split(operands)
     state = masked.start(loop, going, init)
     is_uneven: jax.Array | bool = False
@@ -45,14 +45,14 @@ def in_stages(loop: Loop, going: jax.Array, operands: Sequence[Any], *, stages: 
     return carry
 
 
-def _trial(loop: Loop, consts: list[Any], state: State, count: int) -> tuple[State, jax.Array]:
+def _trial(loop: Loop, consts: list[jax.Array], state: State, count: int) -> tuple[State, jax.Array]:
     """Runs the first lanes one after another, and says whether their lengths differ much.
 
     Where a batch gains next to nothing on even lanes, even its first few trips lose on uneven ones.
     """
     (level,), (going, *carry) = loop.lanes, state
 
-    def counted(*operands: Any) -> list[Any]:
+    def counted(*operands: jax.Array) -> list[jax.Array]:
         return [*loop.trip(*operands[:-1]), operands[-1] + 1]
 
     none = jnp.zeros_like(going, jnp.int32)
@@ -63,7 +63,7 @@ def _trial(loop: Loop, consts: list[Any], state: State, count: int) -> tuple[Sta
     return [going & (np.arange(level.size) >= count), *carry], lengths.mean() < _MOST * lengths.max()
 
 
-def _all_lanes(loop: Loop, consts: list[Any], state: State, stages: Stages, *, skip: Any) -> State:
+def _all_lanes(loop: Loop, consts: list[jax.Array], state: State, stages: Stages, *, skip: Any) -> State:
     """Moving on has a price, which a loop that is about to end would not earn back.
 
     So it moves on only once staying has wasted as much. Whatever the lengths, that at most doubles the price.
@@ -91,7 +91,7 @@ def _estimate(going: jax.Array) -> jax.Array:
     return going[sample].sum(dtype=jnp.float32) * (len(going) / _SAMPLE)
 
 
-def _one_chunk(loop: Loop, consts: list[Any], state: State, stages: Stages) -> tuple[jax.Array, State]:
+def _one_chunk(loop: Loop, consts: list[jax.Array], state: State, stages: Stages) -> tuple[jax.Array, State]:
     """Runs a full chunk until it has room for other live lanes, and any other to its end. Says if it was full."""
     (level,), size = loop.lanes, stages.chunk
     chunk = loop.replace(lanes=(level._replace(size=size),))

@@ -8,7 +8,6 @@ This works on the emitted StableHLO, because only there can a lowering rule see 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -31,7 +30,7 @@ _SMALL = 8  # A result with this many times fewer elements than the buffer is ch
 _DEPTH = 8
 
 
-def after_reads(buffers: Sequence[Any], *, partitioned: bool) -> Any:
+def after_reads(buffers: Sequence[ir.Value], *, partitioned: bool) -> ir.Value | None:
     """A scalar that is always false and comes after the reads of `buffers` so far; None without reads."""
     if not edits_allowed():
         return None
@@ -53,8 +52,8 @@ def once_read(buffer: jax.Array) -> jax.Array:
     return _once_read_p.bind(buffer)
 
 
-def _lower_once_read(ctx: Any, buffer: Any) -> list[Any]:
-    partitioned = compat_lowering.hides_shardings(ctx) or any(ctx.avals_in[0].sharding.spec)
+def _lower_once_read(ctx: mlir.LoweringRuleContext, buffer: ir.Value) -> list[ir.Value]:
+    partitioned = compat_lowering.hides_shardings(ctx) or any(compat_lowering.operand_avals(ctx)[0].sharding.spec)
     never = after_reads([buffer], partitioned=partitioned)
     return [mlir.ir_constant(np.True_) if never is None else hlo.not_(never)]
 
@@ -67,7 +66,7 @@ batching.primitive_batchers[_once_read_p] = lambda args, _: (once_read(*args), N
 mlir.register_lowering(_once_read_p, _lower_once_read, cacheable=False)
 
 
-def is_sparse(value: Any, depth: int = _DEPTH) -> bool:
+def is_sparse(value: ir.Value, depth: int = _DEPTH) -> bool:
     """Whether a value is a constant with a few slices written to it, which XLA need never build."""
     if not isinstance(value, ir.OpResult) or not depth:
         return False
@@ -81,7 +80,9 @@ def is_sparse(value: Any, depth: int = _DEPTH) -> bool:
     return False
 
 
-def _reads(value: Any, size: int, block: Any, seen: set[Any], depth: int) -> Iterator[tuple[Any, bool]]:
+def _reads(
+    value: ir.Value, size: int, block: ir.Block, seen: set[ir.Operation], depth: int
+) -> Iterator[tuple[ir.Value, bool]]:
     """Results that depend on `value`, each with whether all of it must be waited for."""
     for use in list(value.uses):
         op = ancestor_in(block, use.owner.operation)
@@ -99,7 +100,7 @@ def _reads(value: Any, size: int, block: Any, seen: set[Any], depth: int) -> Ite
                 yield from _reads(result, size, block, seen, depth - 1)
 
 
-def ancestor_in(block: Any, op: Any) -> Any:
+def ancestor_in(block: ir.Block, op: ir.Operation) -> ir.Operation | None:
     """The operation in `block` that is or holds `op`."""
     # Asking for the block of an operation that is still being built aborts the process.
     while (parent := op.parent) is not None:
@@ -109,7 +110,7 @@ def ancestor_in(block: Any, op: Any) -> Any:
     return None
 
 
-def _pin(read: Any) -> Any:
+def _pin(read: ir.Value) -> ir.Value:
     """Makes a slice happen once, where it stands. XLA would repeat it inside each later consumer.
 
     The slice is taken by a copy of the operation and passed through a gather, which XLA does not
@@ -143,17 +144,17 @@ def _pin(read: Any) -> Any:
     return pinned
 
 
-def _size(value: Any) -> int:
+def _size(value: ir.Value) -> int:
     kind = value.type
     return math.prod(kind.shape) if isinstance(kind, ir.RankedTensorType) and kind.has_static_shape else 0
 
 
-def _first(value: Any) -> Any:
+def _first(value: ir.Value) -> ir.Value:
     rank = value.type.rank
     return hlo.slice(value, [0] * rank, [1] * rank, [1] * rank)
 
 
-def _total(value: Any) -> Any:
+def _total(value: ir.Value) -> ir.Value:
     if isinstance(value.type.element_type, ir.ComplexType):
         value = hlo.abs(value)
     scalar = ir.RankedTensorType.get([], ir.F32Type.get())
@@ -165,9 +166,9 @@ def _total(value: Any) -> Any:
     return reduce.result
 
 
-def _constant(value: Any) -> Any:
+def _constant(value: np.ndarray | np.generic) -> ir.Value:
     return hlo.constant(ir.DenseElementsAttr.get(np.asarray(value)))
 
 
-def _compare(a: Any, direction: str, b: Any) -> Any:
+def _compare(a: ir.Value, direction: str, b: ir.Value) -> ir.Value:
     return hlo.compare(a, b, hlo.ComparisonDirectionAttr.get(direction))
