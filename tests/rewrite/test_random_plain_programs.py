@@ -1,6 +1,6 @@
 """Random plain-JAX programs give the same values with and without `rewrite`.
 
-The run is seeded and short. STATEFX_PROGRAMS=2000 makes it long.
+The run is seeded and short. STATEFX_PROGRAMS=2000 makes it long, and STATEFX_SEED draws other programs.
 """
 
 import functools
@@ -20,6 +20,7 @@ from statefx._cost.steering import Steering
 from statefx._cost.steering import steering as steered
 
 PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "50")) // 6
+SEED = int(os.environ.get("STATEFX_SEED", "0"))
 BATCH = 100
 LANES = 5
 
@@ -115,7 +116,7 @@ def derivative(fun, mode):
 def test_random_programs(start):
     rewritten_sites = []
 
-    @hypothesis.seed(start)
+    @hypothesis.seed(SEED * PROGRAMS + start)
     @hypothesis.settings(
         max_examples=min(BATCH, PROGRAMS - start),
         deadline=None,
