@@ -155,10 +155,17 @@ def as_function(program):
     return functools.reduce(transformed, program.transforms, fun)
 
 
+def is_beyond_jax(program):
+    """Whether JAX 0.10 fails on a second derivative in this program, with or without statefx."""
+    if jax.__version_info__ >= (0, 11) or sum(isinstance(each, Derivative) for each in program.transforms) < 2:
+        return False
+    text = str(program)
+    # It raises for a Ref. In `lax.scan` it loses the rule of a `custom_root`, and gives a wrong number.
+    return "'scratch'" in text or ("'root'" in text and "'scan'" in text)
+
+
 def check(program):
-    if jax.__version_info__ < (0, 11) and "scratch" in str(program.block):
-        # This JAX cannot differentiate twice through a Ref, with or without statefx.
-        hypothesis.assume(sum(isinstance(each, Derivative) for each in program.transforms) < 2)
+    hypothesis.assume(not is_beyond_jax(program))
     fun, (weights, state) = as_function(program), inputs(program.leaves)
     api = Ours(has_forward_mode=any(getattr(each, "mode", None) == "jvp" for each in program.transforms))
     ours = lambda weights, controls, state: fun(Scope(api, weights, controls), state)
