@@ -26,17 +26,18 @@ def transposed(linear: Jaxpr, fixed: int, given: Sequence[bool], wanted: Sequenc
     The result takes those inputs, then the cotangents of the `given` outputs. It returns the cotangents
     that are `wanted` or not zero, and the list says which these are.
     """
+    # Outputs with no cotangent are cut off: JAX 0.10's scan fails on a symbolic zero for what it stacks.
+    linear, _ = compat.dce(linear, given, keep=True)
     ct_avals = [aval.to_ct_aval() for aval in linear.out_avals]
     reached: list[bool] = []
 
     def pull(*args: Any) -> list[Any]:
         inputs = [*args[:fixed], *map(ad.UndefinedPrimal, linear.in_avals[fixed:])]
-        cotangents = arrays.place(args[fixed:], given, map(ad.Zero, ct_avals))
-        results = ad.backward_pass(linear.jaxpr, False, linear.consts, inputs, cotangents)[fixed:]
+        results = ad.backward_pass(linear.jaxpr, False, linear.consts, inputs, args[fixed:])[fixed:]
         reached.extend(flag or type(ct) is not ad.Zero for ct, flag in zip(results, wanted, strict=True))
         return [ad.instantiate_zeros(ct) for ct in arrays.pick(results, reached)]
 
-    return compat.trace(pull, [*linear.in_avals[:fixed], *arrays.pick(ct_avals, given)]), reached
+    return compat.trace(pull, [*linear.in_avals[:fixed], *ct_avals]), reached
 
 
 def to_be_transposed(

@@ -301,3 +301,21 @@ def test_a_trip_adds_only_to_the_rows_that_it_read(read):
     in_loops = compiled.as_text().partition("ENTRY")[0]
     assert "f32[500,64]{1,0} copy(" not in in_loops and "f32[500,64]{1,0} add(" not in in_loops
     assert_close(compiled(w), jax.grad(functools.partial(loss, python_while))(w))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["linearised", "checkpointed"])
+@pytest.mark.parametrize("is_in_branch", [False, True])
+def test_what_an_inner_scan_stacks_may_feed_a_carry_with_no_gradient(wrap, is_in_branch):
+    def loss(while_loop, cond, x):
+        def scanned(x, log):
+            x, xs = lax.scan(lambda x, _: (jnp.sin(x), 2 * x), x, length=3)
+            return x, log + xs.sum(0)
+
+        def step(s):
+            return s[0] + 1, *(cond(s[0] > 0, scanned, lambda *s: s, *s[1:]) if is_in_branch else scanned(*s[1:]))
+
+        return while_loop(lambda s: s[0] < 3, step, (0, x, x))[1].sum()
+
+    ours = wrap(functools.partial(loss, statefx.while_loop, statefx.cond))
+    x = normal(0, 2)
+    assert_close(jax.jit(jax.grad(ours))(x), jax.grad(functools.partial(loss, python_while, python_if))(x))
