@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from statefx._jaxpr import compat, devices, interpreter, jaxprs, table
+from statefx._jaxpr import analysis, compat, devices, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, write_order, writes
@@ -111,9 +111,10 @@ def _scan(eqn: Eqn, values: list[Any], aliases: buffers.Aliases) -> list[Any]:
     """A buffer that every step writes in place is carried whole. The body closes over those that it only reads."""
     fixed, _ = compat.scan_counts(eqn)
     (body,) = jaxprs.children(eqn)
-    # A conditional needs its operands fetched, so a buffer that passes through one cannot stay in place.
-    may_stay = not any(table.kind(inner) in table.CONDITIONALS for inner in jaxprs.distinct_eqns(body))
-    aliases = [i if may_stay and i is not None and isinstance(values[i], View) else None for i in aliases]
+    # A conditional needs all of its operands fetched. A buffer that one may take is fetched once, before the scan.
+    has_conditional = analysis.contains(body, table.CONDITIONALS)
+    may_stay = [not (has_conditional and use.wholly) for use in buffers.uses(body, aliases)]
+    aliases = [i if i is not None and may_stay[i] and isinstance(values[i], View) else None for i in aliases]
     init = [
         x if i < fixed else x.array if i in aliases else _value(x, atom)
         for i, (x, atom) in enumerate(zip(values, eqn.invars))

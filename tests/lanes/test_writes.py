@@ -174,3 +174,25 @@ def test_a_read_of_one_buffer_waits_for_the_write_to_another(lowering):
     flags, places = (jax.ShapeDtypeStruct((32,), dtype) for dtype in (bool, jnp.int32))
     compiled = ours.lower((spec(32, 2048, 256),) * 2, flags, places, spec(32, 256)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20
+
+
+@pytest.mark.parametrize("outer", ["cond", "while_loop"])
+@pytest.mark.parametrize("writes_in_branch", [False, True])
+def test_a_scan_that_writes_rows_and_holds_a_conditional(outer, writes_in_branch, lowering):
+    def step(cond, while_loop, c, p, i, row):
+        def layer(carry, k):
+            c, row = carry
+            if writes_in_branch:
+                return (cond(k > 0, lambda: c.at[i + k].set(row), lambda: c), -row), None
+            return (c.at[i + k].set(row), cond(k > 0, jnp.sin, jnp.cos, row)), None
+
+        layers = jax.jit(lambda c, row: lax.scan(layer, (c, row), jnp.arange(3))[0])
+        if outer == "cond":
+            return cond(p, layers, lambda *carry: carry, c, row)
+        return while_loop(lambda s: s[0] < i, lambda s: (s[0] + 1, *layers(*s[1:])), (0, c, row))[1:]
+
+    ours = jax.vmap(functools.partial(step, statefx.cond, statefx.while_loop))
+    args = normal(0, 3, 2048, 256), np.array([True, False, True]), np.int32([2, 0, 1]), normal(1, 3, 256)
+    assert_close(jax.jit(ours)(*args), loop_map(functools.partial(step, lax.cond, python_while))(*args))
+    if not writes_in_branch:
+        assert_in_place(ours, 32)
