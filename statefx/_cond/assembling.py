@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Var
 
 from statefx._cond.conditional import Conditional, Port
-from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs
+from statefx._jaxpr import analysis, arrays, casts, compat, jaxprs
 from statefx._jaxpr.compat import Aval, Jaxpr
 
 
@@ -57,7 +57,7 @@ def _branch(part: Part, in_avals: Sequence[Aval], out_avals: Sequence[Aval]) -> 
         def fitted(*args: Any) -> list[Any]:
             given = dict(zip(distinct, args))
             outs = dict(
-                zip(gives, jaxprs.run(jaxpr, *(devices.retype(given[i], a) for i, a in zip(reads, jaxpr.in_avals))))
+                zip(gives, jaxprs.run(jaxpr, *(casts.retype(given[i], a) for i, a in zip(reads, jaxpr.in_avals))))
             )
             zeros = functools.cache(arrays.zeros)
             return [arrays.conform(outs[j], aval) if j in outs else zeros(aval) for j, aval in enumerate(out_avals)]

@@ -17,8 +17,10 @@ from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import bind, branch_p, prune
 from statefx._jaxpr import arrays, compat, compat_derivatives, compat_refs, compat_rules, jaxprs
 from statefx._jaxpr.arrays import pick, place
+from statefx._lanes.batch import in_call_context
 
 
+@in_call_context
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
     cond = _differentiable(Conditional(**params))
     (index, *operands), tangents = primals, tangents[1:]
@@ -54,6 +56,7 @@ def _push(part: Part, moving: Sequence[bool], inexact: Sequence[bool], *args: An
     return [*outs, *dots]
 
 
+@in_call_context
 def _linearize(
     is_vjp: bool, nonzero: Sequence[bool], index: Any, *operands: Any, **params: Any
 ) -> tuple[list[Any], list[bool], list[Any], Callable[..., list[Any]]]:

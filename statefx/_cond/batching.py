@@ -3,39 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.interpreters import batching
 
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
-from statefx._cost.work import IN_PLACE
-from statefx._jaxpr import analysis, arrays, compat
-from statefx._lanes.batch import Axes, Level
+from statefx._jaxpr import compat
+from statefx._lanes import batch_axes
+from statefx._lanes.batch import Axes, Level, in_call_context, name_of
 
 
+@in_call_context
 def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
     cond = Conditional(**params)
-    named = [eqn for branch in cond.branches for eqn in analysis.uses_of_axes(branch, [axis.name])]
+    args, dims = batch_axes.before_moves(args, dims)
     if dims[0] is not None:
-        _refuse_unbatchable(cond, named, axis.name)
-        return _small_ones_at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
-    if not named and all(dim is None for dim in dims):
+        _refuse_unbatchable(cond)
+        return batch_axes.at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
+    if all(dim is None for dim in dims) and not batch_axes.is_used(axis, cond.branches):
         return branch_p.bind(*args, **params), [None] * len(cond.out_avals)
     cond, own_dims = _into_branches(cond, axis, dims[1:])
-    return _small_ones_at_front(branch_p.bind(*args, **vars(cond)), own_dims)
-
-
-def _small_ones_at_front(results: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
-    """Batches results on axis 0, as `lax.cond` does, unless that would copy large state.
-
-    JAX (0.10 to 0.12) takes for granted that a function and its custom derivative rule batch a result on one axis.
-    """
-    moved, new_dims = list(results), list(dims)
-    for j, dim in enumerate(dims):
-        if dim and arrays.nbytes(jax.typeof(results[j])) < IN_PLACE:
-            moved[j], new_dims[j] = jnp.moveaxis(results[j], dim, 0), 0
-    return moved, new_dims
+    return batch_axes.at_front(branch_p.bind(*args, **vars(cond)), own_dims)
 
 
 def with_level(
@@ -45,23 +32,18 @@ def with_level(
     # Keeping an operand's axis lets the output reuse its buffer.
     kept = [0 if alias is None else dims[1 + alias] or 0 for alias in cond.aliases()]
     out_dims = [None if is_sum else dim for dim, is_sum in zip(kept, summed)]
-    level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis)
+    level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis, name_of(axis))
     index = batching.bdim_at_front(args[0], dims[0], axis.size, axis.explicit_mesh_axis)
     return branch_p.bind(index, *args[1:], **vars(cond.replace(lanes=(level, *cond.lanes)))), out_dims
 
 
-def _refuse_unbatchable(cond: Conditional, named: Sequence[Any], name: Any) -> None:
+def _refuse_unbatchable(cond: Conditional) -> None:
     where = f"The conditional at {cond.site.source} has a predicate that is batched by vmap, and a branch"
     effects = compat.caller_effects(cond.branches)
     if any(map(compat.is_ref_effect, effects)):
         raise ValueError(f"{where} uses a Ref. Read the Ref before the conditional and write its result after it.")
     if any(map(compat.is_check_effect, effects)):
         raise ValueError(f"{where} calls checkify.check. Check `~pred | condition` outside the conditional.")
-    if named:
-        raise ValueError(
-            f"{where} calls {named[0].primitive.name} over that vmap's axis {name!r}, though only some lanes "
-            "run the branch. Call it before or after the conditional."
-        )
 
 
 def _into_branches(cond: Conditional, axis: Any, dims: Axes) -> tuple[Conditional, Axes]:

@@ -16,9 +16,9 @@ from statefx._cond.primitive import branch_p
 from statefx._cost import work
 from statefx._cost.choice import Choice, Planned, Target
 from statefx._cost.steering import Occurrence, steering
-from statefx._jaxpr import arrays, compat_lowering
-from statefx._lanes import deciding, levels, shards
-from statefx._lanes.batch import Lowering
+from statefx._jaxpr import arrays, compat_lowering, compat_rules
+from statefx._lanes import deciding, draws, levels, memory, shards
+from statefx._lanes.batch import Lowering, in_call_context
 from statefx._lanes.deciding import Decision
 from statefx._xla import ordering, sinking
 
@@ -32,8 +32,11 @@ class _Prepared(NamedTuple):
     flags: list[ir.Value]  # Empty, or a value that is always false and that waits for the reads of the state.
 
 
+@in_call_context
 def _lower(ctx: mlir.LoweringRuleContext, index: ir.Value, *operands: ir.Value, **params: Any) -> list[ir.Value]:
     cond = Conditional(**params)
+    if cond.lanes:
+        cond = cond.replace(branches=tuple(map(draws.for_each_lane, cond.branches)))
     decision = deciding.decide(ctx, cond, cond.branches, _choose, fuses=_fuses(cond, operands))
     emit = functools.partial(_emit, _prepare(ctx, decision, index, operands))
     return reuse.emit_reusing(ctx, cond, emit, index, operands, skips=decision.choice.lowering != "select")
@@ -65,7 +68,7 @@ def _prepare(
 
 def _emit(prepared: _Prepared, cond: Conditional, operands: Sequence[ir.Value]) -> list[ir.Value]:
     ctx, decision, index, flags = prepared
-    lowering = _lowering(cond, decision)
+    lowering = _in_device_memory(_lowering(cond, decision))
     forced = dict(steering.value.forced).get(decision.occurrence.call)
 
     def run(index: jax.Array, *args: jax.Array) -> list[jax.Array]:
@@ -88,6 +91,20 @@ def _emit(prepared: _Prepared, cond: Conditional, operands: Sequence[ir.Value]) 
     return list(outs)
 
 
+def _in_device_memory(lowering: Lowering) -> Lowering:
+    """Lanes cannot be picked out of an array in host memory, such as a residual that a checkpoint policy offloads."""
+
+    def run(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        avals = [*cond.in_avals, *cond.out_avals]
+        if not cond.lanes or all(memory.on_device(aval) == aval for aval in avals):
+            return lowering(cond, index, operands)
+        fetched = [port.is_mapped for port in cond.inputs]
+        cond = cond.replace(branches=tuple(memory.from_device(branch, fetched) for branch in cond.branches))
+        return lowering(cond, index, list(map(arrays.in_memory_of, cond.in_avals, operands)))
+
+    return run
+
+
 def _lowering(cond: Conditional, decision: Decision) -> Lowering:
     name = decision.choice.lowering
     if name == "cond":
@@ -105,5 +122,11 @@ def _lowering(cond: Conditional, decision: Decision) -> Lowering:
     return shards.each(levels.nested(gather, scalar.switch))
 
 
+@in_call_context
+def _for_checkify(index: jax.Array, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return levels.in_turn(scalar.as_written)(Conditional(**params), index, operands)
+
+
+compat_rules.register_checkify(branch_p, _for_checkify)
 # Not cached: the rule looks at the code around it, and numbers each occurrence.
 mlir.register_lowering(branch_p, _lower, cacheable=False)

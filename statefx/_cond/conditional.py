@@ -1,14 +1,16 @@
 """One conditional between tracing and lowering."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax
 
 from statefx._cost.steering import CallSite
-from statefx._jaxpr import analysis
+from statefx._jaxpr import analysis, arrays, compat, jaxprs
 from statefx._jaxpr.compat import Aval, Jaxpr
+from statefx._lanes import totals
 from statefx._lanes.batch import Batched
 
 
@@ -79,6 +81,18 @@ class Conditional(Batched):
         index = next((i for i, port in enumerate(inputs) if port.is_index), None)
         experts = self.experts and self.experts._replace(operand=index)
         return self.replace(branches=tuple(branches), lanes=lanes, experts=experts)
+
+    def with_wide_sums(self, summed: Sequence[bool]) -> Self:
+        """The conditional with its `summed` results in a dtype in which many lanes can be added."""
+        avals = [totals.accumulator(aval) if flag else aval for aval, flag in zip(self.out_avals, summed)]
+        if avals == self.out_avals:
+            return self
+
+        def widened(branch: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
+            return arrays.conform_all(jaxprs.run(branch, *operands), avals)
+
+        branches = (compat.trace(functools.partial(widened, branch), self.in_avals) for branch in self.branches)
+        return self.replace(branches=tuple(branches))
 
     @property
     def rates(self) -> tuple[float, ...]:

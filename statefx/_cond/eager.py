@@ -11,15 +11,17 @@ from statefx._cond import batched, experts
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import branch_p
 from statefx._jaxpr import analysis, jaxprs
-from statefx._lanes import levels
+from statefx._lanes import draws, levels
+from statefx._lanes.batch import in_call_context
 
 
+@in_call_context
 def _evaluate(index: Any, *operands: Any, **params: Any) -> list[Any]:
     cond = Conditional(**params)
     if any(level.mesh_axis for level in cond.lanes):
         return jax.jit(functools.partial(branch_p.bind, **params))(index, *operands)
     lanes = experts.eagerly if cond.experts else batched.eagerly
-    if any(map(analysis.calls_out, cond.branches)):
+    if any(analysis.calls_out(branch) or draws.depend_on_batch(branch) for branch in cond.branches):
         lanes = batched.loop
     with jax.disable_jit():
         outs = levels.nested(lanes, _one_lane)(cond, jnp.asarray(index), list(map(_as_array, operands)))

@@ -18,8 +18,10 @@ from statefx._cond.residuals import EarlyAndLate, Halves
 from statefx._jaxpr import analysis, compat, compat_derivatives, effects
 from statefx._jaxpr.arrays import pick
 from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._lanes.batch import in_call_context
 
 
+@in_call_context
 def _partial_eval(
     known: Sequence[Any], later: Sequence[Any], stage: Callable[..., list[Any]], **params: Any
 ) -> list[Any]:
@@ -67,6 +69,7 @@ def _known_first(
     return EarlyAndLate(now.replace(role=cond.primal_role), then)
 
 
+@in_call_context
 def _by_policy(
     policy: Any, unknown_in: Sequence[bool], staged_in: Sequence[bool], eqn: Eqn
 ) -> tuple[Eqn | None, Eqn, Sequence[bool], Sequence[bool], list[Var]]:
@@ -115,6 +118,7 @@ def _saved_first(
     return waits, EarlyAndLate(now.replace(role=cond.primal_role), then)
 
 
+@in_call_context
 def _rematerialize(
     unzip: Callable[[Jaxpr], tuple[Jaxpr, Jaxpr]], index: Any, *operands: Any, **params: Any
 ) -> tuple[list[Any], list[Any], Callable[..., list[Any]]]:

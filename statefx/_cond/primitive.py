@@ -10,6 +10,7 @@ from jax.extend.core import Primitive, Var
 from statefx._cond.conditional import Conditional
 from statefx._jaxpr import arrays, compat, compat_rules
 from statefx._jaxpr.compat import Atom, Aval, Eqn, Jaxpr
+from statefx._lanes import batch
 
 branch_p = Primitive("statefx_branch")
 branch_p.multiple_results = True
@@ -49,6 +50,8 @@ def _sparse(sparsified: Callable[[Jaxpr], Callable[..., Any]], index: Any, *oper
 
 def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:
     cond = Conditional(**params)
+    what = "A branch" if cond.role == "forward" else "The derivative of a branch"
+    batch.refuse_collectives(cond.branches, cond.site, cond.lanes, f"{what} of the conditional", "the predicate")
     return cond.result_avals(), compat.caller_effects(cond.branches)
 
 

@@ -14,6 +14,12 @@ from statefx._jaxpr import analysis, arrays, compat, jaxprs
 from statefx._lanes import buffers, masking, passes, scheduling
 
 
+def as_written(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """`lax.switch` over the branches as they are."""
+    funs = [functools.partial(_run, cond, b) for b in range(len(cond.branches))]
+    return lax.switch(cond.branch_of(index).astype(jnp.int32), funs, *operands)
+
+
 def switch(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs the one branch that is taken."""
     index = cond.branch_of(index).astype(jnp.int32)

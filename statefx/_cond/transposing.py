@@ -14,11 +14,13 @@ from statefx._cond import assembling
 from statefx._cond.assembling import Part
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import bind, branch_p
-from statefx._jaxpr import arrays, compat, devices, jaxprs
+from statefx._jaxpr import arrays, casts, compat, jaxprs, partial_sums
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Jaxpr
+from statefx._lanes.batch import in_call_context
 
 
+@in_call_context
 def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: Any) -> list[Any]:
     cond = Conditional(**params)
     linear = [ad.is_undefined_primal(x) for x in operands]
@@ -30,15 +32,19 @@ def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: 
 
     def pulled(part: Part) -> Part:
         reads = [*(new_position[i] for i in part.reads if fixed[i]), *range(sum(fixed), len(inputs))]
-        pull = functools.partial(_pull, part.jaxpr, [linear[i] for i in part.reads], given)
-        jaxpr = devices.keep_local(compat.trace(pull, [inputs[i].aval for i in reads]), varying)
+        # A custom rule is traced after the call, and brings casts of its own.
+        pull = functools.partial(_pull, casts.keep_local(part.jaxpr, varying), [linear[i] for i in part.reads], given)
+        jaxpr = compat.trace(pull, [inputs[i].aval for i in reads])
+        jaxpr = partial_sums.deferred(jaxpr, sum(given), varying, f"A branch of the conditional at {cond.site.source}")
         return Part(jaxpr, reads, [i for i in part.reads if linear[i]])
 
     parts = [pulled(assembling.own_part(branch)) for branch in cond.branches]
     parts, reached = assembling.without_zeros(parts, len(operands))
     outputs = [port.cotangent() for port in pick(cond.inputs, reached)]
     backward = assembling.assemble(cond, parts, inputs, outputs).replace(role=cond.role_after("backward"))
-    outs = bind(backward, index, [*pick(operands, fixed), *pick(cotangents, given)])
+    wide = backward.with_wide_sums([None in port.axes for port in outputs])
+    outs = bind(wide, index, [*pick(operands, fixed), *pick(cotangents, given)])
+    outs = arrays.conform_all(outs, backward.result_avals())
     return [None, *place(outs, reached, [None] * len(reached))]
 
 

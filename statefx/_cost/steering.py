@@ -4,14 +4,14 @@ import collections
 import contextvars
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.interpreters import mlir
 
 from statefx._cost.choice import Choice, Target
-from statefx._jaxpr import compat, compat_lowering, jaxprs
+from statefx._jaxpr import compat, compat_lowering, compat_settings, jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -27,6 +27,8 @@ class CallSite:
     plan: "AnyPlan | None" = None  # In force while it was traced; an enclosing jit may lower it later.
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    settings: compat_settings.Settings = ()
+    differs_along: frozenset[Hashable] = frozenset()  # The mesh axes along which devices may take different paths.
 
     def __repr__(self) -> str:
         return self.name or self.digest
@@ -34,7 +36,7 @@ class CallSite:
     @property
     def structure(self) -> tuple[Any, ...]:
         """All that lowering reads. See `_jaxpr.structure`."""
-        return self.name, self.strategy, self.rates, self.digest, self.plan
+        return self.name, self.strategy, self.rates, self.digest, self.plan, self.settings
 
 
 class Occurrence(NamedTuple):

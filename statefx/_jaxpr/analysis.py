@@ -194,11 +194,3 @@ def draws_by_batch(eqn: Eqn) -> bool:
         return table.kind(eqn) is Kind.BATCH_RANDOM
     keys = filter(arrays.is_key, map(compat.aval_of, [*eqn.invars, *eqn.outvars]))
     return any(str(key.dtype) != "key<fry>" for key in keys)
-
-
-def uses_of_axes(jaxpr: Jaxpr, axes: Collection[Any]) -> list[Eqn]:
-    """The collectives, and `axis_index`, over any of these named axes."""
-    if compat.named_axes(jaxpr.effects).isdisjoint(axes):
-        return []
-    leaves = (eqn for eqn in jaxprs.walk(jaxpr) if not jaxprs.children(eqn))
-    return [eqn for eqn in leaves if not compat.named_axes(eqn.effects).isdisjoint(axes)]

@@ -1,7 +1,7 @@
 """Jaxprs, their types and their effects, where JAX keeps them private or 0.10 and 0.12 differ."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -132,8 +132,35 @@ def is_check_effect(effect: Any) -> bool:
     return isinstance(effect, checkify.ErrorEffect)
 
 
-def named_axes(effects: Any) -> set[Any]:
-    return {effect.name for effect in effects if isinstance(effect, private_core.NamedAxisEffect)}
+def own_axes(eqn: Eqn) -> set[Hashable]:
+    """The named axes over which an equation itself communicates, or whose index it reads."""
+    if eqn.primitive is private_core.pvary_p or any(map(is_jaxpr, eqn.params.values())) or "branches" in eqn.params:
+        return set()
+    # `ppermute` and `pbroadcast` declare no effect.
+    named = eqn.params.get("axis_name", ())
+    declared = {effect.name for effect in eqn.effects if isinstance(effect, private_core.NamedAxisEffect)}
+    return declared.union(named if isinstance(named, tuple | list) else [named])
+
+
+def bound_axes(eqn: Eqn) -> set[Hashable]:
+    """The axis names of the `shard_map`s, `pmap`s and `vmap`s around an equation and around this trace."""
+    with surroundings(eqn):
+        return set(private_core.get_axis_env().axis_sizes) - {private_core.no_axis_name}
+
+
+def vmap_name(axis: Any) -> Hashable | None:
+    """The `axis_name` of a `vmap` that is under way."""
+    return None if axis.name is private_core.no_axis_name else axis.name
+
+
+def with_axes(sizes: Sequence[tuple[Hashable, int]]) -> contextlib.AbstractContextManager[Any]:
+    """Lets what is traced in this context name these axes."""
+    return private_core.extend_axis_env_nd(sizes) if sizes else contextlib.nullcontext()
+
+
+def checks_varying() -> bool:
+    """Whether types tell along which axes of a `shard_map` a value differs."""
+    return config._check_vma.value
 
 
 def varying(aval: Aval) -> frozenset[Any]:

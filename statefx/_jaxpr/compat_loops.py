@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Primitive
@@ -75,18 +74,6 @@ def register_reverse_linearization(primitive: Primitive, rule: Callable[..., Any
         return outs, moved, residuals, linear
 
     ad.primitive_linearizations[primitive] = linearize
-
-
-def register_checkify(primitive: Primitive, plain: Callable[..., Jaxpr]) -> None:
-    """Under checkify, an equation is `plain(**params)`: the same function of its operands in JAX's own primitives."""
-
-    # 0.12 passes a context before the error.
-    def check(*args: Any, **params: Any) -> Any:
-        jaxpr = plain(**params)
-        *context, error, enabled = args[: -len(jaxpr.in_avals)]
-        return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args[-len(jaxpr.in_avals) :])
-
-    checkify.error_checks[primitive] = check
 
 
 def register_hijax(primitive: Any) -> None:

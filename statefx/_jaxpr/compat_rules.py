@@ -14,7 +14,7 @@ from jax._src.state import discharge
 from jax.experimental.key_reuse import _core as key_reuse
 from jax.extend import core
 
-from statefx._jaxpr import jaxprs
+from statefx._jaxpr import compat, jaxprs
 from statefx._jaxpr.compat import Eqn, Jaxpr, caller_effects, is_ref_effect
 from statefx._jaxpr.compat_derivatives import HAS_STRUCTURED_RESIDUALS
 
@@ -36,16 +36,10 @@ def _as_cond(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def borrow_cond_rules(primitive: Any) -> None:
-    """Lends `lax.cond`'s rules for Refs and JAX's checkers to a primitive with `branches` and `lanes`."""
-
-    def check(*args: Any, **params: Any) -> Any:
-        if params["lanes"]:
-            return checkify.default_checkify_rule(primitive, *args, **params)
-        return _as_cond(checkify.error_checks[_cond_p])(*args, **params)
+    """Lends `lax.cond`'s rules for Refs and the key reuse checker to a primitive with `branches`."""
 
     rules = getattr(discharge, "_partial_discharge_rules", discharge._discharge_rules)
     rules[primitive] = _as_cond(rules[_cond_p])
-    checkify.error_checks[primitive] = check
     key_reuse.key_reuse_signatures[primitive] = key_reuse.key_reuse_signatures[_cond_p]
 
     def to_lojax(*args: Any, branches: Sequence[Jaxpr], **params: Any) -> Any:
@@ -54,6 +48,20 @@ def borrow_cond_rules(primitive: Any) -> None:
     # JAX expands its "hijax" primitives before lowering, and looks for them only where it is told to.
     primitive.is_high = lambda *_, branches, **__: any(branch.jaxpr.is_high for branch in branches)
     primitive.to_lojax = to_lojax
+
+
+def register_checkify(primitive: Any, plain: Callable[..., list[Any]]) -> None:
+    """Under checkify, an equation is `plain(*args, **params)`: the same function in JAX's own primitives."""
+
+    # 0.12 passes a context before the error.
+    def check(*args: Any, **params: Any) -> Any:
+        count = next(i for i, x in enumerate(args) if isinstance(x, checkify.Error))
+        *context, error, enabled = args[: count + 2]
+        operands = args[count + 2 :]
+        jaxpr = compat.trace(functools.partial(plain, **params), list(map(jax.typeof, operands)))
+        return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *operands)
+
+    checkify.error_checks[primitive] = check
 
 
 def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Callable[..., Any]) -> None:

@@ -5,12 +5,46 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.interpreters import batching
+from jax._src import core as private_core
+from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
 
 from statefx._jaxpr import table
 from statefx._jaxpr.table import Kind
+
+CONSTANT, UNKNOWN = object(), object()
+
+
+def maker(x: Any) -> Any:
+    """The equation that made a value of the present `jit` trace, or None."""
+    is_ours = isinstance(x, pe.DynamicJaxprTracer) and x._trace is private_core.trace_ctx.trace
+    return x.parent if is_ours else None
+
+
+def origin(x: Any) -> Any:
+    """The equation that made a value under `jit`, with tracers as its `invars`; or else CONSTANT or UNKNOWN."""
+    while isinstance(x, jax.core.Tracer):
+        if isinstance(x, batching.BatchTracer):
+            x = x.val
+        elif isinstance(x, ad.JVPTracer | ad.LinearizeTracer):
+            x = x.primal
+        elif not isinstance(x, pe.DynamicJaxprTracer):
+            return UNKNOWN
+        elif x.parent is not None:
+            return x.parent
+        elif (x := x.get_const()) is None:
+            return UNKNOWN
+    return UNKNOWN if isinstance(x, jax.Ref) else CONSTANT
+
+
+def traced_value(x: Any) -> Any:
+    """The scalar that a traced value was broadcast from, or the constant array that it is. Otherwise None."""
+    if (fill := traced_fill(x)) is not None:
+        return fill
+    while isinstance(x, pe.DynamicJaxprTracer):
+        x = x.get_const()
+    return None if isinstance(x, jax.core.Tracer) else x
 
 
 def traced_fill(x: Any) -> Any:

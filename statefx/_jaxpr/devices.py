@@ -1,61 +1,101 @@
-"""Keeps communication out of a branch that only some devices of a `shard_map` take.
+"""The mesh axes along which a value may differ between the devices of a `shard_map` or a `pmap`.
 
-A replicated value that meets a device's own is cast with `pvary`, whose transpose is a `psum`:
-inside a branch, it would wait for devices that never come. So operands are cast before the
-conditional, where the sum is safe, and the casts inside become `retype`, which moves nothing.
+With `check_vma=True` a value's type lists them. Under `pmap` and `check_vma=False` it does not, so a value is taken to
+differ along every manual axis unless the equations that made it prove otherwise:
+
+    going = lax.pmax(error, "d") > 1e-3      the same along "d"
+    going = trips < 10                       the same, if `trips` counts up from a constant
+    going = error > 1e-3                     may differ
 """
 
+import collections
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, Var
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Literal
 
-from statefx._jaxpr import analysis, compat, interpreter, table
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._jaxpr import compat, compat_tracers, jaxprs, table
+from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 
-
-def retype(x: Any, like: Aval) -> Any:
-    """`x`, said to vary over the same axes as `like`."""
-    have, want = compat.varying(jax.typeof(x)), compat.varying(like)
-    return x if have == want else _retype_p.bind(x, add=want - have, drop=have - want)
+MeshAxes = frozenset[Hashable]
 
 
-def keep_local(jaxpr: Jaxpr, axes: frozenset[Any]) -> Jaxpr:
-    """Replaces the casts over `axes`, and the sums that are their transposes."""
-
-    def edit(eqn: Eqn) -> list[Eqn]:
-        kind = table.kind(eqn)
-        if kind not in (Kind.VARY, Kind.SUM_DEVICES) or not (local := axes.intersection(eqn.params["axes"])):
-            return [eqn]
-        none: frozenset[Any] = frozenset()
-        params = {"add": local, "drop": none} if kind is Kind.VARY else {"add": none, "drop": local}
-        rest = tuple(axis for axis in eqn.params["axes"] if axis not in local)
-        middle = [Var(_retyped(compat.aval_of(eqn.invars[0]), **params))] if rest else eqn.outvars
-        first = eqn.replace(primitive=_retype_p, params=params, outvars=middle, effects=set())
-        return [first, eqn.replace(invars=[*middle], params=eqn.params | {"axes": rest})] if rest else [first]
-
-    return interpreter.edit(jaxpr, edit) if axes else jaxpr
+def untracked_axes() -> MeshAxes:
+    """The manual axes along which types do not tell whether devices differ."""
+    return frozenset(() if compat.checks_varying() else jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def refuse_collectives(jaxpr: Jaxpr, axes: frozenset[Any], label: str) -> None:
-    for eqn in analysis.uses_of_axes(jaxpr, axes):
-        if table.kind(eqn) is not Kind.AXIS_INDEX:
-            raise ValueError(
-                f"{label} calls the collective {eqn.primitive.name}, but the predicate differs between the devices "
-                f"of mesh axes {sorted(axes)}, so it would wait for devices that take another branch. "
-                "Move the collective out of the branch, or make the predicate the same on those devices."
-            )
+def differing_axes(x: Any) -> MeshAxes:
+    """The axes along which `x` may differ."""
+    return compat.varying(jax.typeof(x)) | {axis for axis in untracked_axes() if _value_may_differ(x, axis)}
 
 
-def _retyped(aval: Aval, *, add: frozenset[Any], drop: frozenset[Any]) -> Aval:
-    return compat.with_varying(aval, compat.varying(aval) - drop | add)
+def differing_trips(body: Jaxpr, going: Any, operands: Sequence[Any]) -> MeshAxes:
+    """The axes along which `while going: going, *carry = body(*consts, *carry)` may make different numbers of trips."""
+
+    def flag_may_differ(axis: Hashable) -> bool:
+        inputs = [_value_may_differ(x, axis) for x in operands]
+        first_carry = len(inputs) - (len(body.out_avals) - 1)
+        while True:
+            flag, *after = _outputs_may_differ(body, inputs, axis)
+            carry = [old or new for old, new in zip(inputs[first_carry:], after)]
+            if flag or carry == inputs[first_carry:]:
+                return flag
+            inputs[first_carry:] = carry
+
+    return differing_axes(going) | compat.varying(body.out_avals[0]) | set(filter(flag_may_differ, untracked_axes()))
 
 
-_retype_p = Primitive("statefx_retype")
-_retype_p.def_impl(lambda x, **_: x)
-_retype_p.def_abstract_eval(_retyped)
-mlir.register_lowering(_retype_p, lambda _, x, **__: [x])
-batching.defvectorized(_retype_p)
-ad.deflinear2(_retype_p, lambda ct, _, *, add, drop: [_retype_p.bind(ct, add=drop, drop=add)])
+def _value_may_differ(x: Any, axis: Hashable) -> bool:
+    """Searches back from `x`, nearest first, for an input of the trace or another source of differences."""
+    waiting, seen = collections.deque([x]), set()
+    while waiting:
+        origin = compat_tracers.origin(waiting.popleft())
+        if origin is compat_tracers.UNKNOWN:
+            return True
+        if origin is compat_tracers.CONSTANT or id(origin) in seen:
+            continue
+        seen.add(id(origin))
+        operands = origin.invars
+        if any(_results_may_differ(origin, [False] * len(operands), axis)):
+            return True
+        if any(_results_may_differ(origin, [True] * len(operands), axis)):
+            waiting += operands
+    return False
+
+
+def _outputs_may_differ(jaxpr: Jaxpr, inputs: Sequence[bool], axis: Hashable) -> list[bool]:
+    differs = dict(zip(jaxpr.jaxpr.invars, inputs))
+
+    def read(atom: compat.Atom) -> bool:
+        return not isinstance(atom, Literal) and differs.get(atom, False)
+
+    for eqn in jaxpr.eqns:
+        differs.update(zip(eqn.outvars, _results_may_differ(eqn, list(map(read, eqn.invars)), axis)))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+def _results_may_differ(eqn: Eqn, operands: Sequence[bool], axis: Hashable) -> list[bool]:
+    kind = table.kind(eqn)
+    if kind is Kind.CALL:
+        return _outputs_may_differ(jaxprs.children(eqn)[0], operands, axis)
+    if _agrees(eqn, axis):
+        return [False] * len(eqn.outvars)
+    makes_differences = any(map(functools.partial(_is_source, axis=axis), jaxprs.with_inner(eqn)))
+    return [any(operands) or makes_differences] * len(eqn.outvars)
+
+
+def _agrees(eqn: Eqn, axis: Hashable) -> bool:
+    """Whether all devices along the axis get one result, whatever each of them gives."""
+    is_over_all = axis in compat.own_axes(eqn) and eqn.params.get("axis_index_groups") is None
+    return is_over_all and table.kind(eqn) in (Kind.ALL_DEVICES, Kind.SUM_DEVICES)
+
+
+def _is_source(eqn: Eqn, axis: Hashable) -> bool:
+    """Whether devices may get different results from equal operands, as from `axis_index` or a callback."""
+    if axis in compat.own_axes(eqn):
+        return not _agrees(eqn, axis)
+    return not table.of(eqn).repeatable and table.kind(eqn) not in table.LOOPS and bool(eqn.outvars)

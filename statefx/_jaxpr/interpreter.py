@@ -149,10 +149,13 @@ def _call(eqn: Eqn, values: Values, opened: Opener) -> Values:
 
 
 def _checkpoint(eqn: Eqn, values: Values, opened: Opener) -> Values:
+    """Not through `jax.checkpoint`, which would forget that this is a recomputation, and so drop its barrier."""
+    body, extra = compat.trace_open(opened(_only_body(eqn)), list(map(jax.typeof, values)), "a checkpoint")
     prevent_cse = eqn.params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):  # One flag for each operand, and new operands have none.
-        prevent_cse = any(prevent_cse)
-    return jax.checkpoint(opened(_only_body(eqn)), prevent_cse=prevent_cse, policy=eqn.params["policy"])(*values)
+    if isinstance(prevent_cse, tuple):  # One flag for each operand.
+        prevent_cse = (any(prevent_cse),) * len(extra) + prevent_cse
+    params = eqn.params | {"jaxpr": compat_binding.like(eqn.params["jaxpr"], body), "prevent_cse": prevent_cse}
+    return bind(eqn.replace(params=params), [*extra, *values])
 
 
 def _cond(eqn: Eqn, values: Values, opened: Opener) -> Values:

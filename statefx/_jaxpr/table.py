@@ -47,6 +47,7 @@ class Kind(enum.Enum):
     ORDER = enum.auto()  # Waits for the reads of its operand, and reads nothing itself.
     VARY = enum.auto()
     SUM_DEVICES = enum.auto()
+    ALL_DEVICES = enum.auto()  # A collective that gives one result to all devices along its axes.
     AXIS_INDEX = enum.auto()
     ALL_LANES = enum.auto()  # Reduces over the lanes of every `vmap` around it, so its result is never batched.
     CALL = enum.auto()
@@ -104,6 +105,12 @@ CONDITIONALS = frozenset({Kind.COND, Kind.BRANCH})
 LOOPS = frozenset({Kind.WHILE, Kind.LOOP})
 CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
+# The parameters by which a cast, a product or a multiplication names the dtype of its result.
+RESULT_DTYPE = ("new_dtype", "preferred_element_type", "out_dtype")
+DEVICE_PUT, TRANSPOSE = "device_put", "transpose"
+# What JAX adds two cotangents with. Code that people write uses "add".
+ADD_COTANGENTS = "add_any"
+
 # Equinox ties the lanes of its loops together with these. `rewrite` looks for them.
 EQUINOX_ANY_LANE = "unvmap_any"
 EQUINOX_SAME_IN_ALL_LANES = "nonbatchable"
@@ -114,7 +121,7 @@ _ITERATES = "an iteration that need not end on bad input"
 
 _ROWS: list[tuple[Row, str]] = [
     # Pointwise.
-    (Row(Kind.ADD, Linear.ALL), "add add_any"),
+    (Row(Kind.ADD, Linear.ALL), f"add {ADD_COTANGENTS}"),
     (Row(Kind.MULTIPLY, Linear.EACH), "mul"),
     (Row(Kind.ARITHMETIC, Linear.ALL), "sub neg"),
     (Row(Kind.ARITHMETIC, Linear.FIRST, effort=2), "div"),
@@ -193,10 +200,11 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.VARY, effort=0), "pvary"),
     (Row(Kind.SUM_DEVICES), "psum_invariant"),
     (Row(Kind.AXIS_INDEX), "axis_index"),
+    (Row(Kind.ALL_DEVICES), "all_gather all_gather_invariant pmax pmin psum"),
     (
         Row(Kind.OTHER),
-        """all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast pmax pmin ppermute preduced psum
-        reduce_scatter unreduced_psum unreduced_reduce_scatter""",
+        """all_gather_reduced all_to_all pbroadcast ppermute preduced reduce_scatter unreduced_psum
+        unreduced_reduce_scatter""",
     ),
     # Refs. JAX records the use of one from outside as an effect; one made inside is only a way to compute.
     (Row(Kind.OTHER, repeatable=False), "addupdate empty_ref free_ref freeze get new_ref swap"),
@@ -214,7 +222,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.COND), "cond"),
     # Rounding can change the number of trips, and a loop is dear, so its results are saved.
     (Row(Kind.WHILE, hazard="a while loop", repeatable=False), "while"),
-    (Row(Kind.OTHER), "composite custom_linear_solve run_state xla_metadata_call"),
+    (Row(Kind.OTHER), "composite custom_linear_solve run_state statefx_custom_jvp xla_metadata_call"),
     # Equinox's, which Diffrax, Lineax and Optimistix are built from.
     (
         Row(Kind.ALL_LANES, hazard="a reduction over all lanes", repeatable=False),
@@ -225,7 +233,9 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.BRANCH), "statefx_branch"),
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
+    (Row(Kind.REARRANGE, Linear.FIRST, effort=0), "statefx_stacked"),
     (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream"),
+    (Row(Kind.OTHER, effort=32), "statefx_draw"),
     (Row(Kind.ORDER, effort=0), "statefx_once_read"),
 ]
 

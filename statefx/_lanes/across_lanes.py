@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from statefx._jaxpr import arrays, devices
+from statefx._jaxpr import arrays, casts
 from statefx._jaxpr.compat import Aval
 from statefx._lanes.batch import Axes
 
@@ -38,7 +38,7 @@ def combine(
             for x, dim in zip(args[count:], dims[count:])
         ]
         result = fun(*args[:count], *stacked)
-        return [arrays.conform(devices.retype(result, aval), aval)], [None]
+        return [arrays.conform(casts.retype(result, aval), aval)], [None]
 
     return with_rule(rule, [*shared, *own], [aval])[0]
 

@@ -1,14 +1,19 @@
 """How the operands and results of a primitive lie in the lanes of the `vmap`s around it."""
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 
-from statefx._jaxpr import arrays
-from statefx._jaxpr.compat import Aval
+from statefx._cost.steering import CallSite
+from statefx._jaxpr import arrays, collectives, compat, compat_settings
+from statefx._jaxpr.compat import Aval, Jaxpr
+
+T = TypeVar("T")
 
 # Names the vmaps that lowering adds, so that rules can tell them from the user's.
 LANES = "statefx_lanes"
@@ -23,6 +28,7 @@ class Level(NamedTuple):
     in_axes: tuple[int | None, ...]
     out_axes: tuple[int | None, ...]
     mesh_axis: Any = None  # The explicit mesh axes that split the lanes between devices.
+    name: Hashable | None = None  # The `axis_name` of the `vmap`.
 
     @property
     def in_mapped(self) -> list[bool]:
@@ -74,3 +80,41 @@ class Batched:
 
 # Computes a primitive's results in plain JAX, from its parameters (a `Batched`), its index and its operands.
 Lowering = Callable[[Any, jax.Array, Sequence[jax.Array]], list[jax.Array]]
+
+
+def name_of(axis: Any) -> Hashable | None:
+    """The `axis_name` that the user gave to a `vmap` that is under way."""
+    return None if axis.name == LANES else compat.vmap_name(axis)
+
+
+@contextlib.contextmanager
+def call_context(site: CallSite, lanes: Sequence[Level]) -> Iterator[None]:
+    """JAX's settings as they were at the user's call, and the axis names that the code of one lane could use there."""
+    named = [(level.name, level.size) for level in lanes if level.name is not None]
+    with compat_settings.restored(site.settings), compat.with_axes(named):
+        yield
+
+
+def in_call_context(rule: Callable[..., T]) -> Callable[..., T]:
+    """Runs a rule in the `call_context` of the parameters, or of the equation, that it is given last."""
+
+    @functools.wraps(rule)
+    def wrapped(*args: Any, **params: Any) -> T:
+        own = params or args[-1].params
+        with call_context(own["site"], own["lanes"]):
+            return rule(*args, **params)
+
+    return wrapped
+
+
+def refuse_collectives(
+    bodies: Sequence[Jaxpr], site: CallSite, lanes: Sequence[Level], what: str, steering: str
+) -> None:
+    """Raises if only some devices or lanes would reach a collective.
+
+    Every binding of a primitive asks, so this also sees what a derivative rule adds after the user's call.
+    """
+    names = [level.name for level in lanes if level.name is not None]
+    for body in bodies:
+        collectives.refuse_between_devices(body, site.differs_along, f"{what} at {site.source}", steering)
+        collectives.refuse_between_lanes(body, names, f"{what} at {site.source}", steering)

@@ -37,6 +37,18 @@ def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) 
     return run
 
 
+def in_turn(one_lane: Lowering) -> Lowering:
+    """One lane after another, each on copies of its own values.
+
+    No lowering is plainer: it runs only the user's equations, as they were written. checkify needs that.
+    """
+
+    def run(op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        return _scanned(run, op, index, operands) if op.lanes else one_lane(op, index, operands)
+
+    return run
+
+
 def flattened(op: Batched, lanes: int) -> Level:
     """One level that stands for all, for pricing. An ensemble's weights count as shared, and small values do not."""
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import jax
 
-from statefx._jaxpr import arrays, devices, interpreter, table
+from statefx._jaxpr import arrays, casts, interpreter, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, write_order, writes
@@ -43,4 +43,4 @@ def choose(live: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     if new is old:
         return new
     aval = jax.typeof(new)
-    return arrays.where(devices.retype(live, aval), new, arrays.conform(devices.retype(old, aval), aval))
+    return arrays.where(casts.retype(live, aval), new, arrays.conform(casts.retype(old, aval), aval))

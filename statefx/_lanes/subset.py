@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from statefx._jaxpr import analysis, compat, devices, interpreter, jaxprs, table
+from statefx._jaxpr import analysis, casts, compat, interpreter, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, write_order, writes
@@ -91,7 +91,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
             return _scan(eqn, values, buffers.inner_aliases(eqn, chained))
         rest = list(map(_value, values[1:], eqn.invars[1:]))
         if isinstance(first, View) and buffers.is_partial_read(eqn):
-            return [devices.retype(first.read(eqn, rest), compat.aval_of(eqn.outvars[0]))]
+            return [casts.retype(first.read(eqn, rest), compat.aval_of(eqn.outvars[0]))]
         if isinstance(first, View) and kind in table.WRITES and buffers.is_in_chain(eqn, chained):
             return [first.write(eqn, rest)]
         return interpreter.bind(eqn, [_value(first, eqn.invars[0]), *rest])
@@ -104,7 +104,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
 
 
 def _value(x: Any, atom: compat.Atom) -> Any:
-    return devices.retype(x.fetched, compat.aval_of(atom)) if isinstance(x, View) else x
+    return casts.retype(x.fetched, compat.aval_of(atom)) if isinstance(x, View) else x
 
 
 def _scan(eqn: Eqn, values: list[Any], aliases: buffers.Aliases) -> list[Any]:

@@ -249,7 +249,9 @@ def _through_linear(eqn: Eqn, mapped: list[bool]) -> _Move | None:
     has_factor = inexact != takes_total
 
     def run(live: jax.Array, values: list[Any]) -> list[Any]:
-        outs = interpreter.bind(eqn, _dense(values))
+        # The totals are in a wide dtype, so the other operands and the result must be too.
+        operands = [totals.widened(x) if flag else x for x, flag in zip(_dense(values), inexact)]
+        outs = interpreter.bind(totals.with_wide_result(eqn), operands)
         # With no live lane the total is zero, but a shared factor may be infinite.
         guard: Callable[[Any], Total] = functools.partial(totals.if_any, live) if has_factor else totals.known
         return list(map(guard, outs))

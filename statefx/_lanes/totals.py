@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._jaxpr import arrays, compat, devices, table
+from statefx._jaxpr import arrays, casts, compat, table
 from statefx._jaxpr.compat import Aval, Eqn
 from statefx._jaxpr.table import Kind
 from statefx._lanes import across_lanes, masking
@@ -16,6 +16,8 @@ from statefx._lanes import across_lanes, masking
 
 @dataclasses.dataclass(frozen=True)
 class Total:
+    """A sum of values of type `aval`. It is added up in their `accumulator` type, which `dense` gives too."""
+
     aval: Aval
     terms: tuple[jax.Array, ...] = ()
     adders: tuple[Callable[[jax.Array], jax.Array], ...] = ()  # Each adds to a part of an array, in place.
@@ -30,22 +32,27 @@ class Total:
     def added_to(self, so_far: jax.Array) -> jax.Array:
         aval = jax.typeof(so_far)
         for term in self.terms:
-            so_far = so_far + arrays.conform(devices.retype(term, aval), aval)
+            so_far = so_far + arrays.conform(casts.retype(term, aval), aval)
         for add in self.adders:
             so_far = add(so_far)
         return so_far
 
     def dense(self) -> jax.Array:
+        aval = accumulator(self.aval)
         if not self.terms:
-            return self.added_to(arrays.zeros(self.aval))
+            return self.added_to(arrays.zeros(aval))
         first, *rest = self.terms
-        return Total(self.aval, tuple(rest), self.adders).added_to(arrays.conform(first, self.aval))
+        return Total(aval, tuple(rest), self.adders).added_to(arrays.conform(first, aval))
 
 
 def accumulator(aval: Aval) -> Aval:
-    """The type of a running total. In 16 bits, rounding after each pass would swamp the later ones."""
+    """The type of a running total. In 16 bits or fewer it would overflow, or be too coarse for one more term."""
     is_narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
     return aval.update(dtype=jnp.dtype(jnp.float32)) if is_narrow else aval
+
+
+def widened(x: jax.Array) -> jax.Array:
+    return arrays.conform(x, accumulator(jax.typeof(x)))
 
 
 def known(x: jax.Array) -> Total:
@@ -53,12 +60,14 @@ def known(x: jax.Array) -> Total:
 
 
 def over_lanes(live: jax.Array, x: jax.Array) -> Total:
+    x = widened(x)
     return known(across_lanes.combine(lambda xs: xs.sum(0), [], [masked(live, x)], jax.typeof(x)))
 
 
 def of_shared(live: jax.Array, x: jax.Array) -> Total:
     """The total of a value that every lane has alike."""
-    return if_any(live, x * devices.retype(_count(live), jax.typeof(x)).astype(x.dtype))
+    x = widened(x)
+    return if_any(live, x * casts.retype(_count(live), jax.typeof(x)).astype(x.dtype))
 
 
 def if_any(live: jax.Array, x: jax.Array) -> Total:
@@ -88,7 +97,17 @@ def can_contract(eqn: Eqn) -> bool:
 def contracted(eqn: Eqn, a: jax.Array, b: jax.Array) -> Total:
     """The total of a product that `can_contract`, from its `masked` factors."""
     contract = {Kind.DOT: _dot, Kind.CONVOLUTION: _convolution, Kind.MULTIPLY: _outer}[table.kind(eqn)]
-    return known(across_lanes.combine(lambda a, b: contract(eqn, a, b), [], [a, b], compat.aval_of(eqn.outvars[0])))
+    aval = accumulator(compat.aval_of(eqn.outvars[0]))
+    eqn = with_wide_result(eqn)
+    return known(across_lanes.combine(lambda a, b: contract(eqn, a, b), [], [a, b], aval))
+
+
+def with_wide_result(eqn: Eqn) -> Eqn:
+    """The equation, with the `accumulator` dtype in any parameter that names the dtype of its result."""
+    aval = compat.aval_of(eqn.outvars[0])
+    if (dtype := accumulator(aval).dtype) == aval.dtype:
+        return eqn
+    return eqn.replace(params=eqn.params | {name: dtype for name in table.RESULT_DTYPE if name in eqn.params})
 
 
 def _dot(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -112,7 +131,7 @@ def _convolution(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _outer(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
     dims = string.ascii_lowercase[: a.ndim - 1]
-    return jnp.einsum(f"L{dims},L{dims}->{dims}", a, b, precision=lax.Precision.HIGHEST)
+    return jnp.einsum(f"L{dims},L{dims}->{dims}", widened(a), widened(b), precision=lax.Precision.HIGHEST)
 
 
 def masked(live: jax.Array, x: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._jaxpr import compat, devices, table
+from statefx._jaxpr import casts, compat, table
 from statefx._jaxpr.compat import Eqn
 from statefx._jaxpr.table import Kind
 from statefx._lanes import across_lanes
@@ -48,7 +48,7 @@ class Write:
 
     def apply(self, buffer: jax.Array) -> jax.Array:
         aval = jax.typeof(buffer)
-        indices, update = devices.retype(self.indices, aval), devices.retype(self.update, aval)
+        indices, update = casts.retype(self.indices, aval), casts.retype(self.update, aval)
         options: dict[str, Any] = {
             "indices_are_sorted": False,
             "unique_indices": False,

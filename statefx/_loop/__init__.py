@@ -2,6 +2,18 @@
 
 from statefx._loop import batching, compiling, gradients, nesting, partial_eval, tangents
 from statefx._loop.building import Options, bind
+from statefx._loop.first_test import first_flag
 from statefx._loop.primitive import loop_p
 
-__all__ = ["Options", "batching", "bind", "compiling", "gradients", "loop_p", "nesting", "partial_eval", "tangents"]
+__all__ = [
+    "Options",
+    "batching",
+    "bind",
+    "compiling",
+    "first_flag",
+    "gradients",
+    "loop_p",
+    "nesting",
+    "partial_eval",
+    "tangents",
+]

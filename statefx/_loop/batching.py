@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from statefx._jaxpr import analysis, arrays, compat
-from statefx._lanes.batch import Axes, Level
+from statefx._jaxpr import arrays, compat
+from statefx._lanes import batch_axes
+from statefx._lanes.batch import Axes, Level, in_call_context, name_of
 from statefx._loop.loop import Loop, either
 from statefx._loop.primitive import apply, loop_p
 
 
+@in_call_context
 def _batch(axis: Any, args: Sequence[jax.Array], dims: Axes, **params: Any) -> tuple[list[jax.Array], Axes]:
     loop = Loop(**params)
-    if all(dim is None for dim in dims) and not analysis.uses_of_axes(loop.body, [axis.name]):
+    if all(dim is None for dim in dims) and not batch_axes.is_used(axis, [loop.body]):
         return apply(loop, args[0], args[1:]), [None] * len(loop.out_avals)
     consts, carry = loop.split([dim is not None for dim in dims[1:]])
     ends_apart = dims[0] is not None
@@ -23,16 +25,15 @@ def _batch(axis: Any, args: Sequence[jax.Array], dims: Axes, **params: Any) -> t
     while not ends_apart:
         _, (ends_apart, *after) = compat.batch(loop.body, axis, _leading([*consts, *carry]))
         if not ends_apart and either(carry, after) == carry:
-            return _into_body(loop, axis, args, dims, [*consts, *carry])
+            return batch_axes.at_front(*_into_body(loop, axis, args, dims, [*consts, *carry]))
         carry = either(carry, after)
     return _add_level(loop, axis, args, dims)
 
 
 def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
-    _refuse_collectives(loop, axis.name)
     consts, carry = loop.split([dim is not None for dim in dims[1:]])
     mapped = [*consts, *[True] * len(carry)]
-    level = Level(axis.size, _leading(mapped), (0,) * len(carry), axis.explicit_mesh_axis)
+    level = Level(axis.size, _leading(mapped), (0,) * len(carry), axis.explicit_mesh_axis, name_of(axis))
     going, *operands = (_with_axis(x, dim, axis) if flag else x for x, dim, flag in zip(args, dims, [True, *mapped]))
     loop = loop.replace(lanes=(level, *loop.lanes))
     if level.mesh_axis:
@@ -67,16 +68,6 @@ def _leading(mapped: Sequence[bool]) -> tuple[int | None, ...]:
 
 def _with_axis(x: Any, dim: int | None, axis: Any) -> Any:
     return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
-
-
-def _refuse_collectives(loop: Loop, name: Any) -> None:
-    if uses := analysis.uses_of_axes(loop.body, [name]):
-        called = uses[0].primitive.name
-        raise ValueError(
-            f"The loop at {loop.site.source} calls {called} over the axis {name!r} of a vmap whose lanes "
-            "can end after different numbers of trips. Call it before or after the loop, or keep the lanes together "
-            "with a cond_fun that is the same for all, such as `jax.lax.pmax(going, axis_name)`."
-        )
 
 
 batching.fancy_primitive_batchers[loop_p] = _batch

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from statefx._cost.steering import CallSite, digest, steering
 from statefx._cost.work import WHILE_TRIPS
-from statefx._jaxpr import analysis, arrays, compat, compat_refs, devices, jaxprs, source
+from statefx._jaxpr import analysis, arrays, casts, compat, compat_refs, compat_settings, devices, jaxprs, source
 from statefx._jaxpr.compat import Jaxpr
 from statefx._loop.loop import Loop, positions
 from statefx._loop.primitive import apply
 
-# With no bound on the trips. Up to about 500 trips, each is then recomputed once.
+# Up to about 500 trips, each is then recomputed once. A larger `max_steps` adds none, since it may never be reached.
 _CHECKPOINTS = 32
 
 
@@ -39,7 +39,7 @@ class Options:
         if self.max_steps is None:
             return self.checkpoints or _CHECKPOINTS
         # n checkpoints reverse about n * n / 2 trips with each recomputed once.
-        enough = math.isqrt(2 * self.max_steps) + 1
+        enough = min(math.isqrt(2 * self.max_steps) + 1, _CHECKPOINTS)
         return max(1, min(self.checkpoints or enough, self.max_steps))
 
 
@@ -75,8 +75,17 @@ def bind(
     results = list(call.init)
     call, changed = _without_unchanged(call)
     call = _on_devices(call)
-    key, writes = digest("loop", [call.body]), tuple(label for label, flag in zip(labels, changed) if flag)
-    site = CallSite(options.name, options.strategy, (0.5, 0.5), source.caller(), key, steering.value.plan, (), writes)
+    site = CallSite(
+        options.name,
+        options.strategy,
+        (0.5, 0.5),
+        source.caller(),
+        digest("loop", [call.body]),
+        steering.value.plan,
+        writes=tuple(label for label, flag in zip(labels, changed) if flag),
+        settings=compat_settings.current([call.body]),
+        differs_along=devices.differing_trips(call.body, call.going, [*call.consts, *call.init]),
+    )
     loop = Loop(call.body, site, options.slots, options.trips)
     results = arrays.place(apply(loop, call.going, [*call.consts, *call.init]), changed, results)
 
@@ -159,12 +168,11 @@ def _on_devices(call: _LoopArguments) -> _LoopArguments:
     axes = compat.varying(jax.typeof(call.going)) | compat.varying(call.body.out_avals[0])
     if not axes:
         return call
-    devices.refuse_collectives(call.body, axes, "The loop's body")
 
     def varying(*args: jax.Array) -> list[jax.Array]:
-        results = jaxprs.run(call.body, *map(devices.retype, args, call.body.in_avals))
+        results = jaxprs.run(call.body, *map(casts.retype, args, call.body.in_avals))
         return [arrays.vary(x, axes) for x in results]
 
     consts, init = ([arrays.vary(x, axes) for x in group] for group in (call.consts, call.init))
     call = _retraced(varying, arrays.vary(call.going, axes), consts, init)
-    return call._replace(body=devices.keep_local(call.body, axes))
+    return call._replace(body=casts.keep_local(call.body, axes))

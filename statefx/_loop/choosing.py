@@ -5,8 +5,8 @@ import contextvars
 from statefx._cost.choice import Choice, Planned, Target, strategy_in_force
 from statefx._cost.steering import Occurrence
 from statefx._jaxpr import analysis
-from statefx._lanes import levels
-from statefx._loop import pricing, repeating
+from statefx._lanes import draws, levels
+from statefx._loop import pricing
 
 _CANDIDATES = ("gather", "loop", "select")
 _MOSTLY = 0.85
@@ -22,7 +22,7 @@ def choose(occurrence: Occurrence, target: Target, planned: Planned) -> Choice:
         return Choice("loop", "it has one lane" if loop.role == "forward" else "any lanes are in each of its trips")
     if analysis.calls_out(loop.body):
         return Choice("loop", f"the body has {loop.hazard()}")
-    if repeating.draws_by_batch(loop.body):
+    if draws.depend_on_batch(loop.body):
         return Choice("loop", "the body has keys whose numbers would depend on the batch")
     if not isinstance(loop.lane_count, int):
         # A conditional takes `loop` here, but a masked loop is safe for any body and is what `vmap` would give.

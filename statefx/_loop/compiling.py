@@ -5,21 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from statefx._jaxpr import arrays, compat, compat_loops, structure
-from statefx._jaxpr.compat import Jaxpr
+from statefx._jaxpr import arrays, compat_rules, structure
 from statefx._lanes import deciding, levels, shards
-from statefx._lanes.batch import Lowering
+from statefx._lanes.batch import Lowering, in_call_context
 from statefx._lanes.deciding import Decision
 from statefx._loop import choosing, in_place, masked, pricing, serial, shrinking
 from statefx._loop.loop import Loop
 from statefx._loop.primitive import loop_p
 
-_IN_TURN = shards.each(levels.nested(serial.in_turn, serial.alone))
 
-
+@in_call_context
 def _lower(ctx: mlir.LoweringRuleContext, *args: ir.Value, **params: Any) -> Sequence[ir.Value]:
     loop = in_place.with_reads_first(Loop(**params))
     if loop.is_inner_part and not loop.lanes:  # There is nothing to choose, and no report need list it.
@@ -48,7 +47,7 @@ def _emit(
 
 def _lowering(decision: Decision) -> Lowering:
     if decision.choice.lowering == "loop":
-        return _IN_TURN
+        return shards.each(levels.nested(serial.in_turn, serial.alone))
     if decision.choice.lowering == "select":
         # Under an outer vmap a pass can have no live lane, and so no safe operands for a hazard.
         is_safe = decision.occurrence.op.hazard() is None
@@ -64,6 +63,7 @@ def _lowering(decision: Decision) -> Lowering:
     return shards.each(levels.nested(gather, serial.alone))
 
 
+@in_call_context
 def _evaluate(*args: jax.Array, **params: Any) -> list[jax.Array]:
     """Outside `jit`, each call traces its body afresh. Bodies that are alike share one compiled loop."""
     # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
@@ -76,14 +76,18 @@ def _compiled(params: structure.Alike) -> Callable[..., list[jax.Array]]:
     return jax.jit(lambda *args: loop_p.bind(*args, **params.value))
 
 
-def _for_checkify(**params: Any) -> Jaxpr:
-    """One lane after another, since checkify cannot enter a batched `lax.while_loop`."""
-    loop = Loop(**params)
-    avals = [loop.flags_aval(), *loop.operand_avals()]
-    return compat.trace(lambda going, *operands: _IN_TURN(loop, going, operands), avals)
+@in_call_context
+def _for_checkify(going: jax.Array, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return levels.in_turn(_as_written)(Loop(**params), going, operands)
+
+
+def _as_written(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    consts, init = loop.split(operands)
+    trip = lambda state: loop.trip(*consts, *state[1:])
+    return lax.while_loop(lambda state: state[0], trip, loop.typed([going, *init]))[1:]
 
 
 loop_p.def_impl(_evaluate)
 # Not cached: the rule numbers each occurrence.
 mlir.register_lowering(loop_p, _lower, cacheable=False)
-compat_loops.register_checkify(loop_p, _for_checkify)
+compat_rules.register_checkify(loop_p, _for_checkify)

@@ -18,9 +18,20 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from statefx._jaxpr import arrays, compat, compat_derivatives, compat_loops, compat_refs, devices, effects, jaxprs
+from statefx._jaxpr import (
+    arrays,
+    casts,
+    compat,
+    compat_derivatives,
+    compat_loops,
+    compat_refs,
+    effects,
+    jaxprs,
+    partial_sums,
+)
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Jaxpr
+from statefx._lanes.batch import call_context, in_call_context
 from statefx._loop import accumulating, checkpoints, lockstep, partial_eval, repeating
 from statefx._loop.loop import Loop, either
 from statefx._loop.primitive import loop_p
@@ -93,12 +104,14 @@ def _pull_back(trip: _Linearised, residuals: _Residuals, cotangents: Sequence[An
     const_count = len(trip.linear.in_avals) - trip.residual_count - len(cotangents)
     # A carry with no cotangent gets no zeros either: zero times an infinite derivative would be NaN.
     given = [type(ct) is not ad.Zero for ct in cotangents]
+    varying = compat.varying(jax.typeof(lane_trips))
+    linear = casts.keep_local(trip.linear, varying)  # A custom rule is traced after the call, with casts of its own.
     while True:
-        pull, reached = compat_loops.transposed(trip.linear, trip.residual_count, given, [False] * const_count + given)
+        pull, reached = compat_loops.transposed(linear, trip.residual_count, given, [False] * const_count + given)
         if reached[const_count:] == given:
             break
         given = reached[const_count:]
-    pull = devices.keep_local(pull, compat.varying(jax.typeof(lane_trips)))
+    pull = partial_sums.deferred(pull, sum(given), varying, f"The body of the loop at {trip.loop.site.source}")
 
     def advance(time: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
         return jaxprs.run(trip.again.advance, time < lane_trips, *consts, *carry)
@@ -116,6 +129,7 @@ def _pull_back(trip: _Linearised, residuals: _Residuals, cotangents: Sequence[An
     return place(checkpoints.sweep(trip.loop, tape, advance, retreat, start), reached, [None] * len(reached))
 
 
+@in_call_context
 def _linearize(
     has_tangent: Sequence[bool], going: jax.Array, *operands: Any, **params: Any
 ) -> tuple[list[Any], list[bool], _Residuals, Callable[..., list[Any]]]:
@@ -135,16 +149,19 @@ def _linearize(
     outs, residuals = _record(trip, going, operands)
     out_avals = [aval.to_tangent_aval() for aval in loop.result_avals()]
 
+    def pull_back(residuals: _Residuals, cotangents: Sequence[Any]) -> list[Any]:
+        with call_context(loop.site, loop.lanes):
+            return _pull_back(trip, residuals, cotangents)
+
     def tangents(residuals: _Residuals, _: Any, *dots: Any) -> list[Any]:
         moving = map(ad.instantiate_zeros, pick(dots, [*consts, *carry]))
-        results = compat_loops.to_be_transposed(
-            functools.partial(_pull_back, trip), residuals, list(moving), pick(out_avals, carry)
-        )
+        results = compat_loops.to_be_transposed(pull_back, residuals, list(moving), pick(out_avals, carry))
         return place(results, carry, map(ad.Zero, out_avals))
 
     return outs, carry, residuals, tangents
 
 
+@in_call_context
 def _transpose(cotangents: Sequence[Any], going: jax.Array, *operands: Any, **params: Any) -> list[Any]:
     """The loop carries values and tangents together, and is linear in the tangents."""
     joint = Loop(**params)

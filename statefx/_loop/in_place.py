@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from statefx._cost.work import IN_PLACE
-from statefx._jaxpr import arrays, compat, devices, interpreter, jaxprs, splitting, table
+from statefx._jaxpr import arrays, casts, compat, interpreter, jaxprs, splitting, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, write_order
@@ -35,7 +35,7 @@ def trip(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
             return None
         at = 2 if table.kind(eqn) is Kind.UPDATE_SLICE else 1
         index = jnp.asarray(values[at])
-        always = devices.retype(ordering.once_read(values[0]), compat.aval_of(eqn.invars[at]))
+        always = casts.retype(ordering.once_read(values[0]), compat.aval_of(eqn.invars[at]))
         values[at] = arrays.where(always, index, jnp.zeros_like(index))
         return interpreter.bind(eqn, values)
 

@@ -26,7 +26,7 @@ def step(loop: Loop, flags: Aval) -> Jaxpr:
 def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     """The next flags and carry. With no lanes this is the body, and `live` is ignored.
 
-    A carry with no lane axis starts the trip at zero, and comes out summed over the live lanes.
+    A carry with no lane axis starts the trip at zero, and comes out summed over the live lanes, in a wide dtype.
     """
     if not loop.lanes:
         return loop.trip(*operands)
@@ -40,4 +40,5 @@ def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     # Recomputing must give what the first run did.
     site = dataclasses.replace(loop.site, strategy="loop") if repeating.depends_on_batch(loop.body) else loop.site
     lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
-    return _cond.bind(Conditional((rest, go_on), site, loop.role_after("trip"), lanes=lanes), live, operands)
+    cond = Conditional((rest, go_on), site, loop.role_after("trip"), lanes=lanes)
+    return _cond.bind(cond.with_wide_sums([not own for own in lanes[0].out_mapped]), live, operands)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import analysis, arrays, compat, devices, interpreter, jaxprs, splitting, table
+from statefx._jaxpr import analysis, arrays, casts, compat, interpreter, jaxprs, splitting, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 from statefx._lanes import across_lanes, buffers, masking
@@ -117,7 +117,7 @@ def _made_safe(
 
 def _stand_in(live: jax.Array, x: jax.Array) -> jax.Array:
     def of_first_live(flags: jax.Array, lanes: jax.Array) -> jax.Array:
-        first = devices.retype(flags.argmax(), jax.typeof(lanes))
+        first = casts.retype(flags.argmax(), jax.typeof(lanes))
         return lax.dynamic_index_in_dim(lanes, first, keepdims=False, allow_negative_indices=False)
 
     return masking.choose(live, x, across_lanes.combine(of_first_live, [], [live, x], jax.typeof(x)))

@@ -63,9 +63,8 @@ def _summed(eqn: Eqn, live: jax.Array, values: Sequence[jax.Array], summed: Sequ
         return _in_lockstep(loop, is_total, axis, args, dims), [None if flag else 0 for flag in is_total]
 
     going = jnp.asarray(going)
-    results = across_lanes.with_rule(
-        rule, [masking.choose(live, going, jnp.zeros_like(going)), *operands], loop.out_avals
-    )
+    avals = [totals.accumulator(aval) if flag else aval for aval, flag in zip(loop.out_avals, is_total)]
+    results = across_lanes.with_rule(rule, [masking.choose(live, going, jnp.zeros_like(going)), *operands], avals)
     for j, start in enumerate(loop.split(operands)[1]):
         if is_total[j]:
             results[j] = results[j] + _sum_of(live, start)
@@ -82,7 +81,7 @@ def _sum_of(live: jax.Array, start: jax.Array) -> jax.Array:
         each = jax.vmap(lambda live, x: total(live, x).dense(), tuple(dims), None, axis_size=axis.size)
         return [each(*args)], [None]
 
-    return across_lanes.with_rule(rule, [live, start], [jax.typeof(start)])[0]
+    return across_lanes.with_rule(rule, [live, start], [totals.accumulator(jax.typeof(start))])[0]
 
 
 def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[jax.Array], dims: Axes) -> list[jax.Array]:
@@ -103,7 +102,8 @@ def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[jax
         going, *carry = lockstep.trip(loop.replace(lanes=(level,)), going, *consts, *carry)
         return going, pick(carry, is_own), [total + x for total, x in zip(so_far, pick(carry, is_total))]
 
-    _, own, so_far = iterate(loop, "sum", lambda going, *_: going.any(), trip, (going, pick(init, is_own), zeros))
+    start = going, pick(init, is_own), list(map(totals.widened, zeros))
+    _, own, so_far = iterate(loop, "sum", lambda going, *_: going.any(), trip, start)
     return place(so_far, is_total, place(own, is_own, init))
 
 

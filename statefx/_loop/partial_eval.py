@@ -13,6 +13,7 @@ from jax.extend.core import Var
 from statefx._jaxpr import analysis, compat, compat_derivatives, jaxprs
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._lanes.batch import in_call_context
 from statefx._loop import repeating
 from statefx._loop.loop import Loop, either, positions
 from statefx._loop.primitive import apply, as_eqn, loop_p
@@ -65,6 +66,7 @@ def split(loop: Loop, unknown: Sequence[bool]) -> SplitLoop | None:
         carry = either(carry, after)
 
 
+@in_call_context
 def _partial_eval(
     known: Sequence[Any], later: Sequence[Any], stage: Callable[..., list[Any]], **params: Any
 ) -> list[Any]:
@@ -80,6 +82,7 @@ def _partial_eval(
     return place(early, parts.early_carries, stage(later, vars(parts.late())))
 
 
+@in_call_context
 def _under_checkpoint(
     _: Any, unknown: Sequence[bool], is_staged: Sequence[bool], eqn: Eqn
 ) -> tuple[Eqn | None, Eqn, Sequence[bool], Sequence[bool], list[Var]]:
@@ -94,6 +97,7 @@ def _under_checkpoint(
     return early, late, [not flag for flag in parts.early_carries], every, needed
 
 
+@in_call_context
 def _rematerialize(_: Any, going: Any, *operands: Any, **params: Any) -> tuple[Any, ...]:
     """`_under_checkpoint` for `jax_remat3`: the outputs, nothing saved, and a function that recomputes them."""
     loop = Loop(**params)

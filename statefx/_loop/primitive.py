@@ -7,6 +7,7 @@ from jax.extend.core import Primitive
 
 from statefx._jaxpr import arrays, compat, compat_loops, compat_rules, interpreter
 from statefx._jaxpr.compat import Aval, Eqn
+from statefx._lanes import batch
 from statefx._loop.loop import Loop, either, positions
 
 loop_p = Primitive("statefx_loop")
@@ -39,6 +40,8 @@ def as_eqn(eqn: Eqn, loop: Loop, takes: Sequence[bool], gives: Sequence[bool]) -
 
 def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:
     loop = Loop(**params)
+    what = "The body" if loop.role == "forward" else "The derivative of the body"
+    batch.refuse_collectives([loop.body], loop.site, loop.lanes, f"{what} of the loop", "what cond_fun returns")
     return loop.result_avals(), compat.caller_effects([loop.body])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statefx._jaxpr import analysis, compat, effects, jaxprs, source, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
+from statefx._lanes import draws
 from statefx._loop.loop import Loop, positions
 
 
@@ -34,14 +35,9 @@ def refuse_unrepeatable(loop: Loop, jaxpr: Jaxpr) -> None:
             )
 
 
-def draws_by_batch(jaxpr: Jaxpr) -> bool:
-    """Whether a lane's random numbers would depend on the lanes beside it, as those of rbg keys do."""
-    return any(map(analysis.draws_by_batch, jaxprs.distinct_eqns(jaxpr)))
-
-
 def depends_on_batch(jaxpr: Jaxpr) -> bool:
     """Whether a lane might get other results if it ran again beside other lanes."""
-    return draws_by_batch(jaxpr) or analysis.contains(jaxpr, [Kind.UNKNOWN])
+    return draws.depend_on_batch(jaxpr) or analysis.contains(jaxpr, [Kind.UNKNOWN])
 
 
 def _leaves(jaxpr: Jaxpr) -> Iterator[Eqn]:

@@ -8,10 +8,12 @@ from jax.interpreters import ad
 
 from statefx._jaxpr import arrays, compat, compat_loops, compat_refs
 from statefx._jaxpr.arrays import pick, place
+from statefx._lanes.batch import in_call_context
 from statefx._loop.loop import Loop, either, positions
 from statefx._loop.primitive import apply, loop_p
 
 
+@in_call_context
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
     loop = Loop(**params)
     loop = loop.replace(body=compat_refs.without_local_refs(loop.body))

@@ -53,7 +53,7 @@ class Rewriter:
         kind = table.kind(eqn)
         if kind not in (Kind.COND, Kind.WHILE) or not interpreter.can_open(eqn) or interpreter.is_batched_loop(eqn):
             return False
-        return self._survey.lanes_can_part(eqn) and (kind is Kind.WHILE or self._survey.cond_gains(eqn))
+        return self._survey.is_site(eqn)
 
     def _holds_site(self, eqn: Eqn, depth: int) -> bool:
         bodies = jaxprs.children(eqn) if interpreter.can_open(eqn) else []

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from statefx._cost import work
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays, compat, compat_binding, jaxprs, table
+from statefx._jaxpr import analysis, arrays, collectives, compat, compat_binding, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
 from statefx._jaxpr.table import Kind
 
@@ -30,6 +30,8 @@ class _Contents(NamedTuple):
     callbacks: bool = False
     hazards: bool = False
     draws_by_batch: bool = False
+    uses_axes: bool = False  # A collective or `axis_index`, in the code or in its derivative rules.
+    backward_rules: bool = False  # A `custom_vjp`, whose rule may have effects or hazards that do not show yet.
 
 
 class Survey:
@@ -47,18 +49,27 @@ class Survey:
     def can_skip(self, eqn: Eqn) -> bool:
         """Whether the equation is known to compute its results from one lane's operands, and do nothing else."""
         contents = self._in_eqn(eqn)
-        return not (jaxprs.must_keep_order(eqn) or contents.unknown or contents.callbacks or contents.draws_by_batch)
+        acts = contents.unknown or contents.callbacks or contents.draws_by_batch or contents.uses_axes
+        return not (jaxprs.must_keep_order(eqn) or acts)
 
-    def lanes_can_part(self, eqn: Eqn) -> bool:
+    def is_site(self, eqn: Eqn) -> bool:
+        """Whether a `lax.cond` or a `lax.while_loop` is to become statefx's."""
+        if table.kind(eqn) is Kind.WHILE:
+            return self._lanes_can_part(eqn)
+        # With a predicate for each device, JAX's gradient of a replicated value is wrong or hangs, at any cost.
+        return bool(compat.varying(aval_of(eqn.invars[0]))) or (self._lanes_can_part(eqn) and self._cond_gains(eqn))
+
+    def _lanes_can_part(self, eqn: Eqn) -> bool:
         """Whether the lanes of a conditional or a loop can go their own ways, and give what they give together."""
         # Lanes that part cannot meet in a collective, and statefx refuses them a Ref or a check in a branch.
         shared = any(compat.is_ref_effect(effect) or compat.is_check_effect(effect) for effect in eqn.effects)
-        return not (shared or compat.named_axes(eqn.effects) or self._in_eqn(eqn).draws_by_batch)
+        contents = self._in_eqn(eqn)
+        return not (shared or contents.uses_axes or contents.draws_by_batch)
 
-    def cond_gains(self, eqn: Eqn) -> bool:
+    def _cond_gains(self, eqn: Eqn) -> bool:
         """Whether a `lax.cond` loses anything under `vmap`, which copies its operands to each lane and runs it all."""
         contents = self._in_eqn(eqn)
-        if contents.hazards or any(map(compat.is_observable, eqn.effects)):
+        if contents.hazards or contents.backward_rules or any(map(compat.is_observable, eqn.effects)):
             return True
         copied = sum(arrays.nbytes(aval_of(atom)) for atom in eqn.invars)
         return is_worth_skipping(self.cost(eqn) + Work(bytes=copied))
@@ -84,6 +95,8 @@ class Survey:
             callbacks=row.calls_out,
             hazards=row.hazard is not None,
             draws_by_batch=analysis.draws_by_batch(eqn),
+            uses_axes=bool(compat.own_axes(eqn)) or collectives.is_in_rule(eqn),
+            backward_rules=row.kind is Kind.CUSTOM_VJP,
         )
         return _union([own, *map(self._in_jaxpr, jaxprs.children(eqn))])
 

@@ -65,8 +65,7 @@ class Carry:
 
     def _conformed(self, leaves: Sequence[Any], avals: Sequence[Aval], where: str) -> list[Any]:
         for x, aval, label in zip(leaves, avals, self.labels):
-            if types.is_scalar(x) and not types.holds(aval.dtype, x):
-                raise TypeError(f"{label} in {where} is {x!r}, which {aval.dtype} cannot hold. Carry a wider dtype.")
+            check_fits(x, aval.dtype, f"{label} in {where}")
         return arrays.conform_all(list(map(_as_array, leaves)), avals)
 
     def _checked(self, x: Any, label: str, where: str) -> Any:
@@ -86,7 +85,7 @@ class Carry:
                 f"{self.function} changes the shape of {label} from {before.shape} to {after.shape}. A carry keeps "
                 "its shape: give init the full shape, and write a part of it with .at[].set()."
             )
-        if _gives_way(after, before) and (types.is_scalar(result) or types.fits(result, before.dtype)):
+        if _gives_way(after, before):
             joined = before
         elif _gives_way(before, after) or before.dtype == after.dtype:
             joined = after
@@ -98,6 +97,14 @@ class Carry:
         placed = before if any(before.sharding.spec) else after
         joined = joined.update(sharding=placed.sharding)
         return compat.with_varying(joined, compat.varying(before) | compat.varying(after))
+
+
+def check_fits(x: Any, dtype: Any, label: str) -> None:
+    """Raises if a leaf of a carry would change its value by taking the dtype that the carry keeps."""
+    if types.is_scalar(x) and not types.holds(dtype, x):
+        raise TypeError(f"{label} is {x!r}, which {dtype} cannot hold. Carry a wider dtype.")
+    if not types.fits(x, dtype):
+        raise TypeError(f"{label} is {types.show(x)}, but the carry keeps {dtype}. {types.cast_remedy(x, dtype)}")
 
 
 def _as_array(x: Any) -> Any:

@@ -12,7 +12,18 @@ from statefx import _cond
 from statefx._cond.conditional import Conditional
 from statefx._cond.primitive import prune
 from statefx._cost.steering import CallSite, digest, steering
-from statefx._jaxpr import analysis, arrays, compat, devices, jaxprs, source, splitting
+from statefx._jaxpr import (
+    analysis,
+    arrays,
+    casts,
+    collectives,
+    compat,
+    compat_settings,
+    devices,
+    jaxprs,
+    source,
+    splitting,
+)
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._state import types
 from statefx._state.arguments import Call
@@ -46,7 +57,7 @@ def join(
     """The value of each entry after the conditional."""
     results = [Flat(list(entry.values[0].leaves), entry.values[0].treedef) for entry in entries]
     slots = [slot for e, entry in enumerate(entries) for slot in _slots(call, e, entry)]
-    axes = compat.varying(jax.typeof(call.index))
+    axes, differing = compat.varying(jax.typeof(call.index)), devices.differing_axes(call.index)
     reads = [[*branch.consts, *_handed_on(slots, b)] for b, branch in enumerate(branches)]
     inputs = list({id(x): x for own in reads for x in own}.values())
     operands = [x if isinstance(x, jax.Ref) else arrays.vary(x, axes) for x in inputs]
@@ -54,7 +65,7 @@ def join(
 
     def run(b: int, used: Sequence[bool], *args: Any) -> list[Any]:
         given = dict(zip(arrays.pick(identities, used), args))
-        consts = (devices.retype(given[id(x)], jax.typeof(x)) for x in branches[b].consts)
+        consts = (casts.retype(given[id(x)], jax.typeof(x)) for x in branches[b].consts)
         outs = jaxprs.run(branches[b].jaxpr, *consts)
 
         def value(x: Any, aval: Aval) -> Any:
@@ -70,8 +81,8 @@ def join(
     for b, label in enumerate(call.labels):
         used = list(map(set(map(id, reads[b])).__contains__, identities))
         jaxpr = compat.trace(functools.partial(run, b, used), arrays.pick(in_avals, used))
-        _check(call, jaxpr, label, axes)
-        joined.append(jaxprs.widened(devices.keep_local(jaxpr, axes), used, in_avals))
+        _check(call, jaxpr, label, differing)
+        joined.append(jaxprs.widened(casts.keep_local(jaxpr, axes), used, in_avals))
 
     if isinstance(call.index, jax.core.Tracer):
         site = CallSite(
@@ -81,6 +92,8 @@ def join(
             source.caller(),
             digest("dispatch" if call.experts else "cond", joined),
             steering.value.plan,
+            settings=compat_settings.current(joined),
+            differs_along=differing,
         )
         experts = call.experts
         if experts is not None and id(call.index) in identities:
@@ -122,7 +135,7 @@ def _slots(call: Call, e: int, entry: Result) -> Iterator[_Slot]:
 
 
 def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:
-    devices.refuse_collectives(jaxpr, axes, label)
+    collectives.refuse_between_devices(jaxpr, axes, label, "the predicate")
     # Other hazards are not the user's to see, so lowering skips such a branch and says why.
     if call.strategy == "select" and (hazard := analysis.visible_hazard(jaxpr)):
         raise ValueError(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx import _loop
+from statefx._jaxpr import compat
 from statefx._state import arguments
 from statefx._state.carries import Carry
 from statefx._state.purity import Pure
@@ -48,7 +49,7 @@ def while_loop(
         init: The first carry, a pytree of arrays and numbers.
         max_steps: Ends the loop after this many trips, whatever `cond_fun` says.
         checkpoints: How many carries reverse mode keeps. The default is 32, or about
-            `sqrt(2 * max_steps)` if that is given.
+            `sqrt(2 * max_steps)` if that is fewer.
         strategy: For a `vmap` whose lanes end apart. "gather" or "cond" shrinks the batch as lanes finish,
             "select" keeps it whole, "loop" runs one lane after another, and "auto" goes by cost.
         name: Identifies the loop in plans, reports and profiles.
@@ -94,7 +95,8 @@ def prepare(
     body = carry.trace(body_fun, lambda new: [_flag(cond_fun(new))])
 
     def run() -> T:
-        going = _flag(cond_fun(carry.treedef.unflatten(body.init)))
+        test, consts = compat.trace_open(lambda: [_flag(cond_fun(carry.treedef.unflatten(body.init)))], (), "cond_fun")
+        going = _loop.first_flag(test, consts, body.jaxpr, [*body.consts, *body.init])
         return carry.treedef.unflatten(_loop.bind(body.jaxpr, going, body.consts, body.init, options, carry.labels))
 
     return run

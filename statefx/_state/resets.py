@@ -255,7 +255,8 @@ def _checked(value: Any, leaf: jax.Array, label: str) -> Any:
     if not fits:
         raise TypeError(
             f"init gives {types.show(value)} for {label}, which is {types.show(leaf)}. "
-            "Give it a value of that shape, or a scalar, that this dtype can hold."
+            "Give it a value of that shape, or a scalar, that this dtype can hold. Cast a traced value of a wider "
+            "range yourself, with .astype()."
         )
     return value if arrays.is_key(leaf) else _in_device_memory(jnp.asarray(value)).astype(leaf.dtype)
 

@@ -10,9 +10,10 @@ from jax import lax
 from jax.extend import core
 
 from statefx import _loop
-from statefx._jaxpr import arrays, compat, jaxprs
+from statefx._jaxpr import arrays, compat, compat_scans, jaxprs
 from statefx._jaxpr.compat import Aval
-from statefx._state import loops
+from statefx._lanes import batch_axes
+from statefx._state import carries, loops, types
 from statefx._state.carries import Carry
 from statefx._state.purity import Pure
 from statefx._state.tracing import Flat
@@ -62,12 +63,23 @@ def scan(
     """
     slots = loops.options(None, checkpoints, "auto", None).checkpoints
     if slots is None or (steps := _length(xs, length)) == 0:
-        return lax.scan(f, init, xs, length, reverse, unroll)
+        with Pure(repeats=True).branch():
+            return _plain(functools.partial(lax.scan, f, init, xs, length, reverse, unroll), init)
     options = _loop.Options(checkpoints=slots)
     if isinstance(steps, int):  # An export may leave it open.
         options = _loop.Options(checkpoints=min(slots, steps), length=steps)
     with Pure(repeats=True).branch():
         return _as_loop(functools.partial(Pure().call, f), init, xs, steps, reverse, options)
+
+
+def _plain(run: Callable[[], tuple[T, Any]], init: T) -> tuple[T, Any]:
+    """`lax.scan`, without the two ways in which it is silently wrong."""
+    carry, outputs = compat_scans.with_rules_kept(run)
+    first = Flat(*jax.tree.flatten(init))
+    for i, (x, last) in enumerate(zip(first.leaves, jax.tree.leaves(carry))):
+        if types.is_array(x) and types.is_array(last) and not types.fits(x, dtype := types.type_of(last).dtype):
+            carries.check_fits(x, dtype, f"{first.labels('carry')[i]} in init")
+    return carry, outputs
 
 
 def _as_loop(
@@ -113,7 +125,7 @@ def _as_loop(
     start = [jnp.int32(0), *stacks, *body.init]
     jaxpr, consts = compat.trace_open(trip, list(map(jax.typeof, start)), "f")
     _, *results = _loop.bind(jaxpr, jnp.asarray(steps) > 0, consts, start, options)
-    return carry.treedef.unflatten(results[count:]), output.treedef.unflatten(results[:count])
+    return carry.treedef.unflatten(results[count:]), output.treedef.unflatten(map(batch_axes.stacked, results[:count]))
 
 
 def _length(xs: Any, length: int | None) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from statefx._jaxpr import analysis, arrays, compat, jaxprs
+from statefx._jaxpr import analysis, arrays, compat, compat_tracers, jaxprs
 from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._state.store import Key, Updates
 
@@ -21,6 +21,12 @@ class Computed:
 
     position: int
     aval: Aval
+    known: Any = dataclasses.field(default=None, compare=False)  # Its `known_value`, if it is weakly typed.
+
+
+def known_value(x: Any) -> Any:
+    """An array's values, or the one value that fills it, if that is plain while tracing. Otherwise None."""
+    return compat_tracers.traced_value(x) if isinstance(x, jax.core.Tracer) else x
 
 
 class Flat(NamedTuple):
@@ -109,7 +115,11 @@ def trace(body: Callable[[], dict[Key, Any]], is_object: Callable[[Any], bool], 
             leaves, treedef = jax.tree.flatten(value, is_object)
             for i, leaf in enumerate(leaves):
                 if isinstance(leaf, jax.core.Tracer):
-                    leaves[i] = Computed(len(outs), jax.typeof(leaf))
+                    leaves[i] = Computed(
+                        len(outs),
+                        aval := jax.typeof(leaf),
+                        known_value(leaf) if getattr(aval, "weak_type", False) else None,
+                    )
                     outs.append(leaf)
             trees[key] = Flat(leaves, treedef)
         return outs

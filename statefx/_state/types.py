@@ -9,7 +9,7 @@ import numpy as np
 
 from statefx._jaxpr import compat
 from statefx._jaxpr.compat import Aval
-from statefx._state.tracing import Computed, Flat
+from statefx._state.tracing import Computed, Flat, known_value
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -46,19 +46,36 @@ def holds(dtype: Any, value: Any) -> bool:
     if kind == len(_KINDS) or (value.imag and kind < 3):
         return False
     if kind >= 2:
-        return not np.isfinite(complex(value)) or abs(value) <= float(jnp.finfo(dtype).max)
+        limits = jnp.finfo(dtype)
+        if not np.isfinite(complex(value)):
+            return bool(np.isnan(complex(value))) or bool(np.isinf(np.asarray(np.inf).astype(dtype)))
+        return abs(value) <= float(limits.max)
     low, high = (0, 1) if kind == 0 else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return low <= value.real <= high and value.real % 1 == 0
 
 
-def holds_all(dtype: Any, array: Any) -> bool:
-    """Whether an array's values are within the range of a dtype of no lower kind, if they are known."""
-    if isinstance(array, jax.core.Tracer) or np.can_cast(array.dtype, dtype) or rank(dtype) > 2:
+def holds_all(dtype: Any, x: Any) -> bool:
+    """Whether an array's values lie in the range of a dtype of no lower kind. Unknown ones may be any of their type."""
+    own = type_of(x).dtype
+    if _covers(dtype, own):
         return True
+    array = x.known if isinstance(x, Computed) else known_value(x)
+    if array is None:
+        return False
     with jax.ensure_compile_time_eval():
         xp = jnp if isinstance(array, jax.Array) else np
-        finite = xp.where(xp.isfinite(array), array, xp.zeros((), array.dtype))
-        return not finite.size or all(holds(dtype, extreme.item()) for extreme in (finite.min(), finite.max()))
+        sizes = xp.abs(array) if rank(own) == 3 else array
+        finite = xp.where(xp.isfinite(sizes), sizes, xp.zeros((), sizes.dtype))
+        extremes = (finite.min(), finite.max(), sizes.min(), sizes.max()) if finite.size else ()
+        return all(holds(dtype, extreme.item()) for extreme in extremes)
+
+
+def _covers(dtype: Any, other: Any) -> bool:
+    """Whether a dtype has the range of another, if not its precision."""
+    if rank(other) < 2:
+        low, high = (0, 1) if rank(other) == 0 else (jnp.iinfo(other).min, jnp.iinfo(other).max)
+        return holds(dtype, low) and holds(dtype, high)
+    return rank(dtype) >= 2 and jnp.finfo(dtype).maxexp >= jnp.finfo(other).maxexp and holds(dtype, np.inf)
 
 
 def as_dtype(value: Any, dtype: Any) -> np.ndarray:
@@ -76,9 +93,22 @@ def fits(x: Any, dtype: Any) -> bool:
     aval = type_of(x)
     if aval.dtype == dtype or not aval.weak_type:
         return aval.dtype == dtype
-    if not isinstance(x, Computed | jax.core.Tracer) and not aval.shape:
-        return holds(dtype, x.item())
-    return max(rank(aval.dtype), 2) <= rank(dtype) < len(_KINDS)
+    known = x.known if isinstance(x, Computed) else known_value(x)
+    if known is not None and not np.ndim(known):
+        return holds(dtype, known.item())
+    # It stands for a Python number that may be any. A narrow dtype could round it to something else altogether.
+    is_kind = rank(aval.dtype) <= rank(dtype) < len(_KINDS)
+    return is_kind and (known is not None or jnp.dtype(dtype).itemsize >= 4) and holds_all(dtype, x)
+
+
+def cast_remedy(x: Any, dtype: Any) -> str:
+    """What to do about a value that does not fit a dtype."""
+    if is_scalar(x) or not type_of(x).weak_type:
+        return "Cast one of them with .astype()."
+    return (
+        f"One is a traced Python number, which {jnp.dtype(dtype)} may not hold. Cast it with "
+        f"jnp.asarray(..., {jnp.dtype(dtype).name!r}) if it fits, or else cast the other to a wider dtype."
+    )
 
 
 def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Callable[[], str]) -> Aval:
@@ -93,7 +123,7 @@ def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Cal
     for b, (x, aval) in enumerate(zip(values, avals)):
         if aval.shape == joined.shape and fits(x, joined.dtype):
             continue
-        remedy = "Cast one of them with .astype()."
+        remedy = cast_remedy(x, joined.dtype)
         if aval.shape != joined.shape:
             remedy = "Give them one shape, for instance with jnp.full_like, jnp.broadcast_to or padding."
         raise TypeError(

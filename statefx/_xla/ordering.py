@@ -73,7 +73,7 @@ def is_sparse(value: ir.Value, depth: int = _DEPTH) -> bool:
     name, operands = value.owner.name, value.owner.operands
     if name in ("stablehlo.broadcast_in_dim", "stablehlo.pad"):
         return _size(operands[0]) * _SMALL <= _size(value) or is_sparse(operands[0], depth - 1)
-    if name in ("stablehlo.dynamic_update_slice", "stablehlo.reshape", "stablehlo.convert"):
+    if name in ("stablehlo.dynamic_update_slice", "stablehlo.reshape", "stablehlo.transpose", "stablehlo.convert"):
         return is_sparse(operands[0], depth - 1)
     if name in ("stablehlo.add", "stablehlo.select"):
         return all(is_sparse(operand, depth - 1) for operand in operands)

@@ -1,0 +1,37 @@
+"""Lets the code of one lane take and give in device memory what it was written to have in the host's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from statefx._jaxpr import arrays, compat, interpreter, table
+from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+
+
+def on_device(aval: Aval) -> Aval:
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return aval.update(memory_space=jax.memory.Space.Device) if is_array else aval
+
+
+def from_device(jaxpr: Jaxpr, inputs: Sequence[bool]) -> Jaxpr:
+    """The jaxpr with these inputs, and all outputs, in device memory. It moves a value only where an equation uses it."""
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any]:
+        if _only_changes_memory(eqn):
+            return values
+        return interpreter.bind(eqn, [_as_typed(x, compat.aval_of(atom)) for x, atom in zip(values, eqn.invars)])
+
+    def run(*args: jax.Array) -> list[jax.Array]:
+        return arrays.conform_all(interpreter.run(jaxpr, args, rule), list(map(on_device, jaxpr.out_avals)))
+
+    return compat.trace(run, [on_device(aval) if flag else aval for aval, flag in zip(jaxpr.in_avals, inputs)])
+
+
+def _as_typed(x: Any, aval: Aval) -> Any:
+    return arrays.in_memory_of(aval, x) if isinstance(aval, jax.core.ShapedArray) else x
+
+
+def _only_changes_memory(eqn: Eqn) -> bool:
+    is_put = eqn.primitive.name == table.DEVICE_PUT
+    return is_put and all(isinstance(target, jax.memory.Space) for target in eqn.params["devices"])

@@ -1,0 +1,50 @@
+"""Runs a loop's test on its first carry, which comes before the loop primitive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from statefx._jaxpr import analysis, arrays, compat, effects, jaxprs
+from statefx._jaxpr.compat import Jaxpr
+from statefx._loop.building import Options, bind
+from statefx._loop.loop import either
+
+
+def first_flag(test: Jaxpr, consts: Sequence[Any], body: Jaxpr, operands: Sequence[Any]) -> jax.Array:
+    """`test(*consts)`. `body(*operands)` is the loop's trip.
+
+    Under a `vmap` whose lanes end apart, each lane fires the effects of its own tests. If they share the first carry,
+    `vmap` would fire those of the first test once for all. So that test becomes a loop of one trip in each lane.
+    """
+    if not analysis.calls_out(test):
+        return jnp.asarray(jaxprs.run(test, *consts)[0])
+    start = jnp.bool_(True)
+    for x in [*consts, *arrays.pick(operands, _steering(body))]:
+        start |= _false_batched_like(x)
+    flag = jax.typeof(arrays.zeros(test.out_avals[0]))
+
+    def once(*args: jax.Array) -> list[jax.Array]:
+        return [jnp.bool_(False), *arrays.conform_all(jaxprs.run(test, *args[:-1]), [flag])]
+
+    return bind(compat.trace(once, [*test.in_avals, flag]), start, consts, [arrays.zeros(flag)], Options(length=1))[0]
+
+
+def _steering(body: Jaxpr) -> list[bool]:
+    """The operands on which the number of trips depends."""
+    body, count = effects.quiet(body), len(body.out_avals) - 1
+    carry = [False] * count
+    while True:
+        _, used = compat.dce(body, [True, *carry], keep=False)
+        if either(carry, used[len(used) - count :]) == carry:
+            return used
+        carry = either(carry, used[len(used) - count :])
+
+
+def _false_batched_like(x: Any) -> Any:
+    """It reads no element, so it costs nothing."""
+    if isinstance(x, jax.Ref) or jax.typeof(x).dtype == jax.dtypes.float0:
+        return False
+    data = jax.random.key_data(x) if arrays.is_key(jax.typeof(x)) else jnp.asarray(x)
+    return jax.lax.stop_gradient(data)[None][:0].astype(bool).any()
