@@ -13,7 +13,17 @@ from jax._src.interpreters import ad
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from statefx._jaxpr import analysis, compat, compat_binding, compat_loops, compat_rules, interpreter, jaxprs, table
+from statefx._jaxpr import (
+    analysis,
+    arrays,
+    compat,
+    compat_binding,
+    compat_loops,
+    compat_rules,
+    interpreter,
+    jaxprs,
+    table,
+)
 from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._jaxpr.table import Kind
 
@@ -55,11 +65,9 @@ def _run(*args: Any, call: Jaxpr) -> list[Any]:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Jaxpr) -> tuple[list[Any], list[Any]]:
     given = [type(tangent) is not ad.Zero for tangent in tangents]
     pushed, has_tangent = compat_loops.jvp(call, given, [False] * len(call.out_avals))
-    results = jaxprs.run(_guarded(pushed), *primals, *(x for x, flag in zip(tangents, given) if flag))
-    outs, dots = results[: len(has_tangent)], iter(results[len(has_tangent) :])
-    return outs, [
-        next(dots) if flag else ad.Zero(jax.typeof(x).to_tangent_aval()) for x, flag in zip(outs, has_tangent)
-    ]
+    results = jaxprs.run(_guarded(pushed), *primals, *arrays.pick(tangents, given))
+    count, zeros = len(has_tangent), [ad.Zero(aval.to_tangent_aval()) for aval in call.out_avals]
+    return results[:count], arrays.place(results[count:], has_tangent, zeros)
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Jaxpr) -> list[Any]:

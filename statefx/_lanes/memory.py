@@ -15,7 +15,7 @@ def on_device(aval: Aval) -> Aval:
 
 
 def from_device(jaxpr: Jaxpr, inputs: Sequence[bool]) -> Jaxpr:
-    """The jaxpr with these inputs, and all outputs, in device memory. It moves a value only where an equation uses it."""
+    """The jaxpr with these inputs, and all outputs, in device memory. A value moves only where it is used."""
 
     def rule(eqn: Eqn, values: list[Any]) -> list[Any]:
         if _only_changes_memory(eqn):

@@ -115,11 +115,9 @@ def trace(body: Callable[[], dict[Key, Any]], is_object: Callable[[Any], bool], 
             leaves, treedef = jax.tree.flatten(value, is_object)
             for i, leaf in enumerate(leaves):
                 if isinstance(leaf, jax.core.Tracer):
-                    leaves[i] = Computed(
-                        len(outs),
-                        aval := jax.typeof(leaf),
-                        known_value(leaf) if getattr(aval, "weak_type", False) else None,
-                    )
+                    aval = jax.typeof(leaf)
+                    is_weak = isinstance(aval, jax.core.ShapedArray) and aval.weak_type
+                    leaves[i] = Computed(len(outs), aval, known_value(leaf) if is_weak else None)
                     outs.append(leaf)
             trees[key] = Flat(leaves, treedef)
         return outs

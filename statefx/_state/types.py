@@ -42,14 +42,18 @@ def rank(dtype: Any) -> int:
 
 def holds(dtype: Any, value: Any) -> bool:
     """Whether a Python number can take a dtype, losing at most precision."""
+    return _in_range(dtype, value) and (value == 0 or bool(as_dtype(value, dtype) != 0))
+
+
+def _in_range(dtype: Any, value: Any) -> bool:
     kind = rank(dtype)
     if kind == len(_KINDS) or (value.imag and kind < 3):
         return False
     if kind >= 2:
-        limits = jnp.finfo(dtype)
         if not np.isfinite(complex(value)):
+            # Some 8-bit floats have no infinity.
             return bool(np.isnan(complex(value))) or bool(np.isinf(np.asarray(np.inf).astype(dtype)))
-        return abs(value) <= float(limits.max)
+        return abs(value) <= float(jnp.finfo(dtype).max)
     low, high = (0, 1) if kind == 0 else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return low <= value.real <= high and value.real % 1 == 0
 
@@ -67,7 +71,7 @@ def holds_all(dtype: Any, x: Any) -> bool:
         sizes = xp.abs(array) if rank(own) == 3 else array
         finite = xp.where(xp.isfinite(sizes), sizes, xp.zeros((), sizes.dtype))
         extremes = (finite.min(), finite.max(), sizes.min(), sizes.max()) if finite.size else ()
-        return all(holds(dtype, extreme.item()) for extreme in extremes)
+        return all(_in_range(dtype, extreme.item()) for extreme in extremes)
 
 
 def _covers(dtype: Any, other: Any) -> bool:

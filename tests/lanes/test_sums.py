@@ -80,3 +80,37 @@ def test_narrow_gradients_are_summed_in_float32(strategy):
     got = jax.jit(jax.grad(loss))(jnp.eye(8, dtype=jnp.bfloat16), jnp.full((4096, 8), 1 + 2**-5, jnp.bfloat16))
     assert got.dtype == jnp.bfloat16
     np.testing.assert_allclose(got.astype(np.float32), 4096 * (1 + 2**-5), rtol=2**-8)
+
+
+def mixed_precision(w, x, how):
+    """Every lane adds about as much to the gradient of `w` as the dtype of `x` can hold."""
+    narrow = w.astype(x.dtype)
+    layer = {
+        "scaled": lambda: narrow[0] * x,
+        "product": lambda: x @ narrow.T,
+        "shared": lambda: narrow[0] * jnp.finfo(x.dtype).max / 2,
+        "looked up": lambda: narrow[x.argmax()] * x,
+        "scanned": lambda: lax.scan(lambda _, row: (None, (row * x)[0]), None, narrow)[1],
+        "nested": lambda: statefx.when(x[0] > 0, lambda x: x @ narrow, x),
+        "looped": lambda: statefx.while_loop(lambda c: c[0] < x[0], lambda c: (x[0], c[1] @ narrow), (0 * x[0], x))[1],
+    }[how]
+    return layer().astype(w.dtype)
+
+
+@pytest.mark.parametrize("how", ["scaled", "product", "shared", "looked up", "scanned", "nested", "looped"])
+@pytest.mark.parametrize(("dtype", "strategy"), [(jnp.float16, "gather"), (jnp.float8_e4m3fn, "select")])
+def test_the_sum_over_lanes_is_not_made_in_the_dtype_that_a_weight_is_cast_to(how, dtype, strategy):
+    branch = functools.partial(mixed_precision, how=how)
+    w, x = jnp.eye(48) / 64, jnp.full((12, 48), 2.0 ** (jnp.finfo(dtype).maxexp - 2), dtype)
+    lane = lambda w, p, x: statefx.cond(p, lambda: branch(w, x), lambda: jnp.zeros(48), strategy=strategy)
+    got = jax.jit(jax.grad(lambda w: jax.vmap(lane, (None, 0, 0))(w, jnp.arange(12) < 9, x).sum()))(w)
+    assert_close(got, 9 * jax.jit(jax.grad(lambda w: branch(w, x[0]).sum()))(w))
+
+
+def test_narrow_gradients_of_nested_vmaps_that_run_one_after_another():
+    def loss(w, own, x):
+        lane = lambda own, x: statefx.when(x[0] > 0, lambda x: x * w + own[:1], x, strategy="loop")
+        return jax.vmap(jax.vmap(lane, (None, 0)))(own, x).astype(jnp.float32).sum()
+
+    ones = functools.partial(jnp.ones, dtype=jnp.bfloat16)
+    assert jax.jit(jax.grad(loss))(ones(1), ones((64, 2048)), ones((64, 17, 1))) == 64 * 17

@@ -319,3 +319,47 @@ def test_what_an_inner_scan_stacks_may_feed_a_carry_with_no_gradient(wrap, is_in
     ours = wrap(functools.partial(loss, statefx.while_loop, statefx.cond))
     x = normal(0, 2)
     assert_close(jax.jit(jax.grad(ours))(x), jax.grad(functools.partial(loss, python_while, python_if))(x))
+
+
+@pytest.mark.parametrize("max_steps", [10_000, 2**31 - 1])
+def test_a_bound_that_is_never_reached_takes_no_memory(max_steps):
+    def needs(max_steps):
+        loss = lambda x: statefx.while_loop(lambda x: x[0] < 2, jnp.exp, x, max_steps=max_steps).sum()
+        return jax.jit(jax.grad(loss)).lower(jnp.ones(4096)).compile().memory_analysis().temp_size_in_bytes
+
+    assert needs(max_steps) < 1.1 * needs(None)
+
+
+@jax.custom_jvp
+def opaque_exp(x):
+    return jax.lax.stop_gradient(jnp.exp(x))
+
+
+opaque_exp.defjvp(lambda xs, ts: (opaque_exp(*xs), opaque_exp(*xs) * ts[0]))
+
+
+@jax.custom_vjp
+def opaque_exp_in_reverse(x):
+    return jax.lax.stop_gradient(jnp.exp(x))
+
+
+opaque_exp_in_reverse.defvjp(lambda x: (y := opaque_exp_in_reverse(x), y), lambda y, g: (y * g,))
+
+TWICE = {
+    "scan": lambda f, x: statefx.scan(lambda x, _: (f(x), None), x, length=2)[0],
+    "batched scan": lambda f, x: jax.vmap(functools.partial(TWICE["scan"], jax.jit(f)))(x[None])[0],
+    "checkpointed scan": lambda f, x: jax.checkpoint(functools.partial(TWICE["scan"], f))(x),
+    "loop": lambda f, x: statefx.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, x))[1],
+    "loop in a scan": lambda f, x: statefx.scan(lambda x, _: (TWICE["loop"](f, x), None), x, length=1)[0],
+    "cond in a scan": lambda f, x: TWICE["scan"](lambda x: statefx.when(x > 0, f, x), x),
+    "closed cond in a scan": lambda f, x: TWICE["scan"](functools.partial(statefx.when, x > 0, f), x),
+    "checkpointed cond": lambda f, x: jax.checkpoint(lambda x: statefx.when(x > 0, lambda x: f(f(x)), x))(x),
+    "checkpointed loop": lambda f, x: jax.checkpoint(functools.partial(TWICE["loop"], f))(x),
+}
+
+
+@pytest.mark.parametrize("name", TWICE)
+@pytest.mark.parametrize("exp", [opaque_exp, opaque_exp_in_reverse])
+def test_a_second_derivative_keeps_a_rule_that_calls_its_own_function(name, exp):
+    got = jax.jit(jax.grad(jax.grad(functools.partial(TWICE[name], exp))))(0.5)
+    assert_close(got, jax.grad(jax.grad(lambda x: jnp.exp(jnp.exp(x))))(0.5), 1e-4)

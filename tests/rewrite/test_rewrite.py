@@ -266,3 +266,14 @@ def test_bad_input():
 
     with pytest.raises(ValueError, match=r"changes args\[0\].count in place"):
         statefx.rewrite(bump)(Counter(jnp.zeros(())))
+
+
+@pytest.mark.parametrize("prevent_cse", [True, (False, True)])
+def test_a_gradient_keeps_the_barriers_of_its_checkpoints(prevent_cse):
+    layer = lambda w, x: lax.cond(x[0, 0] > 0, lambda: jnp.tanh(x @ w), lambda: x) * jnp.sin(x @ w)
+    block = jax.checkpoint(layer, prevent_cse=prevent_cse)
+    gradient = jax.value_and_grad(lambda w, x: block(w, block(w, x)).sum())
+    barriers = lambda f: (
+        jax.jit(f).lower(jnp.ones((64, 64)), jnp.ones((64, 64))).as_text().count("optimization_barrier")
+    )
+    assert barriers(statefx.rewrite(gradient)) == barriers(gradient) > 0
