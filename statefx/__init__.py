@@ -1,7 +1,6 @@
 """Control flow for stateful JAX models that behaves like Python's and costs only what it runs and changes."""
 
 import importlib
-import sys
 from types import ModuleType
 
 from statefx._cost.cache import calibrate
@@ -50,13 +49,9 @@ def __getattr__(name: str) -> ModuleType:
     raise AttributeError(f"module 'statefx' has no attribute {name!r}")
 
 
-def _is_nnx_object(value: object) -> bool:
-    return isinstance(value, sys.modules["flax.nnx"].Pytree)
-
-
 # The core refuses a function that changes a framework's state, whether or not the program has imported the adapter.
 _purity.FRAMEWORKS += [
     _purity.Framework("haiku", "statefx.haiku", lambda: __getattr__("haiku")._store.running_store()),
     _purity.Framework("flax.linen", "statefx.linen", lambda: __getattr__("linen")._store.running_store()),
-    _purity.Framework("flax.nnx", "statefx.nnx", is_stateful=_is_nnx_object),
+    _purity.Framework("flax.nnx", "statefx.nnx", objects=lambda: __getattr__("nnx")._watch.OBJECTS),
 ]

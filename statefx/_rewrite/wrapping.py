@@ -1,5 +1,6 @@
 """`rewrite`: takes a function's arguments apart, traces it once for each kind of call, and runs it rewritten."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 
 from statefx._jaxpr import arrays, compat
 from statefx._rewrite.rewriting import Rewriter
+from statefx._state.calls import Caller
 from statefx._state.purity import Pure
 
 P = ParamSpec("P")
@@ -17,6 +19,9 @@ T = TypeVar("T")
 
 # The name of the `jit` around a rewritten function, by which `explain` knows it.
 JIT_NAME = "statefx_rewrite"
+
+# The caller's own arguments, where `jit` shows only copies. They tell whether a dict is a part of a model's state.
+_GIVEN: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("statefx_rewrite_arguments")
 
 
 def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
@@ -39,7 +44,8 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
     rewritten site adds nothing, and custom derivative rules are kept as they are.
 
     As with `jax.jit`, `fun` must be pure, and is traced once for each kind of call. Arrays among its arguments are
-    traced. Every other leaf, a Python number too, reaches it as it is, and a new value traces it again.
+    traced. Every other leaf, a Python number too, reaches it as it is, and a new value traces it again. It gets
+    copies of the containers, which it may edit.
 
     Args:
         fun: A function of any pytrees, by position or keyword, such as an environment's `step` or a model's `apply`.
@@ -49,7 +55,7 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
 
     Raises:
         TypeError: If `fun` is not callable.
-        ValueError: On a call, if `fun` changes Haiku or linen state, or an object among its arguments.
+        ValueError: On a call, if `fun` changes a framework's state, unless that is an argument that it returns.
     """
     if not callable(fun):
         raise TypeError(
@@ -58,7 +64,7 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
         )
 
     def staged(arguments: _ArraysAndRest) -> _ArraysAndRest:
-        return _rewritten(fun, arguments)
+        return _rewritten(fun, arguments, _GIVEN.get())
 
     staged.__name__ = JIT_NAME
     jitted = jax.jit(staged)
@@ -66,37 +72,27 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
     # Not `fun.__dict__`: the `lower` and `trace` of a jitted function would lead past the rewriting.
     @functools.wraps(fun, updated=())
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
-        return jitted(_ArraysAndRest.of((args, kwargs))).joined()
+        token = _GIVEN.set((args, kwargs))
+        try:
+            return jitted(_ArraysAndRest.of((args, kwargs))).joined()
+        finally:
+            _GIVEN.reset(token)
 
     return rewritten
 
 
-def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest") -> "_ArraysAndRest":
+def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest", given: tuple[Any, ...]) -> "_ArraysAndRest":
     outputs: list[_ArraysAndRest] = []
+    pure = Pure(repeats=True)
+    (checked,) = Caller(pure, {"The function given to rewrite": lambda args, kwargs: fun(*args, **kwargs)}, given).checked()
 
     def flat(*leaves: Any) -> list[Any]:
-        args, kwargs = _ArraysAndRest(list(leaves), arguments.rest).joined()
-        before = dict(jax.tree.leaves_with_path((args, kwargs)))
-        with Pure(repeats=True).branch():
-            outputs.append(_ArraysAndRest.of(fun(*args, **kwargs)))
-        _refuse_lost_writes(before, (args, kwargs), outputs[0].arrays)
+        with pure.branch():
+            outputs.append(_ArraysAndRest.of(checked(*_ArraysAndRest(list(leaves), arguments.rest).joined())))
         return outputs[0].arrays
 
     jaxpr = compat.trace(flat, list(map(jax.typeof, arguments.arrays)))
     return _ArraysAndRest(Rewriter().run(jaxpr, 0, *arguments.arrays), outputs[0].rest)
-
-
-def _refuse_lost_writes(before: dict[Any, Any], arguments: Any, returned: list[Any]) -> None:
-    """`fun` gets copies of its arguments, so a write to an object, such as an NNX module, would go unseen."""
-    kept = set(map(id, returned))
-    for path, leaf in jax.tree.leaves_with_path(arguments):
-        in_object = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
-        if in_object and _is_array(leaf) and leaf is not before.get(path) and id(leaf) not in kept:
-            name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
-            raise ValueError(
-                f"The function given to rewrite changes {name} in place, but must be pure. Return the new value; "
-                "for an NNX module, rewrite a function of the state from nnx.split."
-            )
 
 
 def _is_array(leaf: Any) -> bool:

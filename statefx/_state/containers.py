@@ -12,7 +12,7 @@ import collections
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 Items = dict[Any, Any]  # What one container holds, by key, position or attribute name.
@@ -25,6 +25,11 @@ def where(flags: Iterable[object], start: int = 0) -> Iterator[int]:
     return itertools.compress(itertools.count(start), flags)
 
 
+def of_kinds(values: Sequence[Any], kinds: Container[type]) -> list[Any]:
+    """The values of exactly these types."""
+    return list(itertools.compress(values, map(kinds.__contains__, map(type, values)))) if kinds else []
+
+
 def refill(container: Any, contents: Any) -> None:
     """Makes a dict, list, deque or set hold what another does."""
     container.clear()
@@ -32,6 +37,15 @@ def refill(container: Any, contents: Any) -> None:
         container.update(contents)
     else:
         container.extend(contents)
+
+
+class Link(NamedTuple):
+    """`holder` held `value` under `key`, at this `position` among its entries."""
+
+    holder: Any
+    key: Any
+    value: Any
+    position: int
 
 
 class Contents(NamedTuple):
@@ -113,23 +127,32 @@ def slots(*names: str) -> Layout:
     return Layout(read, _set_attributes)
 
 
-def _fields(instance: object) -> Items:
+def attributes(instance: object) -> Items:
+    """The live `__dict__`, if any. This runs none of the class's code, which may be a proxy's."""
+    try:
+        found = object.__getattribute__(instance, "__dict__")
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def fields(instance: object) -> Items:
     """The attributes of any object, in its `__dict__` or in the slots of its classes."""
-    fields = dict(getattr(instance, "__dict__", {}))
+    found = dict(attributes(instance))
     for base in type(instance).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(slot, types.MemberDescriptorType):
                 try:
-                    fields[name] = slot.__get__(instance)
+                    found[name] = slot.__get__(instance)
                 except AttributeError:  # Not assigned yet.
                     continue
-    return fields
+    return found
 
 
 def _write_fields(instance: object, items: Items) -> None:
-    for name in _fields(instance).keys() - items.keys():
+    for name in fields(instance).keys() - items.keys():
         object.__delattr__(instance, name)
-    in_dict = getattr(instance, "__dict__", {})
+    in_dict = attributes(instance)
     in_dict.update({name: value for name, value in items.items() if name in in_dict})
     _set_attributes(instance, {name: value for name, value in items.items() if name not in in_dict})
 
@@ -138,7 +161,7 @@ DICT = Layout(_read_dicts, refill)
 SEQUENCE = Layout(_read_sequences, lambda sequence, items: refill(sequence, items.values()))
 TUPLE = Layout(_read_sequences)
 ATTRIBUTES = through(vars, lambda instance, items: refill(vars(instance), items))
-FIELDS = through(_fields, _write_fields)  # Slower than ATTRIBUTES, and right for any object.
+FIELDS = through(fields, _write_fields)  # Slower than ATTRIBUTES, and right for any object.
 
 BUILT_IN: dict[type, Layout] = {
     dict: DICT,

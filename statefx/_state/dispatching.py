@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from statefx._cond.conditional import Experts
 from statefx._jaxpr import arrays
 from statefx._state import arguments, types
+from statefx._state.calls import on_copies
 from statefx._state.purity import Pure
 from statefx._state.routing import route
 
@@ -50,15 +51,16 @@ def dispatch(
 
     Raises:
         TypeError: If `index` is not a scalar integer, or `fun` is not callable.
-        ValueError: If the first axes of `stacked` differ, or `fun` changes a framework's state and does not return it.
+        ValueError: If the first axes of `stacked` differ, or `fun` changes a framework's state.
     """
     count = _count_experts(stacked)
     bytes_each = sum(arrays.nbytes(types.type_of(leaf)) for leaf in jax.tree.leaves(stacked)) // count
 
     def one_expert(stacked: Any, *operands: Any) -> Any:
         take = lambda leaf: lax.dynamic_index_in_dim(leaf, call.index, 0, False, allow_negative_indices=False)
-        return Pure().call(fun, jax.tree.map(take, stacked), *operands)
+        return on_copies("fun", lambda one: fun(one, *operands), (given,), (jax.tree.map(take, stacked),), Pure())
 
+    given = stacked
     arguments.check_callable({"fun": fun})
     call = arguments.for_dispatch(index, one_expert, Experts(count, bytes_each, None), strategy, rates, name)
     return route(call, (stacked, *operands), Pure())

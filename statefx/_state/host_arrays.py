@@ -2,11 +2,13 @@
 
 Such an edit cannot simply be undone, since the branch's jaxpr may have the array as a constant. So the array is
 read-only during the branch, and a copy stands in for it. A copy that was edited stays, and counts as a replacement.
+Large arrays are mostly loaded weights, so they are copied only on a second try, after a write to one has failed.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,7 +17,11 @@ from statefx._state.containers import Items
 from statefx._state.search import NUMPY, Search
 from statefx._state.snapshot import Snapshot
 
-_COPIED = 1 << 20  # Bytes. Larger arrays are mostly loaded weights, too costly to copy for each branch.
+T = TypeVar("T")
+
+_SMALL = 1 << 20  # Bytes.
+_COPIES_ALL = contextvars.ContextVar("statefx_copies_all", default=False)
+_NEEDS_COPIES = "_statefx_needs_copies"  # Marks an error that a large array may have caused.
 
 
 class _Swap(NamedTuple):
@@ -27,11 +33,25 @@ class _Swap(NamedTuple):
     new: Any
 
 
+def retried(run: Callable[[], T]) -> T:
+    """`run()`, which undoes its work if it fails; and again with copies, if it may have written a large array."""
+    try:
+        return run()
+    except ValueError as error:
+        if not vars(error).pop(_NEEDS_COPIES, False):
+            raise
+    token = _COPIES_ALL.set(True)
+    try:
+        return run()
+    finally:
+        _COPIES_ALL.reset(token)
+
+
 @contextlib.contextmanager
-def read_only(snapshot: Snapshot) -> Iterator[None]:
+def read_only(snapshot: Snapshot, *, stand_ins: bool = True) -> Iterator[None]:
     search = snapshot.search
     arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
-    copies = {id(x): x.copy() for x in arrays if x.nbytes <= _COPIED}
+    copies = {id(x): x.copy() for x in arrays if stand_ins and (x.nbytes <= _SMALL or _COPIES_ALL.get())}
     swaps = [swap for x in arrays if id(x) in copies for swap in _swaps(snapshot, x, copies)]
     for array in arrays:
         array.flags.writeable = False
@@ -39,11 +59,13 @@ def read_only(snapshot: Snapshot) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if arrays:
+        if stand_ins and len(copies) < len(arrays):
+            setattr(error, _NEEDS_COPIES, True)
+        elif arrays:
             error.add_note(
                 "If this error is about a read-only array: a NumPy array in the state, such as "
-                f"{search.name(max(arrays, key=np.size))}, is read-only under a traced predicate if it is over 1 MiB "
-                "or is reached by an alias. To write it, make it a jax.Array."
+                f"{search.name(max(arrays, key=np.size))}, is read-only under a traced predicate if it is "
+                "reached by an alias, or by a function that must be pure. To write it, make it a jax.Array."
             )
         raise
     finally:

@@ -1,6 +1,5 @@
 """`while_loop` for pure functions."""
 
-import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from statefx import _loop
 from statefx._jaxpr import compat
 from statefx._state import arguments
+from statefx._state.calls import Caller
 from statefx._state.carries import Carry
 from statefx._state.purity import Pure
 
@@ -65,8 +65,9 @@ def while_loop(
     checked = options(max_steps, checkpoints, strategy, name)
     check_functions(cond_fun, body_fun)
     pure = Pure(repeats=True)
+    cond_fun, body_fun = Caller(pure, {"cond_fun": cond_fun, "body_fun": body_fun}, (init,)).checked()
     with pure.branch():
-        return prepare(functools.partial(pure.call, cond_fun), functools.partial(pure.call, body_fun), init, checked)()
+        return prepare(cond_fun, body_fun, init, checked)()
 
 
 def options(max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> _loop.Options:

@@ -40,7 +40,7 @@ class NestedDicts:
 
     def _snapshot(self) -> Snapshot:
         frozen = [value for key, value in self._top.items() if self._is_frozen(key)] if self._is_frozen else []
-        search = Search(self._top, {}, in_model=True, skip=frozen)
+        search = Search(self._top, {}, skip=frozen)
 
         def is_owner(found: Any) -> bool:
             return isinstance(found, dict) and all(isinstance(entry.holder, dict) for entry in search.trail(found))

@@ -9,7 +9,6 @@ state["n"] = n
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from statefx._jaxpr import analysis, compat_tracers, jaxprs, table
-from statefx._state import joining, tracing, types
+from statefx._state import host_arrays, joining, tracing, types
 from statefx._state.arguments import Call, unchanged
-from statefx._state.store import MISSING, Draws, Key, Store, nodes
+from statefx._state.calls import Caller
+from statefx._state.store import MISSING, Draws, Key, Store
 from statefx._state.tracing import CREATED, WRITTEN, Flat, Traced
 
 _OUTPUT = "output", None
@@ -28,8 +28,12 @@ _OUTPUT = "output", None
 
 def route(call: Call, operands: tuple[Any, ...], store: Store, *, names: Sequence[str] | None = None) -> Any:
     """`names`, for errors and reports, serve for the leaves of both the operands and the output."""
-    with store.transaction():
-        return _Router(call, operands, store, names).run()
+
+    def attempt() -> Any:
+        with store.transaction():
+            return _Router(call, operands, store, names).run()
+
+    return host_arrays.retried(attempt)
 
 
 def as_arrays(tree: Any, store: Store) -> Flat:
@@ -50,7 +54,7 @@ def marked_if_batched(after: Flat, before: Flat, construct: str, label: str) -> 
 class _Router:
     def __init__(self, call: Call, operands: tuple[Any, ...], store: Store, names: Sequence[str] | None) -> None:
         self.call, self.store, self.names = call, store, names
-        self.given = operands
+        self.caller = Caller(store, dict(zip(call.labels, call.funs)), operands)
         self.operands = as_arrays(operands, store)
         self.branches: list[Traced] = []
 
@@ -79,11 +83,11 @@ class _Router:
     def _trace(self, b: int) -> Traced:
         def body() -> dict[Key, Any]:
             with self.store.branch() as updates:
-                output = self._on_copies(b)
+                output = self.caller.call(self.call.labels[b], *self.operands.tree())
                 # The output may hold containers of the store's, which are about to be rolled back.
                 output = jax.tree.map(lambda x: x, output, is_leaf=self.store.is_object)
             if updates.new_layers and b in self.call.repeated:
-                warnings.warn(_tied_message(self.call.labels[b], updates.new_layers[0]), stacklevel=2)
+                raise ValueError(_tied_message(self.call.labels[b], updates.new_layers[0]))
             return {_OUTPUT: output} | tracing.keyed(updates)
 
         traced = tracing.trace(body, self.store.is_object, self.call.labels[b])
@@ -91,21 +95,6 @@ class _Router:
         for key, value in traced.hoist(CREATED, traced.keys(CREATED)).items():
             self.store.write(key, value)
         return traced
-
-    def _on_copies(self, b: int) -> Any:
-        """Each branch gets its own containers, which it may change, unless that was meant to change the state."""
-        copies, is_object = self.operands.tree(), self.store.is_object
-        copied = nodes(copies, is_object) if self.store.holds_state else []
-        output = self.store.call(self.call.funs[b], *copies)
-        if copied and not self._flatten(copies).is_same(self.operands):
-            kept = set(map(id, [*self.operands.leaves, *self._flatten(output).leaves]))
-            for given, copy in zip(nodes(self.given, is_object), copied):
-                if not kept.issuperset(map(id, self._flatten(copy).leaves)) and self.store.holds(given):
-                    raise ValueError(
-                        f"{self.call.labels[b]} edits a {type(given).__name__} of the state in its operands. Those are "
-                        "copies, so the edit would be lost. Close over it, or return it and store it."
-                    )
-        return output
 
     def _trace_else(self, taken: Traced) -> Traced:
         """The `else` of `when`, which touches no state."""
@@ -212,9 +201,9 @@ def _is_host_value(x: Any) -> bool:
 
 def _tied_message(branch: str, layer: str) -> str:
     return (
-        f"{branch} is listed more than once and builds the layer {layer}. A function is traced once, so those "
-        "branches share that one layer. For a layer each, make a function for each: `[lambda x: ... for _ in "
-        "range(n)]`, not `[f] * n`. To share it without this warning, give it a name or build it outside."
+        f"{branch} is listed more than once and builds the layer {layer}, so it is unclear whether those branches "
+        "share it. For a layer each, make a function for each: `[lambda x: ... for _ in range(n)]`, not `[f] * n`. "
+        f"For one layer, build it outside, or give it an explicit name: name={layer.rpartition('/')[2]!r}."
     )
 
 

@@ -1,82 +1,38 @@
-"""Finds the objects that some functions and values can reach, and notes what each of them holds.
+"""Notes what the objects of a model hold, and tells later which of them hold anything else.
 
-From `{"true_fun": lambda: model.layers[0](x)}` the search goes through the closure to `model`, through its attributes
-to the list, and so on. It keeps the entry through which it first met each object, which gives that object a name
-("model.layers.0"), and it can tell later which of the objects hold anything else.
+From a module the search goes through its attributes to a list, to the layers in that, and so on, with no limit. It
+keeps the entry through which it first met each object, which gives that object a name ("model.layers.0"). What a
+function or a class refers to is not part of the model, and is left to `Approach`.
 """
 
 import bisect
 import collections
+import copy
 import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
-import jax
 import numpy as np
 
-from statefx._state import containers
-from statefx._state.containers import Contents, Items, Layout
+from statefx._state import containers, references
+from statefx._state.approach import Approach
+from statefx._state.containers import Contents, Items, Layout, Link
 
-_ATOMS: tuple[type, ...] = (
-    *(type(None), bool, int, float, complex, str, bytes, type, types.ModuleType),
-    *(np.generic, np.dtype, jax.Array, jax.core.Tracer),
-)
-_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "haiku", "optax", "numpy", "statefx"})
-_HOPS = 4  # How many objects in a row may be neither containers nor the framework's. They may lead anywhere.
-_LONG = 4096  # Outside the model, a longer container is a data set, unless it starts with a part of the model.
+Layouts = Mapping[type, Layout | None]  # None stands for a type that is not looked into.
+S = TypeVar("S", bound="Search")
 
-
-def is_from_library(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
-
-
-def _captured(fun: Any) -> Items:
-    """What a function can use besides its arguments."""
-    if isinstance(fun, types.MethodType):
-        return {"self": fun.__self__, "method": fun.__func__}
-    found: Items = {}
-    # Globals come first, since a local of the same name hides one.
-    if not is_from_library(fun.__globals__.get("__name__")):
-        found |= {name: fun.__globals__[name] for name in _names(fun.__code__) if name in fun.__globals__}
-    for name, cell in zip(fun.__code__.co_freevars, fun.__closure__ or ()):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            continue
-    parameters = fun.__code__.co_varnames[: fun.__code__.co_argcount]
-    defaults = dict(zip(reversed(parameters), reversed(fun.__defaults__ or ())))
-    return found | defaults | (fun.__kwdefaults__ or {})
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for const in code.co_consts:
-        if isinstance(const, types.CodeType):
-            yield from _names(const)
-
-
-_FUNCTIONS = (types.FunctionType, types.MethodType)
-_FUNCTION = containers.through(_captured)
-_PARTIAL = containers.through(lambda f: {"func": f.func, "args": f.args, "keywords": f.keywords, **vars(f)})
 NUMPY = containers.empty()  # The numbers in an array are the concern of `host_arrays`.
-_LAYOUTS: dict[type, Layout] = {
+_CODE = containers.empty()
+_FUNCTIONS = (types.FunctionType, types.MethodType)
+_LAYOUTS: Layouts = {
+    **dict.fromkeys(references.ATOMS),
     **containers.BUILT_IN,
-    **dict.fromkeys(_FUNCTIONS, _FUNCTION),
-    functools.partial: _PARTIAL,
     np.ndarray: NUMPY,
+    **dict.fromkeys((*_FUNCTIONS, functools.partial, *set(references.INDIRECT) - {np.ndarray}), _CODE),
 }
-
-
-class Link(NamedTuple):
-    """`holder` held `value` under `key`, at this `position` among its entries."""
-
-    holder: Any
-    key: Any
-    value: Any
-    position: int
 
 
 class _Batch(NamedTuple):
@@ -88,47 +44,40 @@ class _Batch(NamedTuple):
     first_entry: int
 
 
-class _Pending(NamedTuple):
-    layout: Layout
-    objects: list[Any]
-    hops: int  # How many are left.
-    in_model: bool
-
-
 class Search:
     """Meets each object once, nearest first.
 
     Args:
         roots: Where to start, by name.
-        model: The framework's types and their layouts. None stands for a type that is not looked into.
-        in_model: Whether the roots are state themselves, rather than ways to it.
+        model: The framework's types and their layouts.
         skip: Objects that are not looked into.
     """
 
-    def __init__(
-        self, roots: Items, model: Mapping[type, Layout | None], *, in_model: bool = False, skip: Iterable[object] = ()
-    ) -> None:
+    def __init__(self, roots: Items, model: Layouts, *, skip: Iterable[object] = ()) -> None:
         self.roots, self._model = roots, model
+        self.approach: Approach | None = None  # What led to the roots, if `reached_from` made this search.
+        self._entrances: set[int] = set()  # The identities of the objects at which that entered the model.
         self._layouts: dict[type, Layout | None] = {}
         self._batches: list[_Batch] = []
         self._first_entries = dict.fromkeys(map(id, (roots, *skip)), -1)  # By the identity of an object.
         self._links: list[int] = []  # The entries that hold anything but an atom.
+        self._holders: dict[int, list[Link]] = {}
         self._size = 0
-        queue = collections.deque([_Pending(containers.DICT, [roots], _HOPS, in_model)])
+        queue = collections.deque([(containers.DICT, [roots])])
         while queue:
-            queue += self._read(queue.popleft())
+            queue += self._read(*queue.popleft())
 
     def layout(self, kind: type) -> Layout | None:
         """None for what is not looked into."""
         if kind not in self._layouts:
-            known = (*self._model.items(), *dict.fromkeys(_ATOMS).items(), *_LAYOUTS.items())
+            known = (*self._model.items(), *_LAYOUTS.items())
             self._layouts[kind] = next((found for base, found in known if issubclass(kind, base)), containers.FIELDS)
         return self._layouts[kind]
 
-    def _read(self, pending: _Pending) -> Iterator[_Pending]:
+    def _read(self, layout: Layout, objects: list[Any]) -> Iterator[tuple[Layout, list[Any]]]:
         """Notes what some objects hold, and gives what is new among that."""
-        contents, first = pending.layout.read(pending.objects), self._size
-        self._batches.append(_Batch(pending.layout, pending.objects, contents, first))
+        contents, first = layout.read(objects), self._size
+        self._batches.append(_Batch(layout, objects, contents, first))
         self._size += len(contents.values)
 
         kinds = list(map(type, contents.values))
@@ -138,30 +87,32 @@ class Search:
         is_new = map(operator.eq, map(self._first_entries.setdefault, map(id, values), entries), entries)
         new = list(itertools.compress(values, is_new))
 
-        new_kinds = list(map(type, new))
         groups = collections.defaultdict(set)
-        for kind in dict.fromkeys(new_kinds):
-            groups[self._layouts[kind], issubclass(kind, tuple(self._model))].add(kind)
-        for (layout, is_model), group in groups.items():
-            assert layout is not None
-            objects = list(itertools.compress(new, map(group.__contains__, new_kinds)))
-            if is_model:
-                yield _Pending(layout, objects, _HOPS, True)
-            elif layout is _FUNCTION:
-                yield _Pending(layout, objects, pending.hops, False)
-            elif layout is containers.FIELDS or layout is _PARTIAL:
-                if pending.hops:
-                    yield _Pending(layout, objects, pending.hops - 1, pending.in_model)
-            elif pending.in_model or layout is NUMPY:
-                yield _Pending(layout, objects, pending.hops, pending.in_model)
-            else:
-                yield _Pending(layout, list(filter(self._may_hold_model, objects)), pending.hops, False)
+        for kind in dict.fromkeys(map(type, new)):
+            groups[self._layouts[kind]].add(kind)
+        return ((each, containers.of_kinds(new, group)) for each, group in groups.items() if each is not None)
 
-    def _may_hold_model(self, container: Any) -> bool:
-        if len(container) <= _LONG:
-            return True
-        values = container.values() if isinstance(container, Mapping) else container
-        return issubclass(type(next(iter(values))), tuple(self._model))
+    def reread(self) -> Self | None:
+        """A search as of now, at the cost of one comparison. None if more than numbers and arrays were replaced."""
+        later = copy.copy(self)
+        later._batches = list(self._batches)
+        for b, batch in enumerate(self._batches):
+            if batch.layout.write is None:
+                continue
+            then, now = batch.contents, batch.layout.read(batch.objects)
+            if (then.starts, then.keys) != (now.starts, now.keys):
+                return None
+            for i in containers.where(map(operator.is_not, then.values, now.values)):
+                if self.layout(type(then.values[i])) or self.layout(type(now.values[i])):
+                    return None
+            later._batches[b] = batch._replace(contents=now)
+        return later
+
+    def exits(self) -> list[tuple[str, Any]]:
+        """What in the model may lead out of it, by name."""
+        objects = [*self.found(_CODE), *self.found(containers.FIELDS), *filter(self._layouts.get, self._layouts)]
+        objects += filter(operator.attrgetter("dtype.hasobject"), self.found(NUMPY))
+        return [((x if issubclass(type(x), type) else type(x)).__name__, x) for x in objects]
 
     def found(self, layout: Layout) -> list[Any]:
         """The objects that have a layout."""
@@ -188,11 +139,14 @@ class Search:
 
     def trail(self, value: object) -> list[Link]:
         """The entries on a shortest way from the roots to something found."""
-        entries = []
+        entries: list[Link] = []
         while value is not self.roots:
-            entries.append(self._entry(self._first_entries[id(value)]))
-            value = entries[-1].holder
-        return entries[::-1]
+            entries.insert(0, self._entry(self._first_entries[id(value)]))
+            value = entries[0].holder
+        if (approach := self.approach) is None:
+            return entries
+        entrances = (i for i, entry in enumerate(entries) if id(entry.value) in self._entrances)
+        return min((approach.trail(entries[i].value) + entries[i + 1 :] for i in entrances), key=len, default=entries)
 
     def name(self, value: object) -> str:
         """The way to something found, from a root or from the last variable of a function on the way."""
@@ -205,14 +159,10 @@ class Search:
 
     def entries_holding(self, value: object) -> list[Link]:
         """Every entry that held something found. The first call takes time for all that was found."""
+        if not self._holders:
+            for entry in map(self._entry, self._links):
+                self._holders.setdefault(id(entry.value), []).append(entry)
         return self._holders.get(id(value), [])
-
-    @functools.cached_property
-    def _holders(self) -> dict[int, list[Link]]:
-        holders = collections.defaultdict(list)
-        for entry in map(self._entry, self._links):
-            holders[id(entry.value)].append(entry)
-        return holders
 
     def _entry(self, number: int) -> Link:
         batch = self._batches[bisect.bisect_right(self._batches, number, key=operator.attrgetter("first_entry")) - 1]
@@ -221,3 +171,20 @@ class Search:
         position = entry - contents.starts[container]
         key = contents.keys[entry] if contents.keys else position
         return Link(batch.objects[container], key, contents.values[entry], position)
+
+
+def reached_from(roots: Items, model: Layouts, search: Callable[[Items], S], *, closed: tuple[type, ...] = ()) -> S:
+    """A search of all the framework objects that some functions and values lead to.
+
+    `search` makes one from the outermost of them. The way to them leads through no type that is `closed`.
+    """
+    kinds = tuple(kind for kind, layout in model.items() if layout is not None)
+    approach = Approach(kinds, (*closed, *model))
+    outermost = approach.follow(roots.items())
+    while True:
+        found = search(dict(enumerate(outermost)))
+        further = list(itertools.filterfalse(found.has_found, approach.follow(found.exits())))
+        if not further:
+            found.approach, found._entrances = approach, set(map(id, outermost))
+            return found
+        outermost += further

@@ -11,7 +11,10 @@ branch may replace such an entry, or edit in place what it holds. Both come out 
 Whatever no owner holds, such as a list in a closure, is the user's own and is left as the branch left it.
 """
 
+import collections
+import io
 import itertools
+import logging
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -19,9 +22,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from statefx._state import containers
-from statefx._state.containers import Items
-from statefx._state.search import Link, Search, is_from_library
+from statefx._state import containers, packages
+from statefx._state.containers import Items, Link
+from statefx._state.search import Search
 from statefx._state.store import MISSING
 
 
@@ -41,7 +44,8 @@ class Snapshot:
         search: Has noted what each object holds.
         is_owner: Whether the entries of an object are state.
         is_object: Whether a value is a leaf that keeps its identity, though it may be a pytree.
-        is_data: Whether, under an owner and a key, all objects are state. Otherwise only containers are.
+        is_data: Whether, under an owner and a key, all objects are state. Otherwise an object that is not a container
+            may grow, as a cache does.
     """
 
     def __init__(
@@ -61,7 +65,7 @@ class Snapshot:
         for container, then in self.search.changed():
             if self._is_owner(container):
                 changes |= {(id(container), change.key): change for change in self._replaced(container, then)}
-            elif edits := list(self._edits_of(container)):
+            elif edits := list(self._edits_of(container, then)):
                 for change in edits:
                     known = changes.setdefault((id(change.owner), change.key), change)
                     if change.uncopied and known.new is change.new:
@@ -91,14 +95,18 @@ class Snapshot:
         for key in itertools.filterfalse(now.__contains__, then):
             yield Change(owner, key, then[key], MISSING, len(now))
 
-    def _edits_of(self, container: Any) -> Iterator[Change]:
+    def _edits_of(self, container: Any, then: Items) -> Iterator[Change]:
         """What an edit in place means for each entry of an owner that holds the container."""
-        for entry, way in self._ways_to_owners(container):
+        now = self.search.items(container)
+        is_cache = not isinstance(container, list | set | collections.deque) and all(
+            now.get(key, MISSING) is value for key, value in then.items()
+        )
+        for entry, way in self._ways_to_owners(container, static_objects=not is_cache):
             self.edited.update(map(id, way))
             uncopied = next((type(each) for each in way if jax.tree_util.all_leaves([each])), None)
             yield Change(entry.holder, entry.key, entry.value, entry.value, entry.position, uncopied)
 
-    def _ways_to_owners(self, value: Any) -> Iterator[tuple[Link, list[Any]]]:
+    def _ways_to_owners(self, value: Any, *, static_objects: bool = True) -> Iterator[tuple[Link, list[Any]]]:
         """The owners' entries under which a value is state, each with the objects from the value up to it."""
         ways, seen = [[value]], {id(value)}
         if not _may_hold_state(value) and not isinstance(value, np.ndarray):
@@ -106,7 +114,7 @@ class Snapshot:
         for way in ways:
             for entry in self.search.entries_holding(way[-1]):
                 if self._is_owner(entry.holder):
-                    if self._is_data(entry.holder, entry.key) or all(map(_is_container, way)):
+                    if static_objects or self._is_data(entry.holder, entry.key) or all(map(_is_container, way)):
                         yield entry, way
                 elif id(entry.holder) not in seen and _may_hold_state(entry.holder):
                     seen.add(id(entry.holder))
@@ -168,7 +176,8 @@ def _is_container(value: Any) -> bool:
 
 
 def _may_hold_state(value: Any) -> bool:
-    """What a function uses is not state, nor is a cache inside a library's object, such as a mesh."""
+    """What a logger, a file or a library's object keeps for itself is not state."""
     if not jax.tree_util.all_leaves([value]) or _is_container(value):
         return True
-    return not callable(value) and not is_from_library(type(value).__module__)
+    is_service = isinstance(value, logging.Logger | io.IOBase)
+    return not is_service and not packages.is_library(type(value).__module__)

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 
 from statefx import _loop
-from statefx._state import loops, routing, tracing, types
+from statefx._state import host_arrays, loops, routing, tracing, types
+from statefx._state.calls import Caller
 from statefx._state.store import MISSING, Key, Store, Updates
 from statefx._state.tracing import CREATED, WRITTEN, Flat, Traced
 
@@ -25,8 +26,12 @@ _CARRY = "carry", None
 
 def run(cond_fun: Any, body_fun: Any, init: Any, options: _loop.Options, store: Store) -> Any:
     loops.check_functions(cond_fun, body_fun)
-    with store.transaction():
-        return _StatefulLoop(cond_fun, body_fun, init, store).run(options)
+
+    def attempt() -> Any:
+        with store.transaction():
+            return _StatefulLoop(cond_fun, body_fun, init, store).run(options)
+
+    return host_arrays.retried(attempt)
 
 
 @dataclasses.dataclass
@@ -67,7 +72,8 @@ class _Carried:
 
 class _StatefulLoop:
     def __init__(self, cond_fun: Any, body_fun: Any, init: Any, store: Store) -> None:
-        self.cond_fun, self.body_fun, self.store = cond_fun, body_fun, store
+        self.store = store
+        self.cond_fun, self.body_fun = Caller(store, {"cond_fun": cond_fun, "body_fun": body_fun}, (init,)).checked()
         self.carry = _Carried("carry", routing.as_arrays(init, store))
         self.state: dict[Key, _Carried] = {}
         self.uncarried: dict[Key, Any] = {}  # The types of what else a trace of the body has written.
@@ -76,9 +82,9 @@ class _StatefulLoop:
 
         # Each trace of a function starts from the names that its first trace started from.
         self.before_cond = store.bookmark()
-        self._refuse_writes(self._rehearse(cond_fun, "cond_fun").keys(WRITTEN))
+        self._refuse_writes(self._rehearse(self.cond_fun, "cond_fun").keys(WRITTEN))
         self.before_body = store.bookmark()
-        body = self._rehearse(body_fun, "body_fun")
+        body = self._rehearse(self.body_fun, "body_fun")
         self.after_body = store.bookmark()
 
         self._copy_replaced_objects(body.trees[_CARRY])

@@ -41,6 +41,7 @@ class Draws(NamedTuple):
 class Store:
     """State that branches may write. A store serves one conditional or one loop. This base class holds none."""
 
+    adapter: str | None = None  # The name of the framework's adapter.
     holds_state = True  # False for the pure functions of the core, whose results are all that they do.
 
     @contextlib.contextmanager

@@ -10,13 +10,14 @@ import jax
 from statefx._jaxpr import compat
 from statefx._state import containers, nested, resettable
 from statefx._state.resettable import Constant, Path
-from statefx._state.search import Search
+from statefx._state.search import Search, reached_from
 from statefx._state.snapshot import Snapshot
 from statefx.haiku import _compat as haiku_private
 from statefx.haiku._store import HaikuStore
 
 _CALLS = "statefx_calls"
 _RECORD = "statefx_initial:"
+_LAYOUTS = {hk.Module: containers.ATTRIBUTES, hk.PRNGSequence: containers.FIELDS}
 
 
 class Resettable(hk.Module):
@@ -186,7 +187,7 @@ class _OwnedState:
 def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
     """Undoes what a call assigns to modules and draws from PRNGSequences, such as a child made on first use."""
     kinds = hk.Module, hk.PRNGSequence
-    search = Search({"call": call}, {hk.Module: containers.ATTRIBUTES, hk.PRNGSequence: containers.FIELDS})
+    search = reached_from({"call": call}, _LAYOUTS, lambda outermost: Search(outermost, _LAYOUTS))
     snapshot = Snapshot(search, lambda found: isinstance(found, kinds), is_data=lambda module, name: False)
     try:
         yield

@@ -28,6 +28,8 @@ def running_store() -> "HaikuStore | None":
 class HaikuStore(Store):
     """A key is `("params", name)`, `("state", name)` or `_STREAM`."""
 
+    adapter = "statefx.haiku"
+
     def __init__(self, function: str) -> None:
         if not haiku_private.inside_transform():
             raise ValueError(
@@ -78,6 +80,7 @@ class HaikuStore(Store):
         if updates.created:
             self.params.keep_additions()
             self.state.keep_additions()
+        if self._initialising:
             prefixes = [f"{module}/" for _, (module, _) in updates.created]
             updates.new_layers = [name for name in unnamed if any(p.startswith(f"{name}/") for p in prefixes)]
         if list(map(id, jax.tree.leaves(self.read(_STREAM)))) != list(map(id, jax.tree.leaves(stream))):

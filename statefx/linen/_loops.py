@@ -79,7 +79,7 @@ def while_loop(
     if not isinstance(split_rngs, Mapping):
         raise TypeError(f"split_rngs must map streams to booleans, such as {{'dropout': True}}, not {split_rngs!r}.")
     linen_private.set_up(mdl)
-    store = LinenLoopStore(mdl, split_rngs, cond_fn, body_fn)
+    store = LinenLoopStore(mdl, split_rngs, cond_fn, body_fn, init)
     readable = union_filters(carry_variables, broadcast_variables)
     filters = linen_private.Filters(readable, readable if mdl.is_initializing() else carry_variables)
     cond_fun, body_fun = (functools.partial(linen_private.as_method(fun, filters), mdl) for fun in (cond_fn, body_fn))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -173,7 +174,9 @@ class _Owned:
 
     def __init__(self, wrapper: Resettable, store: LinenStore) -> None:
         self.inner, self.roots = wrapper.inner, store.roots
-        self.scopes = [_watch.scope_of(found) for found in _watch.find({"inner": self.inner}, children=True)]
+        # What only a class or a Python module refers to is not a part of the wrapped module.
+        self.found = _watch.find({"inner": self.inner}, children=True, closed=(type, types.ModuleType))
+        self.scopes = list(map(_watch.scope_of, self.found))
         self.counter = (COLLECTION, *wrapper.path, wrapper._counter())
         self.holders: dict[Path, Root] = {}
 

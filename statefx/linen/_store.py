@@ -27,6 +27,8 @@ def running_store() -> "LinenStore | None":
 class LinenStore(Store):
     """A key is the position of a root and the path of a variable."""
 
+    adapter = "statefx.linen"
+
     def __init__(self, module: nn.Module, *users: Any, children: bool = False) -> None:
         """`users` are functions and values that may lead to other modules; with `children`, those of `setup` too."""
         self._initialising = module.is_initializing()
@@ -50,6 +52,7 @@ class LinenStore(Store):
             stack.enter_context(linen_private.uncached(self._scopes if self._initialising else ()))
             stack.enter_context(watch.over(self._running))
             yield updates
+            watch.check_missed()
         for r, (root, variables) in enumerate(zip(self.roots, self._variables)):
             for relative, (old, value) in variables.undo().items():
                 path = root.absolute(relative)
@@ -59,8 +62,7 @@ class LinenStore(Store):
                     variables.keep_additions()
                 if first is not value:
                     updates.written[r, path] = value
-        if updates.created:
-            created = [path[1:] for _, path in updates.created]
+        if created := [path[1:] for _, path in updates.created if self._initialising or path[0] == "params"]:
             built = (module for module in watch.unnamed() if any(path[: len(module)] == module for path in created))
             updates.new_layers = list(map(nested.label, built))
 

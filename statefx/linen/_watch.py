@@ -13,7 +13,7 @@ from flax.core import Scope
 from flax.core.scope import Variable
 
 from statefx._state import containers, nested, resettable, snapshot
-from statefx._state.search import Search
+from statefx._state.search import Layouts, Search, reached_from
 from statefx._state.store import MISSING
 from statefx.linen import _compat as linen_private
 from statefx.linen._hooks import hooked
@@ -30,17 +30,16 @@ def _fields(module: nn.Module) -> dict[str, Any]:
 _FIELDS, _ALL_ATTRIBUTES = containers.through(_fields), containers.through(vars)
 
 
-def find(roots: dict[str, Any], *, children: bool) -> list[Any]:
+def find(roots: dict[str, Any], *, children: bool, closed: tuple[type, ...] = ()) -> list[Any]:
     """The bound modules, variables and scopes within reach; with `children`, those of `setup` too."""
     layout = _ALL_ATTRIBUTES if children else _FIELDS
-    search = Search(
-        roots, {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(linen_private.BOOKKEEPING)}
-    )
+    model: Layouts = {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(linen_private.BOOKKEEPING)}
+    search = reached_from(roots, model, lambda outermost: Search(outermost, model), closed=closed)
     return [found for found in (*search.found(layout), *search.found(_CURSOR)) if scope_of(found) is not None]
 
 
 def scope_of(found: Any) -> Any:
-    return found if isinstance(found, Scope) else found.scope
+    return found if isinstance(found, Scope) else vars(found).get("scope")
 
 
 class Watch:
@@ -57,6 +56,7 @@ class Watch:
         self._first: dict[Path, Any] = {}
         self._mark = linen_private.next_serial()
         self._missed: list[Root] = []  # Older than the watch, and not among `roots`.
+        self._missed_variables: list[nested.NestedDicts] = []
         self._sown: set[Path] = set()
         # Made inside a lifted transform, whose values cannot be kept: whether it was written again.
         self._lifted: dict[Path, bool] = {}
@@ -73,6 +73,7 @@ class Watch:
                 return call(*args, **kwargs)
             if linen_private.serial(module) < self._mark and not _holds([*self.roots, *self._missed], scope):
                 self._missed.append(Root(scope))
+                self._missed_variables.append(self._missed[-1].note_variables())
             if _holds([*self.roots, *self._missed], scope):
                 self._adopt(module, stacks[0], lasting=True)
                 return call(*args, **kwargs)
@@ -133,11 +134,7 @@ class Watch:
     def _on_put(self, scope: Scope, put: Any, col: str, name: str, value: Any) -> None:
         path = (col, *scope.path, name)
         if _holds(self._missed, scope) and scope.is_mutable_collection(col):
-            raise ValueError(
-                f"{nested.label(path)} is written under a traced predicate, but belongs to a bound module that "
-                "statefx did not find, so the write could not be undone. Use statefx.linen's cond, switch, when or "
-                "while_loop, and close over that module directly."
-            )
+            raise _not_found(path)
         # The scope would adopt the caller's dicts, and rolling back would empty them.
         value = jax.tree.map(lambda x: x, value, is_leaf=lambda x: not isinstance(x, dict))
         if col != "params" and path not in self._sown:
@@ -182,9 +179,14 @@ class Watch:
         for book in self._modules.values():
             yield from ((*book.module.path, name) for name in book.unnamed_children())
 
+    def check_missed(self) -> None:
+        """Undoes and refuses an edit in place to the variables of a module that was seen only when it ran."""
+        if edited := [path for variables in self._missed_variables for path in variables.undo()]:
+            raise _not_found(edited[0])
+
     def forget_values(self) -> None:
         """Lets go of all that may hold a tracer, so that the watch can outlive its trace."""
-        self._modules, self._names, self._first, self._missed = {}, [], {}, []
+        self._modules, self._names, self._first, self._missed, self._missed_variables = {}, [], {}, [], []
 
     def unwind(self) -> list[Names]:
         """Makes the modules forget a trace that is ending. Returns the names that older ones took, now free again."""
@@ -194,6 +196,14 @@ class Watch:
         older = ((book, names) for book, names in self._names if linen_private.serial(book.module) < self._mark)
         lasting = (names for book, names in older if id(book) not in set_up)
         return [names for names in lasting if _holds(self.roots, names.scope)]
+
+
+def _not_found(path: Path) -> ValueError:
+    return ValueError(
+        f"{nested.label(path)} is written under a traced predicate, but belongs to a bound module that statefx did "
+        "not find, so the write could not be carried. Use statefx.linen's cond, switch, when or while_loop, and close "
+        "over that module directly."
+    )
 
 
 def _holds(roots: Sequence[Root], scope: Scope) -> bool:

@@ -8,7 +8,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from flax import nnx
 from flax.nnx import pytreelib, tracers, variablelib
@@ -38,6 +38,24 @@ def is_object(value: Any) -> bool:
     return issubclass(type(value), KINDS)
 
 
+def is_bridge(kind: type) -> bool:
+    """Whether modules of this type run linen code, which replaces Variables where NNX would write to them."""
+    return issubclass(kind, nnx.bridge.ToNNX | nnx.bridge.Module)
+
+
+def is_complete(value: Any) -> bool:
+    """False for a Variable whose constructor has not finished, or has failed."""
+    try:
+        return not is_variable(value) or all(object.__getattribute__(value, x) is not value for x in (VALUE, METADATA))
+    except AttributeError:
+        return False
+
+
+def label(owner_name: str, owner: Any, key: str) -> str:
+    """The name of a module's attribute, or of a Variable's slot."""
+    return owner_name if is_variable(owner) else f"{owner_name}.{key}"
+
+
 def is_bookkeeping(name: str) -> bool:
     return name.startswith("_pytree__")
 
@@ -51,23 +69,13 @@ def fields(node: Any) -> list[tuple[str, Any]]:
     return [item for item in vars(node).items() if not is_bookkeeping(item[0])]
 
 
-def metadata(variable: Any) -> dict[str, Any]:
-    """The live dict."""
-    return variable._var_metadata
-
-
-def node_states(attributes: Iterable[dict[str, Any]]) -> Iterator[Any]:
-    """Where each module keeps its guard, given their `vars`. A transform gives a module a new one."""
-    return map(dict.get, attributes, itertools.repeat("_pytree__state"))
-
-
 def is_writable(value: Any) -> bool:
     """Whether a module or a Variable may be changed in the current trace."""
     return _guarded(value)._trace_state.jax_trace == tracers.current_jax_trace()
 
 
 def _guarded(value: Any) -> Any:
-    return value if is_variable(value) else value._pytree__state
+    return value if is_variable(value) else vars(value).get("_pytree__state")
 
 
 def _asking_frames() -> Iterator[types.FrameType]:
@@ -79,43 +87,30 @@ def _asking_frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-class Listener(Protocol):
-    def before_change(self, value: Any) -> None: ...
-
-
 class _Lent(tracers.TraceState):
     """A guard that stands in for others during a branch."""
 
 
 class _Shared(tracers.TraceState):
-    """One guard for many objects, which tells a listener which of them is about to change."""
+    """One guard for all objects of a large model, so that it can be lent in one step.
 
-    def __init__(self, listener: Listener) -> None:
+    It keeps the search that found them, which so lives as long as they do.
+    """
+
+    def __init__(self, search: Any) -> None:
         super().__init__()
-        self.listener: Listener | None = listener
-        self.is_lent = False
-
-    def is_valid(self) -> bool:
-        if self.listener is not None:
-            asker = next(_asking_frames(), None)
-            if asker is not None and is_object(value := asker.f_locals.get("self")):
-                self.listener.before_change(value)
-            elif self.is_lent:
-                return False  # A change that cannot be placed could not be undone.
-            else:
-                self.listener = None
-        return super().is_valid()
+        self.search, self.is_lent = search, False
 
     def __reduce__(self) -> Any:
         return tracers.TraceState, ()
 
 
-def listener_of(value: Any) -> Any:
+def search_of(value: Any) -> Any:
     """Whatever `Guards.share` was given for a module or a Variable, or None."""
     if issubclass(type(value), variablelib.HijaxVariable):
         return None
-    state = _guarded(value)._trace_state
-    return state.listener if isinstance(state, _Shared) else None
+    state = getattr(_guarded(value), "_trace_state", None)
+    return state.search if isinstance(state, _Shared) else None
 
 
 class Guards:
@@ -125,7 +120,8 @@ class Guards:
     """
 
     def __init__(self, variables: Sequence[Any], nodes: Sequence[Any]) -> None:
-        guarded = [*variables, *map(operator.attrgetter("_pytree__state"), nodes)]
+        # A module that is being built or unpickled has no guard yet.
+        guarded = [*variables, *filter(None, map(dict.get, map(vars, nodes), itertools.repeat("_pytree__state")))]
         states = list(map(operator.attrgetter("_trace_state"), guarded))
         self._trace = tracers.current_jax_trace()
         # Comparing the traces' attributes is what their `__eq__` does, in Python.
@@ -143,11 +139,11 @@ class Guards:
         """False inside a branch, and while anything else stands in for the objects' own guards."""
         return all(isinstance(state, _Shared) and not state.is_lent for state in self._unusual())
 
-    def share(self, listener: Listener) -> None:
+    def share(self, search: Any) -> None:
         """Gives the objects one guard for good."""
         for state in self._unusual():
-            state.listener = None  # It will not hear of these objects again.
-        self._shared, self._states = _Shared(listener), []
+            state.search = None  # It no longer guards all that it found.
+        self._shared, self._states = _Shared(search), []
         self._set(itertools.repeat(self._shared))
 
     def _unusual(self) -> list[Any]:

@@ -1,7 +1,7 @@
 """How to read, roll back and write NNX objects.
 
 A branch runs on the objects themselves and is undone afterwards, so an operand and a closure are
-one object. Whatever the search misses stays locked by NNX, and a write to it raises.
+one object.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ from statefx._state import host_arrays, streams
 from statefx._state.snapshot import Change, Snapshot, not_a_pytree
 from statefx._state.store import MISSING, Draws, Key, Store, Updates, pad_log
 from statefx.nnx import _compat as nnx_private
-from statefx.nnx import _model
+from statefx.nnx import _bridge, _model
+from statefx.nnx._watch import Aliases
 
 
 class _Key(NamedTuple):
@@ -37,6 +38,8 @@ class _Added(NamedTuple):
 
 
 class NnxStore(Store):
+    adapter = "statefx.nnx"
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are the operands and the functions, by name."""
         self._search = search = _model.find(roots)
@@ -46,7 +49,7 @@ class NnxStore(Store):
                 "Convert the model with nnx.vars_as(model, hijax=False)."
             )
         self._snapshot = Snapshot(search, nnx_private.is_object, nnx_private.is_object, nnx_private.is_data)
-        self._guards = search.guards
+        self._guards, self._aliases = search.guards, Aliases(search)
         self._owners: dict[int, Any] = {}
         self._added: dict[_Key, _Added] = {}
 
@@ -55,11 +58,16 @@ class NnxStore(Store):
         updates = Updates()
         with self._guards.lent(), host_arrays.read_only(self._snapshot):
             yield updates
+        self._aliases.check()
         changes = [change for change in self._snapshot.undo() if not nnx_private.is_bookkeeping(change.key)]
         for change in sorted(changes, key=self._order):
             key = _Key(id(change.owner), change.key)
             self._owners[key.owner] = change.owner
             updates.written[key] = self._carried(key, change)
+
+    def call(self, fun: Callable[..., Any], *args: Any) -> Any:
+        with _bridge.keeping_variables(self._search):
+            return fun(*args)
 
     def _order(self, change: Change) -> tuple[bool, int, list[int]]:
         """Variables first, and the nearest first. The keys in saved plans depend on this order."""
@@ -75,6 +83,8 @@ class NnxStore(Store):
         if not self._guards.were_current(change.owner):  # NNX does not guard the containers in an object.
             raise flax.errors.TraceContextError(f"Cannot mutate {self.label(key)} from a different trace level")
         if key.name == nnx_private.VALUE:
+            return change.new
+        if nnx_private.is_bridge(type(change.owner)) and _bridge.only_adds(change, self.is_object):
             return change.new
         if change.old is MISSING and nnx_private.is_variable(change.new) and not self.is_object(change.new):
             added = _Added(type(change.new), change.new.get_metadata())
@@ -97,14 +107,15 @@ class NnxStore(Store):
         elif key.name == nnx_private.VALUE:
             owner.set_raw_value(value)
         elif value is not old:
-            setattr(owner, key.name, value)
+            setattr(owner, key.name, nnx.data(value) if old is MISSING else value)
 
     def label(self, key: Key) -> str:
         owner = self._owners[key.owner]
-        return self._search.name(owner) + ("" if nnx_private.is_variable(owner) else f".{key.name}")
+        return nnx_private.label(self._search.name(owner), owner, key.name)
 
     def abort(self) -> None:
         self._snapshot.undo()
+        self._aliases.undo()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
         for variable in self._search.found(nnx_private.VARIABLE):

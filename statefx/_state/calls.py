@@ -1,0 +1,98 @@
+"""Calls a user's function, and refuses a write that its store would neither carry nor undo.
+
+There are two such writes. One goes to an argument, which is a copy, and would be lost. The other goes to the state of
+another framework than the store's, and would take effect whether or not the branch is taken.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from statefx._state import purity
+from statefx._state.purity import Objects
+from statefx._state.store import Store, nodes
+from statefx._state.tracing import Flat
+
+
+class Caller:
+    """Calls the functions of one conditional or loop.
+
+    Args:
+        store: Is in a `branch` during each call.
+        funs: The functions, by name.
+        given: The user's own arguments, of which the functions get copies.
+    """
+
+    def __init__(self, store: Store, funs: Mapping[str, Callable[..., Any]], given: Sequence[Any]) -> None:
+        self._store, self._funs, self._given = store, funs, tuple(given)
+        self._others = [framework for framework in purity.loaded() if framework.adapter != store.adapter]
+        roots = {"operands": self._given, **funs}
+        self._watches = [(objects.watch(roots), each.adapter) for each in self._others if (objects := each.objects())]
+
+    def call(self, label: str, *copies: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self._store.holds_state:  # The store of the core watches every framework by itself.
+                stack.enter_context(purity.running_unchanged(self._others))
+            for watch, adapter in self._watches:
+                stack.enter_context(purity.unchanged(watch, adapter))
+            return on_copies(label, self._funs[label], self._given, copies, self._store)
+
+    def checked(self) -> list[Callable[..., Any]]:
+        """The functions, in order, with the checks around them."""
+        return [functools.partial(self.call, label) for label in self._funs]
+
+
+def on_copies(label: str, fun: Callable[..., Any], given: tuple[Any, ...], copies: tuple[Any, ...], store: Store) -> Any:
+    """`fun(*copies)`. It may edit the copy of some state only if it returns that very copy."""
+    flatten = lambda tree: Flat(*jax.tree.flatten(tree, store.is_object))
+    before, copied = flatten(copies), nodes(copies, store.is_object)
+    output = store.call(fun, *copies)
+    if flatten(copies).is_same(before):
+        return output
+
+    frameworks = [(objects, each.adapter) for each in purity.loaded() if (objects := each.objects())]
+    returned = nodes(output, store.is_object)
+    identities, edited, end = set(map(id, returned)), [], 0
+    originals, unedited = nodes(given, store.is_object), nodes(before.tree(), store.is_object)
+    for i, (original, copy, old) in enumerate(zip(originals, copied, unedited)):
+        if i < end or isinstance(copy, tuple):  # Inside a node that is settled, or not one that can be edited.
+            continue
+        then, now = flatten(old), flatten(copy)
+        if id(copy) in identities or now.is_same(then):
+            end = i + then.treedef.num_nodes
+        elif owners := [each for each in frameworks if issubclass(type(copy), each[0].kinds)]:
+            end, (objects, adapter) = i + then.treedef.num_nodes, owners[0]
+            if lost := next(_lost(then, now, returned, objects), None):
+                what = f"{type(copy).__name__}{lost.strip()} in its own copy of an argument"
+                raise ValueError(purity.impure_message(what, adapter, "return the changed object itself"))
+        else:
+            edited.append(original)
+    if held := _held(edited, store, [objects for objects, _ in frameworks]):
+        raise ValueError(
+            f"{label} edits a {type(held[0]).__name__} of the state in its arguments. Those are copies, so the edit "
+            "would be lost. Close over it in an adapter's conditional or loop, or return it itself and store it."
+        )
+    return output
+
+
+def _lost(then: Flat, now: Flat, returned: Sequence[Any], objects: Objects) -> Iterator[str]:
+    """The paths of an object's changes, less those that come out in its extracted state, such as `nnx.state(m)`."""
+    if then.treedef != now.treedef:
+        yield "'s structure or static attributes"
+        return
+    kept = set(map(id, jax.tree.leaves([node for node in returned if isinstance(node, objects.extract)])))
+    for path, old, new in zip(now.labels(" "), then.leaves, now.leaves):
+        if new is not old and id(new) not in kept:
+            yield path
+
+
+def _held(edited: Sequence[Any], store: Store, frameworks: Sequence[Objects]) -> list[Any]:
+    """Those of some containers that are state. Any other is the function's to use as scratch, as in `lax`."""
+    if not edited:
+        return []
+    stores = [store, *filter(None, (framework.running_store() for framework in purity.loaded()))]
+    held = [container for container in edited if any(each.holds(container) for each in stores)]
+    return held or [container for objects in frameworks for container in objects.hold(edited)]
