@@ -3,11 +3,9 @@
 import dataclasses
 import json
 import logging
-import math
 import os
 import pathlib
 import re
-import tempfile
 import threading
 import warnings
 
@@ -16,6 +14,7 @@ import platformdirs
 
 from statefx._cost import calibration
 from statefx._cost.calibration import Constants
+from statefx._cost.files import write_atomically
 from statefx._jaxpr import compat_lowering
 
 FORMAT = 1
@@ -120,21 +119,11 @@ def _write(device: jax.Device, constants: Constants) -> None:
 
 
 def _read(device: jax.Device) -> Constants | None:
-    """None if the file is missing, damaged, or for another device or version."""
+    """None if the file is missing, damaged, absurd, or for another device or version."""
     try:
         stored = json.loads(_path(device).read_bytes())
-        values = [float(stored[field.name]) for field in dataclasses.fields(Constants)]
+        constants = Constants(*(float(stored[field.name]) for field in dataclasses.fields(Constants)))
         is_current = all(stored[key] == value for key, value in _header(device).items())
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    return Constants(*values) if is_current and all(0 < value < math.inf for value in values) else None
-
-
-def write_atomically(path: pathlib.Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
-    path = path.resolve()  # Or a link would be replaced, and not its file.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".statefx-") as folder:
-        draft = pathlib.Path(folder, path.name)
-        draft.write_text(text + "\n", encoding="utf-8")
-        os.replace(draft, path)
+    return constants if is_current and constants.is_plausible() else None

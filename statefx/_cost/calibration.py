@@ -7,6 +7,7 @@ counts with its best time: even on a busy machine, some turn has the device to i
 import concurrent.futures
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -36,6 +37,15 @@ class Constants:
 
     def seconds(self, work: Work) -> float:
         return work.effort / self.flops_per_second + work.bytes / self.bytes_per_second
+
+    def is_plausible(self) -> bool:
+        """Whether some device could have these. Each range is far wider than from a slow CPU to an accelerator."""
+        return (
+            1e-10 <= self.branch_seconds <= 1e-2
+            and 1e-12 <= self.lane_seconds <= 1e-3
+            and 1e7 <= self.bytes_per_second <= 1e15
+            and 1e7 <= self.flops_per_second <= 1e18
+        )
 
 
 class Probe(NamedTuple):
@@ -85,9 +95,22 @@ class Timer:
 
 
 def measure(device: jax.Device) -> Constants:
-    # A fresh thread has none of the caller's traces, meshes or plans.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(_measure, device).result()
+    """Measures in a fresh thread, which has none of the caller's traces, meshes or settings."""
+    result: concurrent.futures.Future[Constants] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(_measure(device))
+        except BaseException as error:  # The caller waits, and raises it.
+            result.set_exception(error)
+
+    try:
+        # Not an executor, which takes no work once the main thread has ended.
+        threading.Thread(target=run, name="statefx calibration").start()
+    except RuntimeError:  # Python is shutting down, or the process may have no more threads.
+        with jax.core.eval_context(), jax.set_mesh(None):
+            return _measure(device)
+    return result.result()
 
 
 def _measure(device: jax.Device) -> Constants:

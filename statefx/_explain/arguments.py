@@ -8,15 +8,12 @@ from typing import Any, NamedTuple
 import jax
 
 from statefx._cost import work
-from statefx._explain import report
+from statefx._explain import lineage, report
 from statefx._explain.findings import shape_of
 from statefx._explain.staging import Staged
-from statefx._jaxpr import arrays, compat, jaxprs, table
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
-from statefx._jaxpr.table import Kind
+from statefx._jaxpr import arrays, compat
+from statefx._jaxpr.compat import Aval, Jaxpr
 from statefx._xla import copies as compiled_copies
-
-_KEEPS = table.WRITES | {Kind.SELECT, Kind.REARRANGE, Kind.BARRIER}
 
 _ORDER = (
     "Write it with statefx.cond or statefx.reset_if, which keep it in place. Finish reading the old value "
@@ -29,9 +26,6 @@ _REMEDIES = {
     ),
     "fetch": "None is needed if the branch uses all that is fetched. If it uses a part, index that part first.",
 }
-
-# For one value, the positions of the arguments that it descends from, each with whether most of it is kept.
-Descent = dict[int, bool]
 
 
 class LargeArgument(NamedTuple):
@@ -128,17 +122,17 @@ def _callers_paths(names: dict[int, str], avals: Sequence[Aval], given: dict[str
     return paths
 
 
-def _returned(jaxpr: Jaxpr, positions: Sequence[int], donated: set[int]) -> Descent:
-    """The arguments of which an output is the next value.
+def _returned(jaxpr: Jaxpr, positions: Sequence[int], donated: set[int]) -> dict[int, bool]:
+    """The arguments of which an output is the next value, each with whether most of it is kept.
 
     An output is the next value of one argument only. In `target = cond(sync, online, target)`, `online` is just read.
     """
-    descents = _descents(jaxpr, [{i: True} if i in positions else {} for i in range(len(jaxpr.in_avals))])
+    descents = lineage.of_outputs(jaxpr, positions)
     outputs = [
         {i: is_kept for i, is_kept in descent.items() if shape_of(jaxpr.in_avals[i]) == shape_of(aval)}
         for descent, aval in zip(descents, jaxpr.out_avals)
     ]
-    returned: Descent = {}
+    returned: dict[int, bool] = {}
     for candidates in sorted(outputs, key=len):  # An output with one candidate has no choice, so it goes first.
         free = [i for i in candidates if i not in returned]
         # Of two that are kept, the first is what the false branch returns. Otherwise state tends to come first.
@@ -147,41 +141,3 @@ def _returned(jaxpr: Jaxpr, positions: Sequence[int], donated: set[int]) -> Desc
             best = min(ranks, key=ranks.__getitem__)
             returned[best] = candidates[best]
     return returned
-
-
-def _descents(jaxpr: Jaxpr, inputs: Sequence[Descent]) -> list[Descent]:
-    """For each output, the arguments that it descends from through values of one size."""
-    descents = dict(zip(jaxpr.jaxpr.invars, inputs))
-
-    def read(atom: Any) -> Descent:
-        return descents.get(atom, {}) if jaxprs.variables([atom]) else {}
-
-    for eqn in jaxpr.eqns:
-        if any(operands := list(map(read, eqn.invars))):
-            descents.update(zip(eqn.outvars, _through(eqn, operands)))
-    return list(map(read, jaxpr.jaxpr.outvars))
-
-
-def _through(eqn: Eqn, operands: Sequence[Descent]) -> list[Descent]:
-    results: list[Descent] = [{} for _ in eqn.outvars]
-    kind = table.kind(eqn)
-    bodies = [
-        body
-        for body in jaxprs.children(eqn)
-        if len(body.out_avals) >= len(results) and len(body.in_avals) <= len(operands)
-    ]
-    # A body takes the last operands and gives the last results: an index or a loop's test comes first.
-    for body in bodies:
-        inner = _descents(body, operands[len(operands) - len(body.in_avals) :])
-        for result, descent in zip(results, inner[len(inner) - len(results) :]):
-            _merge(result, descent)
-    if not bodies and kind not in table.PRODUCTS:
-        for result, var in zip(results, eqn.outvars):
-            for descent, operand in zip(operands, eqn.invars):
-                if arrays.nbytes(operand.aval) == arrays.nbytes(var.aval):
-                    _merge(result, {i: is_kept and kind in _KEEPS for i, is_kept in descent.items()})
-    return results
-
-
-def _merge(into: Descent, descent: Descent) -> None:
-    into.update({i: is_kept or into.get(i, False) for i, is_kept in descent.items()})

@@ -222,7 +222,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.COND), "cond"),
     # Rounding can change the number of trips, and a loop is dear, so its results are saved.
     (Row(Kind.WHILE, hazard="a while loop", repeatable=False), "while"),
-    (Row(Kind.OTHER), "composite custom_linear_solve run_state statefx_custom_jvp xla_metadata_call"),
+    (Row(Kind.OTHER), "composite custom_linear_solve program_order run_state statefx_custom_jvp xla_metadata_call"),
     # Equinox's, which Diffrax, Lineax and Optimistix are built from.
     (
         Row(Kind.ALL_LANES, hazard="a reduction over all lanes", repeatable=False),

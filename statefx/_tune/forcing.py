@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from statefx._cond.conditional import Conditional
 from statefx._cost.steering import CallSite, Occurrence, site_of
-from statefx._jaxpr import jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr import jaxprs
+from statefx._jaxpr.compat import Jaxpr
+from statefx._tune.stand_ins import needs_real_inputs
 
 _MOST_SCENARIOS = 4
 
@@ -18,12 +19,12 @@ class Scenario(NamedTuple):
 
 def forcible_calls(jaxpr: Jaxpr, occurrences: Sequence[Occurrence]) -> set[str]:
     """The calls with one predicate whose branches are safe to run on any arguments, in all their derivatives too."""
-    feeding_loops = _feeding_loops(jaxpr)
+    feeding_hazards = _feeding_hazards(jaxpr)
 
     def is_forcible(occurrence: Occurrence) -> bool:
         op = occurrence.op
         is_scalar = isinstance(op, Conditional) and not op.lanes and not occurrence.nested
-        return is_scalar and op.site not in feeding_loops and not op.hazard()
+        return is_scalar and op.site not in feeding_hazards and not op.hazard()
 
     refused = {occurrence.call for occurrence in occurrences if not is_forcible(occurrence)}
     return {occurrence.call for occurrence in occurrences} - refused
@@ -44,12 +45,7 @@ def scenarios(occurrences: Sequence[Occurrence]) -> list[Scenario]:
     return [scenario._replace(weight=scenario.weight / total) for scenario in found] or [Scenario(1.0, ())]
 
 
-def _feeding_loops(jaxpr: Jaxpr) -> set[CallSite]:
-    """The conditionals on which a loop or a solver may depend. With one of them forced, it might never end."""
-    eqns = jaxprs.needed_eqns(jaxpr, [], also=lambda eqn: any(map(_may_not_end, jaxprs.with_inner(eqn))))
+def _feeding_hazards(jaxpr: Jaxpr) -> set[CallSite]:
+    """The conditionals on which a loop, a solver or a `pure_callback` may depend. Forcing one might hang it."""
+    eqns = jaxprs.needed_eqns(jaxpr, [], also=lambda eqn: any(map(needs_real_inputs, jaxprs.with_inner(eqn))))
     return {site for eqn in eqns for site in map(site_of, jaxprs.with_inner(eqn)) if site}
-
-
-def _may_not_end(eqn: Eqn) -> bool:
-    row = table.of(eqn)
-    return row.hazard is not None and not row.calls_out

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from statefx._cost import cache, choice
+from statefx._cost import choice, files
 from statefx._cost.steering import Occurrence, steering
 from statefx._explain import text
 
@@ -138,8 +138,8 @@ class Plan:
         return {"format": FORMAT, "device": self.device, "entries": entries}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the plan as JSON. A reader sees the old file or the new one, never a part."""
-        cache.write_atomically(pathlib.Path(path), json.dumps(self.to_dict(), indent=2))
+        """Writes the plan as JSON. A reader sees the old file or the new one, never a part. Its permissions stay."""
+        files.write_atomically(pathlib.Path(path), json.dumps(self.to_dict(), indent=2))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":

@@ -1,6 +1,5 @@
 """Times a step under different lowerings, on copies of its arguments."""
 
-import contextlib
 import copy
 import dataclasses
 import time
@@ -13,8 +12,7 @@ from jax.experimental import multihost_utils
 
 from statefx._cost.steering import Occurrence, Steering, steering
 from statefx._explain import staging
-from statefx._jaxpr import jaxprs
-from statefx._jaxpr.compat import Jaxpr
+from statefx._tune import executable
 from statefx._tune.forcing import Scenario
 
 # In a round, each trial runs once. A heat is a number of rounds, after which the times are looked at.
@@ -39,27 +37,17 @@ def agreed(values: Any) -> np.ndarray:
     return np.asarray(multihost_utils.broadcast_one_to_all(array)) if jax.process_count() > 1 else array
 
 
-@contextlib.contextmanager
-def refs_restored(jaxpr: Jaxpr) -> Iterator[None]:
-    """Puts back what the Refs that a step closes over held."""
-    bodies = [jaxpr, *(child for eqn in jaxprs.walk(jaxpr) for child in jaxprs.children(eqn))]
-    refs = {id(x): x for body in bodies for x in body.consts if isinstance(x, jax.Ref)}
-    saved = [(ref, ref[...]) for ref in refs.values()]
-    try:
-        yield
-    finally:
-        for ref, value in saved:
-            ref[...] = value
-
-
 class Step:
-    """A jitted function and its arguments, which it can be called on any number of times."""
+    """A jitted function and its arguments, which it can be called on any number of times to no effect."""
 
     def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.jitted = jitted
         # An object that copies itself, as an NNX module does, knows best what it shares.
         self.originals, self.treedef = jax.tree.flatten((args, kwargs), lambda x: hasattr(type(x), "__deepcopy__"))
         self.copies: list[Any] = [None] * len(self.originals)
+        self.staged = staging.stage(jitted, *self.arguments(), plan=None)
+        self.refs = executable.closed_over_refs(self.staged.jaxpr)
+        self.executables: dict[Steering, executable.Executable] = {}
 
     def arguments(self) -> Any:
         """Copies of the arguments. An array is copied again only if the last call consumed it."""
@@ -73,19 +61,28 @@ class Step:
                 self.copies[i] = x if jax.tree_util.all_leaves([x]) else copy.deepcopy(x)
         return jax.block_until_ready(self.treedef.unflatten(self.copies))
 
+    def compiled(self, steer: Steering) -> executable.Executable:
+        if steer not in self.executables:
+            args, kwargs = self.arguments()
+            with steering(steer):
+                self.executables[steer] = executable.Executable(self.jitted, args, kwargs)
+        return self.executables[steer]
+
     def seconds(self, steer: Steering) -> float:
+        call = self.compiled(steer).call
         args, kwargs = self.arguments()
-        with steering(steer):
+        # Refs are put back after each run, or the next would start from what a forced branch wrote.
+        # Such a branch may also make a NaN that the real step never does.
+        with executable.restored(self.refs), jax.debug_nans(False), jax.debug_infs(False):
             start = time.perf_counter()
-            outputs = self.jitted(*args, **kwargs)
-        # NNX returns its results by changing its arguments.
-        results = jax.tree.leaves((outputs, [x for x in self.copies if not isinstance(x, jax.Array)]))
-        jax.block_until_ready([x for x in results if isinstance(x, jax.Array) and not x.is_deleted()])
-        return time.perf_counter() - start
+            outputs = call(*args, **kwargs)
+            # NNX returns its results by changing its arguments.
+            results = jax.tree.leaves((outputs, [x for x in self.copies if not isinstance(x, jax.Array)]))
+            jax.block_until_ready([x for x in results if isinstance(x, jax.Array) and not x.is_deleted()])
+            return time.perf_counter() - start
 
     def temp_bytes(self, trial: Trial) -> float:
-        args, kwargs = self.arguments()
-        memory = staging.stage(self.jitted, args, kwargs, plan=trial).lowered.compile().memory_analysis()
+        memory = self.compiled(Steering(trial)).memory
         return float(agreed([memory.temp_size_in_bytes if memory else 0])[0])
 
     def within(self, limit: int, trials: Mapping[str, Trial]) -> dict[str, Trial]:
@@ -104,6 +101,8 @@ class Step:
             }
             return [times[name] for name in trials]
 
+        # Only this race's programs are kept, since each holds memory on the device.
+        self.executables = {steer: each for steer, each in self.executables.items() if steer.plan in trials.values()}
         one_round(trials)  # Compiles.
         start = time.perf_counter()
         one_round(trials)

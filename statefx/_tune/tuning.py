@@ -14,9 +14,9 @@ import numpy as np
 from statefx._cost import cache
 from statefx._explain import staging, text
 from statefx._lanes.deciding import Decision
-from statefx._tune import forcing
+from statefx._tune import forcing, stand_ins
 from statefx._tune.plan import Entry, Plan
-from statefx._tune.stopwatch import Step, Trial, agreed, refs_restored
+from statefx._tune.stopwatch import Step, Trial, agreed
 
 _LEAST_GAIN = 0.03  # A forced branch runs up to about this much faster than one that comes and goes.
 _HEATS = 6  # At most, while a gain is neither clear nor gone.
@@ -43,13 +43,13 @@ def tune(
     >>> float(plan.apply(step)(100, jnp.ones(8)).sum())
     0.0
 
-    Each branch is forced in turn and weighted by its rate. The step runs on copies of its arguments, and Refs that it
-    closes over are put back, but its callbacks do fire. In a distributed run every process must call `tune`, and all
-    get the same plan.
+    Each branch is forced in turn and weighted by its rate. Tuning has no outside effect: the step runs on copies of its
+    arguments, Refs that it closes over are put back, and no print, debug callback or `io_callback` fires. The result
+    of an `io_callback` is zeros. In a distributed run every process must call `tune`, and all get the same plan.
 
     Put `vmap` and `grad` inside the step; each derivative gets a lowering of its own. Loops, batched conditionals,
-    and conditionals with effects or with a loop in, around or after them, are not forced but timed on the given
-    arguments, so those should be typical.
+    and conditionals with effects, or with a loop or a `pure_callback` in, around or after them, are not forced but
+    timed on the given arguments, so those should be typical.
 
     Args:
         jitted: The result of `jax.jit` or `nnx.jit`.
@@ -64,10 +64,12 @@ def tune(
 
     Raises:
         TypeError: If an argument is a shape or a tracer, and not a real array.
-        ValueError: If `time_budget` or `memory_limit` is negative.
+        ValueError: If `time_budget` or `memory_limit` is negative; if the result of an `io_callback` reaches a loop, a
+            solver or a `pure_callback`; or if the step has an effect that cannot be switched off.
 
     Warns:
-        UserWarning: If no plan fits `memory_limit`.
+        UserWarning: If no plan fits `memory_limit`, or the result of an `io_callback` steers a conditional that is
+            not forced. That one is not timed.
     """
     if time_budget is None:
         raise TypeError("time_budget is None, but must be a number of seconds. For no limit, pass math.inf.")
@@ -77,6 +79,15 @@ def tune(
         raise TypeError("tune runs the step, so it needs real arrays. statefx.explain takes shapes.")
     deadline = time.monotonic() + time_budget
     search = _Tuner(Step(staging.as_jitted(jitted), args, kwargs), memory_limit)
+
+    if search.undecided and time_budget:
+        stand_ins.check(search.jaxpr)
+        if untimed := search.leave_steered_sites():
+            warnings.warn(
+                f"tune fires no callbacks, so it cannot time {', '.join(untimed)}, where the predicate depends on the "
+                "result of an io_callback. The estimate decides there. Pass that result to the step as an argument.",
+                stacklevel=2,
+            )
 
     def has_time() -> bool:
         return bool(agreed([time.monotonic() < deadline])[0])
@@ -103,7 +114,7 @@ class _Tuner:
 
     def __init__(self, step: Step, memory_limit: int | None) -> None:
         self.step, self.memory_limit = step, memory_limit
-        self.jaxpr, _, decisions = staging.stage(step.jitted, *step.arguments(), plan=None)
+        self.jaxpr, _, decisions = step.staged
         self.forcible = forcing.forcible_calls(self.jaxpr, [decision.occurrence for decision in decisions])
         self.undecided = [decision for decision in decisions if len(decision.choice.candidates) > 1]
         self.entries = {
@@ -117,6 +128,14 @@ class _Tuner:
     @property
     def lowerings(self) -> Lowerings:
         return {key: entry.lowering for key, entry in self.entries.items()}
+
+    def leave_steered_sites(self) -> list[str]:
+        """Gives up on the sites at which a made-up value would pick the branch, and returns their keys."""
+        steered = stand_ins.steered_sites(self.jaxpr)
+        occurrences = [decision.occurrence for decision in self.undecided]
+        keys = [each.key for each in occurrences if each.op.site in steered and each.call not in self.forcible]
+        self.undecided = [decision for decision in self.undecided if decision.occurrence.key not in keys]
+        return keys
 
     def temp_bytes(self) -> float:
         return self.step.temp_bytes(Trial(tuple(self.lowerings.items())))
@@ -142,11 +161,10 @@ class _Tuner:
         if self.memory_limit is not None:
             trials = self.step.within(self.memory_limit, trials)
         scenarios = forcing.scenarios([each.occurrence for each in varied if each.occurrence.call in self.forcible])
-        with refs_restored(self.jaxpr):
-            for samples in itertools.islice(self.step.race(trials, scenarios), _HEATS):
-                leader, is_clear = _lead(samples, default)
-                if is_clear:
-                    break
+        for samples in itertools.islice(self.step.race(trials, scenarios), _HEATS):
+            leader, is_clear = _lead(samples, default)
+            if is_clear:
+                break
         for key, lowering in options[leader if is_clear else default].items():
             self.entries[key] = dataclasses.replace(self.entries[key], lowering=lowering)
         return {name: float(np.median(times)) for name, times in samples.items()}

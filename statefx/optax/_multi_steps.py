@@ -9,7 +9,8 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from statefx._state import arguments, resettable
-from statefx.optax import _inner, _rare_update
+from statefx.optax import _inner, _rare_update, _state_types
+from statefx.optax._state_types import is_float0
 
 _SCHEDULED_RATE = 0.25  # A guess at the share of steps that end a window, when a function gives its length.
 
@@ -54,12 +55,16 @@ def multi_steps(
     The accumulator is replaced at the end of each window, so a NaN in it goes no further than `inner`.
     Under `vmap`, each lane has its own window. Under `grad`, `inner` counts only on the steps that ran it.
 
+    The inner state has the dtypes that `inner` gives it, where `optax.MultiSteps` casts it back to those of `init`.
+    `inner` may hold a collective, such as a `pmean`. Then a step that one device skips is skipped by all.
+
     Args:
         inner: The optimizer that gets the accumulated gradient. Required.
         every_k_schedule: The steps in a window, or a function of the number of windows so far. Required.
         use_grad_mean: Whether `inner` gets the mean of the gradients, or their sum.
         should_skip_update_fn: As for `optax.MultiSteps`: a step that it skips is not counted.
-        accumulator_dtype: The dtype in which the total is kept between steps.
+        accumulator_dtype: The dtype in which the total is kept between steps. For a complex parameter, it is
+            that of the real and the imaginary part, float32 at least.
         opt: Another name for `inner`, the one that `optax.MultiSteps` uses.
         strategy: As for `statefx.cond`.
 
@@ -68,7 +73,7 @@ def multi_steps(
         `inner_opt`, `has_updated(state)` and `gradient_transformation()`.
 
     Raises:
-        TypeError: If a required argument is missing, or complex gradients meet a real accumulator.
+        TypeError: If a required argument is missing, or a complex gradient meets a real accumulator.
         ValueError: If `every_k_schedule` is less than 1, or `should_skip_update_fn` gives no boolean scalar.
     """
     arguments.check_options(strategy, None)
@@ -79,6 +84,10 @@ def multi_steps(
     window_length, rate = _schedule(every_k_schedule)
     original = optax.MultiSteps(given[0], window_length, use_grad_mean, should_skip_update_fn, accumulator_dtype)
 
+    def init(params: optax.Params) -> optax.MultiStepsState:
+        state = original.init(params)
+        return state._replace(acc_grads=jax.tree.map(_complex_if_needed, state.acc_grads, params))
+
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, optax.MultiStepsState]:
@@ -88,16 +97,19 @@ def multi_steps(
         count = state.mini_step + 1 if use_grad_mean else None
         total = jax.tree.map(lambda gradient, total: _added(total, gradient, count), updates, state.acc_grads)
 
+        def run_inner(total: optax.Updates, inner_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+            return wrapped.update(jax.tree.map(_as_gradient, total, updates), inner_state, params, **extra_args)
+
         skip_state = state.skip_state
         if should_skip_update_fn is not None:
             skipped, skip_state = should_skip_update_fn(updates, state.gradient_step, params)
             _check_skipped(skipped)
+            # Devices whose optimizers communicate must end their windows together.
+            peers = _rare_update.peers_of(skipped, lambda: run_inner(total, state.inner_opt_state))
+            skipped = _rare_update.anywhere(skipped, peers)
             is_last = is_last & jnp.logical_not(skipped)
             mini_step = jnp.where(skipped, state.mini_step, mini_step)
             total = optax.tree.where(skipped, optax.tree.cast_like(state.acc_grads, total), total)
-
-        def run_inner(total: optax.Updates, inner_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
-            return wrapped.update(optax.tree.cast_like(total, updates), inner_state, params, **extra_args)
 
         result = _rare_update.update_when(
             is_last, run_inner, total, state.inner_opt_state, strategy=strategy, rate=rate, name="multi_steps"
@@ -110,7 +122,7 @@ def multi_steps(
             skip_state=skip_state,
         )
 
-    optimizer = Accumulating(original.init, update)
+    optimizer = Accumulating(init, update)
     optimizer.inner_opt = original.inner_opt
     return optimizer
 
@@ -125,10 +137,28 @@ def _schedule(every_k_schedule: Any) -> tuple[Callable[[ArrayLike], Any], float]
     return lambda _: period, 1 / period
 
 
+def _complex_if_needed(total: ArrayLike, param: ArrayLike) -> ArrayLike:
+    if not jnp.iscomplexobj(param):
+        return total
+    return jnp.asarray(total, jnp.complex128 if jnp.result_type(total) in (jnp.float64, jnp.complex128) else jnp.complex64)
+
+
+def _as_gradient(total: jax.Array, gradient: ArrayLike) -> ArrayLike:
+    """The total, in the type in which the inner optimizer would get a gradient with no wrapper."""
+    if is_float0(gradient):
+        return gradient
+    total = total.real if jnp.iscomplexobj(total) and not jnp.iscomplexobj(gradient) else total
+    return _state_types.converted(total, jax.typeof(gradient).update(shape=total.shape, sharding=jax.typeof(total).sharding))
+
+
 def _added(total: jax.Array, gradient: ArrayLike, count: jax.Array | None) -> jax.Array:
     """The new sum, or the mean of `count` gradients. As in Optax, it is in the wider of the two dtypes."""
+    if is_float0(gradient):
+        return total
+    if jnp.result_type(gradient).itemsize == 1:  # JAX promotes no float8.
+        gradient = jnp.asarray(gradient, total.dtype)
     if jnp.iscomplexobj(gradient) and not jnp.iscomplexobj(total):
-        raise TypeError("Gradients are complex. Pass accumulator_dtype=jnp.complex64 to multi_steps.")
+        raise TypeError("A real parameter has a complex gradient. Pass accumulator_dtype=jnp.complex64 to multi_steps.")
     with jax.numpy_dtype_promotion("standard"):
         return jnp.add(total, gradient if count is None else jnp.subtract(gradient, total) / count)
 

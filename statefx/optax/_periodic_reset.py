@@ -1,12 +1,14 @@
 """An optimizer that starts afresh on a schedule."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from statefx._state import arguments, resets, resettable
-from statefx.optax import _inner
+from statefx._jaxpr import analysis, compat
+from statefx._state import arguments, conditionals, resets, resettable
+from statefx.optax import _inner, _rare_update, _state_types
 
 
 class PeriodicResetState(NamedTuple):
@@ -68,15 +70,37 @@ def periodic_reset(
         if params is None:
             raise ValueError("periodic_reset restarts from inner.init(params). Pass params to update.")
         is_due, calls = resettable.tick(state.calls, period)
-        inner_state = resets.reset_if(
-            is_due,
-            state.inner_state,
-            lambda: wrapped.init(params),
-            strategy=strategy,
-            rate=1 / period,
-            name="optimizer_reset",
-        )
-        updates, inner_state = wrapped.update(updates, inner_state, params, **extra_args)
+        options: dict[str, Any] = {"strategy": strategy, "rate": 1 / period, "name": "optimizer_reset"}
+
+        def step(inner_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+            return wrapped.update(updates, inner_state, params, **extra_args)
+
+        def restart() -> optax.OptState:
+            return wrapped.init(params)
+
+        if _can_overwrite(state.inner_state, restart):
+            updates, inner_state = step(resets.reset_if(is_due, state.inner_state, restart, **options))
+        else:
+            updates, inner_state = _either(is_due, lambda: step(restart()), lambda: step(state.inner_state), options)
         return updates, PeriodicResetState(calls, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _can_overwrite(state: optax.OptState, restart: Callable[[], optax.OptState]) -> bool:
+    """Whether the initial state, in the dtypes that updates have given `state` since, leads to the same update."""
+    jaxpr, initial = _state_types.traced(restart)
+    return jax.tree.structure(initial) == jax.tree.structure(state) and all(
+        is_zero or first.dtype == jax.typeof(leaf).dtype
+        for first, leaf, is_zero in zip(jaxpr.out_avals, jax.tree.leaves(state), analysis.zero_outputs(jaxpr))
+    )
+
+
+def _either(pred: jax.Array, first: Callable[[], Any], second: Callable[[], Any], options: dict[str, Any]) -> Any:
+    """Runs one of two updates, whose results may differ in their dtypes."""
+    (jaxpr, first_types), (_, second_types) = _state_types.traced(first), _state_types.traced(second)
+    types = jax.tree.map(_state_types.common, second_types, first_types)
+    branches = [lambda fun=fun: _state_types.converted(fun(), types) for fun in (first, second)]
+    if compat.named_axes(jaxpr.effects):  # Every device must reach a collective, so both run.
+        return _rare_update.where(pred, *(branch() for branch in branches))
+    return conditionals.cond(pred, *branches, **options)

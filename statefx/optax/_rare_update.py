@@ -8,14 +8,21 @@ zeros are chosen afterwards:
     updates = where(pred, carried, 0)                  # XLA fuses this into the caller's `params + updates`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import lax
+from jax.typing import ArrayLike
 
+from statefx._jaxpr import arrays, compat, devices
+from statefx._jaxpr.compat import Aval
 from statefx._state import conditionals
+from statefx.optax import _state_types
+from statefx.optax._state_types import is_float0
 
 
 class Outcome(NamedTuple):
@@ -35,37 +42,68 @@ def update_when(
     name: str,
 ) -> Outcome:
     """`update(gradients, state)` if `pred`. XLA copies `gradients` if anything else reads them afterwards."""
-    update_types, state_types = jax.eval_shape(update, gradients, state)
-    zeros, state = optax.tree.zeros_like(update_types), jax.tree.map(_widened_if_weak, state, state_types)
-    can_carry = _fits(zeros, gradients)
+    jaxpr, (update_types, state_types) = _state_types.traced(lambda: update(gradients, state))
+    zeros = jax.tree.map(_zeros, update_types)
+    can_carry = _fits(update_types, gradients)
+    # A collective waits for every device, so all run the optimizer if one must, and the others drop the result.
+    peers = _differing(pred, compat.named_axes(jaxpr.effects))
 
-    def run(carrier: optax.Updates, state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+    def run(carrier: optax.Updates, old_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
         updates, new_state = update(gradients, state)
-        return optax.tree.cast_like(updates, carrier), optax.tree.cast_like(new_state, state)
+        new = _state_types.converted(updates, jax.tree.map(jax.typeof, carrier)), new_state
+        return where(pred, new, (carrier, old_state)) if peers else new
 
-    carrier = gradients if can_carry else zeros
-    carried, state = conditionals.when(pred, run, carrier, state, strategy=strategy, rate=rate, name=name)
-    updates = optax.tree.where(pred, optax.tree.cast_like(carried, zeros), zeros)
+    carried, next_state = conditionals.when(
+        anywhere(pred, peers),
+        run,
+        gradients if can_carry else zeros,
+        _state_types.converted(state, state_types),
+        strategy=strategy,
+        rate=rate,
+        name=name,
+    )
+    updates = where(pred, _state_types.converted(carried, update_types), zeros)
     # Not `reset_if`: XLA would copy the buffers, since the caller reads the updates out of them later.
     unused = zeros_if(pred, carried if can_carry else gradients)
-    return Outcome(updates, state, unused)
+    return Outcome(updates, next_state, unused)
+
+
+def where(pred: jax.Array, if_true: optax.Updates, if_false: optax.Updates) -> optax.Updates:
+    return jax.tree.map(lambda x, y: y if is_float0(y) else jnp.where(pred, x, y), if_true, if_false)
 
 
 def zeros_if(pred: jax.Array, tree: optax.Updates) -> optax.Updates:
-    return jax.tree.map(lambda x: jnp.where(pred, jnp.zeros_like(x), x), tree)
+    return jax.tree.map(lambda x: x if is_float0(x) else jnp.where(pred, jnp.zeros_like(x), x), tree)
 
 
-def _widened_if_weak(leaf: jax.Array, later: jax.ShapeDtypeStruct) -> jax.Array:
-    """State that starts as a Python 0 takes the dtype that an update gives it, as it would with no wrapper."""
-    first = jax.typeof(leaf)
-    return jnp.asarray(leaf, later.dtype) if first.weak_type and first.dtype != later.dtype else leaf
+def peers_of(pred: jax.Array, update: Callable[[], object]) -> frozenset[Hashable]:
+    """The axes over which `update` communicates, and along which `pred` may differ."""
+    return _differing(pred, compat.named_axes(_state_types.traced(update)[0].effects))
 
 
-def _fits(updates: optax.Updates, gradients: optax.Updates) -> bool:
-    """Whether the gradients' buffers can hold the updates with no rounding."""
-    if jax.tree.structure(updates) != jax.tree.structure(gradients):
+def anywhere(pred: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    """Whether `pred` holds on any device or lane along these axes."""
+    return lax.pmax(jnp.asarray(pred, jnp.int32), tuple(sorted(axes, key=str))) > 0 if axes else pred
+
+
+def _differing(pred: jax.Array, axes: set[Hashable]) -> frozenset[Hashable]:
+    """An axis that is not the mesh's is a `vmap`'s, along which anything may differ."""
+    alike = set(jax.sharding.get_abstract_mesh().manual_axes) - devices.differing_axes(pred)
+    return frozenset(axes - alike)
+
+
+def _zeros(aval: Aval) -> ArrayLike:
+    return np.zeros(aval.shape, aval.dtype) if is_float0(aval) else arrays.zeros(aval)
+
+
+def _fits(update_types: optax.Updates, gradients: optax.Updates) -> bool:
+    """Whether the gradients' buffers can hold the updates with no rounding, and are split between devices alike."""
+    if jax.tree.structure(update_types) != jax.tree.structure(gradients):
         return False
-    return all(
-        update.shape == gradient.shape and jnp.can_cast(update.dtype, gradient.dtype)
-        for update, gradient in zip(jax.tree.leaves(updates), jax.tree.leaves(gradients))
-    )
+
+    def fits(update: Aval, gradient: Aval) -> bool:
+        are_real = all(jnp.issubdtype(each.dtype, jnp.floating) for each in (update, gradient))
+        is_exact = update.dtype == gradient.dtype or (are_real and update.dtype.itemsize < gradient.dtype.itemsize)
+        return is_exact and update.shape == gradient.shape and compat.varying(update) == compat.varying(gradient)
+
+    return all(map(fits, jax.tree.leaves(update_types), map(jax.typeof, jax.tree.leaves(gradients))))

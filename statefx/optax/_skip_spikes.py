@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from statefx._jaxpr import compat
 from statefx._state import arguments
-from statefx.optax import _inner, _rare_update
+from statefx.optax import _inner, _norm, _rare_update
 
 _FEWEST_NORMS = 8  # A deviation estimated from fewer would often make an ordinary step look like a spike.
-_LEAST_DEVIATION = 1e-5  # As a share of the mean, so that rounding is no spike among equal norms.
+_LEAST_SPIKE = 1.25  # Times the mean. Among steady norms, a rise that harms nothing is many deviations.
+_LEAST_SPIKE_AFTER_ZEROS = 0.1  # Norms of zero give no scale to judge by.
 _ACCEPTED_RATE = 0.99
 
 
@@ -25,9 +24,9 @@ class SkipSpikesState(NamedTuple):
     Attributes:
         skipped: The steps skipped so far.
         last_skipped: Whether the last step was skipped.
-        last_norm: The gradient norm of the last step.
+        last_norm: The gradient norm of the last step. A finite one is at most the largest float32.
         norms: The norms that a step is judged by, newest first. A place not yet filled holds -1.
-        spikes: Likewise, the norms of the finite spikes since the last accepted step.
+        spikes: Likewise, the norms of the finite spikes since the last accepted norm above zero.
         inner_state: The state of the wrapped optimizer.
     """
 
@@ -48,7 +47,7 @@ def skip_spikes(
     axis_name: Hashable | None = None,
     strategy: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
-    """Skips a step whose gradient norm is not finite, or is far above the recent norms.
+    """Skips a step whose gradient is not finite, or whose norm is far above the recent ones.
 
     >>> import jax.numpy as jnp, optax, statefx.optax
     >>> optimizer = statefx.optax.skip_spikes(optax.sgd(1.0), window=3)
@@ -67,8 +66,12 @@ def skip_spikes(
     are accepted (or `window`, if that is fewer), only a norm that is not finite is skipped. With a `patience`
     under eight, that holds again after a shift until the window has eight norms.
 
-    The norm is over all devices, so they decide alike. Under `vmap`, each lane decides for itself, unless
-    `axis_name` names that axis. Under `grad`, the decision is a constant and a skipped step adds nothing.
+    A norm within a quarter of the mean is never a spike. Norms of zero are left out of the mean, and while they leave
+    fewer than eight others, a norm up to 0.1 is none either.
+
+    The norm is over all devices, so they decide alike, under `pmap` and any `shard_map` too. Under `vmap`, each lane
+    decides for itself, unless `axis_name` names that axis. Under `grad`, the decision is a constant and a skipped step
+    adds nothing.
 
     Args:
         inner: The optimizer to guard.
@@ -76,8 +79,8 @@ def skip_spikes(
         sigmas: How many deviations above the mean a norm may be. With `math.inf`, any finite norm passes.
         patience: After this many finite spikes in a row the shift counts as lasting: their norms replace
             the window, and training goes on.
-        axis_name: The axis, or a tuple of axes, over which to add up the norm under `pmap`, `vmap` or
-            `shard_map(check_vma=False)`. It is not needed under `jit` or an ordinary `shard_map`.
+        axis_name: The axis of a `vmap`, or a tuple of them, whose lanes are to decide alike by adding up their
+            norms. Naming an axis of devices changes nothing.
         strategy: As for `statefx.cond`.
 
     Returns:
@@ -106,7 +109,7 @@ def skip_spikes(
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, SkipSpikesState]:
-        judged = _judge(state, _global_norm(updates, axis_name), float(sigmas))
+        judged = _judge(state, _norm.global_norm(updates, axis_name), float(sigmas))
 
         result = _rare_update.update_when(
             ~judged.last_skipped,
@@ -123,21 +126,10 @@ def skip_spikes(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _global_norm(gradients: optax.Updates, axis_name: Hashable | None) -> jax.Array:
-    """In float32, where half-precision squares neither overflow nor stop adding up."""
-    total = jnp.zeros((), jnp.float32)
-    for leaf in jax.tree.leaves(lax.stop_gradient(gradients)):
-        squares = jnp.sum(jnp.square(jnp.abs(leaf).astype(jnp.float32)))
-        # Inside `shard_map`, a leaf's type tells over which axes the devices hold different parts of it.
-        split_over = compat.varying(jax.typeof(squares))
-        total += lax.psum(squares, tuple(sorted(split_over, key=str)))
-    return jnp.sqrt(total if axis_name is None else lax.psum(total, axis_name))
-
-
 def _judge(state: SkipSpikesState, norm: jax.Array, sigmas: float) -> SkipSpikesState:
     """Decides on a step with this norm, and notes it. The inner state is left as it is."""
     is_finite = jnp.isfinite(norm)
-    is_spike = is_finite & (norm > _limit(state.norms, sigmas))
+    is_spike = is_finite & _is_far_above(norm, state.norms, sigmas)
     is_accepted = is_finite & ~is_spike
 
     norms = jnp.where(is_accepted, _pushed(state.norms, norm), state.norms)
@@ -149,19 +141,24 @@ def _judge(state: SkipSpikesState, norm: jax.Array, sigmas: float) -> SkipSpikes
         last_skipped=~is_accepted,
         last_norm=norm,
         norms=jnp.where(has_shifted, spikes_as_window, norms),
-        spikes=jnp.where(is_accepted | has_shifted, _unfilled(len(spikes)), spikes),
+        # A zero does not break a row of spikes, or gradients that come only now and then would all be skipped.
+        spikes=jnp.where((is_accepted & (norm > 0)) | has_shifted, _unfilled(len(spikes)), spikes),
     )
 
 
-def _limit(norms: jax.Array, sigmas: float) -> jax.Array:
-    """The largest norm to accept: infinity while too few are known."""
-    is_filled = norms >= 0
-    count = jnp.sum(is_filled, dtype=jnp.float32)
-    mean = jnp.sum(norms, where=is_filled) / jnp.maximum(count, 1)
-    variance = jnp.sum(jnp.square(norms - mean), where=is_filled) / jnp.maximum(count, 1)
-    deviation = jnp.maximum(jnp.sqrt(variance), _LEAST_DEVIATION * mean)
-    can_judge = (count >= min(len(norms), _FEWEST_NORMS)) & math.isfinite(sigmas)
-    return jnp.where(can_judge, mean + sigmas * deviation, jnp.inf)
+def _is_far_above(norm: jax.Array, norms: jax.Array, sigmas: float) -> jax.Array:
+    """False while too few norms are known. Those that are zero count as known, but not in the mean."""
+    if math.isinf(sigmas):
+        return jnp.zeros((), bool)
+    enough = min(len(norms), _FEWEST_NORMS)
+    counted = norms > 0
+    count = jnp.sum(counted, dtype=jnp.float32)
+    unit = jnp.clip(norms.max(), 2.0**-120, 2.0**120)  # So that squares stay within the range of float32.
+    mean = jnp.sum(norms / unit, where=counted) / jnp.maximum(count, 1)
+    deviations = jnp.where(counted, norms / unit - mean, 0)
+    deviation = jnp.sqrt(jnp.sum(jnp.square(deviations)) / jnp.maximum(count, 1))
+    can_judge = (jnp.sum(norms >= 0) >= enough) & ((count >= enough) | (norm > _LEAST_SPIKE_AFTER_ZEROS))
+    return can_judge & (norm / unit > jnp.maximum(mean + sigmas * deviation, _LEAST_SPIKE * mean))
 
 
 def _unfilled(length: int) -> jax.Array:

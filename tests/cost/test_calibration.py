@@ -3,15 +3,18 @@
 import concurrent.futures
 import functools
 import json
+import os
+import stat
 import threading
 import types
 
 import jax
+import jax.numpy as jnp
 import pytest
 from helpers import CPU, GPU, python, spec
 
 import statefx
-from statefx._cost import cache, calibration
+from statefx._cost import cache, calibration, files
 
 
 @pytest.fixture
@@ -41,7 +44,8 @@ def test_constants_are_measured_once(measurements, tmp_path):
     [
         *(b"", b"\xff\x00{", b"[]", b"null", b"[" * 100_000),
         *({"device": "gpu/other"}, {"jax": "0.1"}, {"format": 2}),
-        *({"branch_seconds": value} for value in (-1, float("nan"), "x", None)),
+        *({"branch_seconds": value} for value in (-1, float("nan"), "x", None, True)),
+        *({field: value} for field in vars(CPU) for value in (1e-300, 1e30)),
     ],
     ids=lambda damage: str(damage)[:30],
 )
@@ -67,7 +71,7 @@ def test_concurrent_writers_cannot_tear_a_file(tmp_path):
     path = tmp_path / "constants.json"
 
     def write_and_read(i):
-        cache.write_atomically(path, json.dumps([i] * 50_000))
+        files.write_atomically(path, json.dumps([i] * 50_000))
         return len(set(json.loads(path.read_text())))
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -172,3 +176,58 @@ def test_probes_grow_until_they_measure_throughput(monkeypatch):
 def test_probes_stop_growing_where_memory_ends(monkeypatch):
     measured = calibration.measure(simulated_accelerator(monkeypatch, largest_array=1 << 24))
     assert 0.5 < measured.bytes_per_second / GPU.bytes_per_second < 0.7
+
+
+@pytest.mark.parametrize("start", ["threading.Thread(target=after_main).start()", "atexit.register(first_call)"])
+def test_the_first_call_may_come_while_python_shuts_down(start, tmp_path):
+    script = f"""
+import atexit, threading, jax, jax.numpy as jnp, statefx
+statefx._cost.calibration._TURNS = 0
+jax.jit(jnp.sin)(1.0)
+first_call = lambda: print(jax.jit(lambda p: statefx.cond(p, jnp.sin, jnp.cos, 0.0))(False))
+after_main = lambda: threading.main_thread().join() or first_call()
+{start}
+"""
+    assert python("-c", script, env={"STATEFX_CACHE_DIR": str(tmp_path)}).stdout == "1.0\n"
+
+
+@pytest.mark.measured
+def test_calibration_needs_no_thread_of_its_own(tmp_path, monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setenv("STATEFX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calibration, "_TURNS", 0)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    device = lambda x: statefx.cond(x[0] > 0, jnp.negative, jnp.square, x)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        step = jax.jit(jax.shard_map(device, in_specs=jax.P("x"), out_specs=jax.P("x")))
+        assert step(jax.device_put(jnp.arange(4.0) - 2, jax.P("x"))).tolist() == [4, 1, 0, -1]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o400, 0o666], ids=oct)
+def test_a_file_keeps_its_permissions_and_no_draft_is_open_to_others(mode, tmp_path, monkeypatch):
+    path, link, replace = tmp_path / "plan.json", tmp_path / "link", os.replace
+    path.touch()
+    path.chmod(mode)
+    link.symlink_to(path)
+    os.utime(path, (0, 0))
+
+    def checked_replace(draft, target):
+        assert not draft.parent.stat().st_mode & 0o077 and stat.S_IMODE(draft.stat().st_mode) == mode
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", checked_replace)
+    statefx.Plan({}, "cpu/cpu").save(link)
+    assert stat.S_IMODE(path.stat().st_mode) == mode and path.stat().st_mtime > 0
+    assert link.is_symlink() and statefx.Plan.load(path).device == "cpu/cpu"
+
+
+def test_a_file_keeps_its_group(tmp_path):
+    (path := tmp_path / "plan.json").touch()
+    groups = {12345} if os.geteuid() == 0 else set(os.getgroups()) - {path.stat().st_gid}
+    if not groups:
+        pytest.skip("This user is in one group only.")
+    os.chown(path, -1, min(groups))
+    statefx.Plan({}, "cpu/cpu").save(path)
+    assert path.stat().st_gid == min(groups)
