@@ -27,9 +27,18 @@ def plain(x):
     return np.asarray(jax.random.key_data(x) if is_key else x)
 
 
+def dtypes_of(x):
+    """The dtypes that a value can stand for. JAX may take NumPy's float64 for a float32."""
+    return {x.dtype} if isinstance(x, jax.Array) else {x.dtype, jax.dtypes.canonicalize_dtype(x.dtype)}
+
+
 def assert_close(got, want, tol=1e-5):
+    """Compares structure, shapes, dtypes and values. A Python number goes with any dtype."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
-    for a, b in zip(map(plain, jax.tree.leaves(got)), map(plain, jax.tree.leaves(want))):
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want)):
+        if hasattr(a, "dtype") and hasattr(b, "dtype"):
+            assert dtypes_of(a) & dtypes_of(b), f"got{jax.tree_util.keystr(path)} is {a.dtype}, and not {b.dtype}"
+        a, b = plain(a), plain(b)
         assert a.shape == b.shape
         np.testing.assert_allclose(a.astype(np.float64), b.astype(np.float64), rtol=tol, atol=tol, equal_nan=False)
 

@@ -4,12 +4,15 @@ The oracle is NumPy in float64, with Python's `if`, `while` and `for`. Its deriv
 so it shares no rule with JAX. That works because only integers steer a program.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from helpers import python_if, python_switch
-from jax import lax
+from jax import P, lax
 from oracles import python_while
+from program_lockstep import gathered, on_each_device
 
 import statefx
 
@@ -30,6 +33,30 @@ tanh_by_jvp.defjvp(lambda xs, ts: (jnp.tanh(*xs), ts[0] * (1 - jnp.tanh(*xs) ** 
 tanh_by_vjp.defvjp(lambda x: (jnp.tanh(x), x), lambda x, g: (g * (1 - jnp.tanh(x) ** 2),))
 
 
+AXIS = "devices"
+
+
+def times_one(x):
+    """The factor is 1 only if every device adds its share."""
+    count = lax.axis_size(AXIS)
+    return x * lax.psum((lax.axis_index(AXIS) + 1.0) / (count * (count + 1) / 2), AXIS)
+
+
+identity_by_jvp, identity_by_vjp = jax.custom_jvp(lax.stop_gradient), jax.custom_vjp(lax.stop_gradient)
+identity_by_jvp.defjvp(lambda xs, ts: (*xs, times_one(*ts)))
+identity_by_vjp.defvjp(lambda x: (x, None), lambda _, g: (times_one(g),))
+
+
+def with_slope(fun, factor, c, x):
+    """`fun(c, x)` in a form that a second derivative can pass through, which `lax.while_loop` is not."""
+    fixed = lax.stop_gradient(x)
+    return fun(c, fixed) + factor(c) * (x - fixed)
+
+
+def by_axis(fun, in_axes, *args):
+    return jax.tree.map(fun, in_axes, *args, is_leaf=lambda axis: axis is None)
+
+
 def inner_product(a, b):
     return sum((x * y).sum() for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
 
@@ -41,10 +68,12 @@ class Ours:
     while_loop, scan, dispatch = map(staticmethod, (statefx.while_loop, statefx.scan, statefx.dispatch))
     reset_if, periodic_reset = map(staticmethod, (statefx.reset_if, statefx.periodic_reset))
     jit, vmap, fold_in = map(staticmethod, (jax.jit, jax.vmap, jax.random.fold_in))
+    psum, pmean, pmax = (staticmethod(functools.partial(f, axis_name=AXIS)) for f in (lax.psum, lax.pmean, lax.pmax))
 
     def __init__(self, has_forward_mode):
         self.has_forward_mode = has_forward_mode
         self.tanh_by_rule = tanh_by_jvp if has_forward_mode else tanh_by_vjp
+        self.identity_by_psum = identity_by_jvp if has_forward_mode else identity_by_vjp
 
     def rewrite(self, fun):
         """`fun` takes an API first."""
@@ -53,12 +82,56 @@ class Ours:
     def checkpoint(self, fun, policy):
         return jax.checkpoint(fun, policy=POLICIES[policy])
 
-    def slope(self, mode, fun, at, direction):
-        """The derivative along `direction` of the first result of `fun`, and its second result."""
+    def slopes(self, mode, fun, at, direction):
+        """`fun` gives two numbers and an extra. This gives their derivatives along `direction`, and the extra.
+
+        The second number depends on "gain" alone, and the first on the rest, so one gradient serves both.
+        """
         if mode == "jvp":
+            direction = jax.tree.map(jnp.asarray, direction)  # `shard_map` takes no NumPy array for a tangent.
             return jax.jvp(fun, (at,), (direction,), has_aux=True)[1:]
-        gradient, aux = jax.grad(fun, has_aux=True)(at)
-        return inner_product(gradient, direction), aux
+        gradient, aux = jax.grad(lambda at: (sum((out := fun(at))[0]), out[1]), has_aux=True)(at)
+        along = lambda names: inner_product(*([tree[name] for name in names] for tree in (gradient, direction)))
+        return (along(sorted(at.keys() - {"gain"})), along(at.keys() & {"gain"})), aux
+
+    def over_devices(self, kind, fun, in_axes, axis_size):
+        if kind == "pmap":
+            return jax.pmap(fun, AXIS, in_axes=in_axes)
+
+        def device(*args):
+            own = lambda axis, arg: arg if axis is None else jax.tree.map(lambda x: x[0], arg)
+            return jax.tree.map(lambda x: x[None], fun(*by_axis(own, in_axes, args)))
+
+        mesh = jax.sharding.Mesh(jax.devices()[:axis_size], (AXIS,))
+        specs = by_axis(lambda axis: P() if axis is None else P(AXIS), in_axes)
+        return jax.shard_map(device, mesh=mesh, in_specs=specs, out_specs=P(AXIS), check_vma=kind == "shard_map")
+
+    def per_device(self, x):
+        """`x`, typed as differing between devices."""
+        return jnp.where(lax.axis_index(AXIS) < 0, 0, x)
+
+    def cast(self, x, dtype):
+        return x.astype(dtype)
+
+    def unless_refused(self, errors, words, attempt, remedy):
+        """Follows a refusal with what a user would do next, so that the rest of the program is still tested."""
+        try:
+            return attempt()
+        except errors as error:
+            if words not in str(error) or isinstance(error, jax.errors.JAXTypeError):
+                raise
+        return remedy()
+
+    def scale_by_rule(self, fun, factor, c, x, prefers_jvp):
+        """`fun(api, c, x)`, which is `factor(c) * x`. The rule gets the value from JAX's own control flow."""
+        primal, plain = opaque(functools.partial(fun, self)), functools.partial(fun, Plain(self.has_forward_mode))
+        if self.has_forward_mode or prefers_jvp:
+            ruled = jax.custom_jvp(primal)
+            ruled.defjvp(lambda xs, ts: (with_slope(plain, factor, *xs), factor(xs[0]) * ts[1]))
+        else:
+            ruled = jax.custom_vjp(primal)
+            ruled.defvjp(lambda c, x: (with_slope(plain, factor, c, x), c), lambda c, g: (None, factor(c) * g))
+        return ruled(c, x)
 
     def write(self, how, buffer, index, value):
         return getattr(buffer.at[index], how)(value)
@@ -90,6 +163,9 @@ class Plain(Ours):
 
     skips_branches = False
 
+    def unless_refused(self, errors, words, attempt, remedy):
+        return remedy()
+
     def cond(self, pred, true_fun, false_fun, *operands, **_):
         return lax.cond(pred, true_fun, false_fun, *operands)
 
@@ -106,6 +182,11 @@ class Plain(Ours):
 
 def stacked(trees):
     return jax.tree.map(lambda *xs: np.stack(xs), *trees)
+
+
+def lane(i, in_axes, args):
+    take = lambda axis, arg: arg if axis is None else jax.tree.map(lambda x: x.take(i, axis), arg)
+    return by_axis(take, in_axes, args)
 
 
 class Oracle:
@@ -148,17 +229,41 @@ class Oracle:
         return lambda *args: fun(oracle, *args)
 
     def vmap(self, fun, in_axes, axis_size):
-        def lane(i, args):
-            take = lambda axis, arg: arg if axis is None else jax.tree.map(lambda x: np.take(x, i, axis), arg)
-            return jax.tree.map(take, in_axes, args, is_leaf=lambda axis: axis is None)
+        return lambda *args: stacked(fun(*lane(i, in_axes, args)) for i in range(axis_size))
 
-        return lambda *args: stacked(fun(*lane(i, args)) for i in range(axis_size))
+    def over_devices(self, kind, fun, in_axes, axis_size):
+        return lambda *args: stacked(on_each_device(lambda i: fun(*lane(i, in_axes, args)), axis_size))
+
+    def psum(self, x):
+        return functools.reduce(np.add, gathered(x))
+
+    def pmean(self, x):
+        return np.mean(gathered(x), 0)
+
+    def pmax(self, x):
+        return max(gathered(x))
+
+    def per_device(self, x):
+        return x
+
+    def identity_by_psum(self, x):
+        return x
+
+    def cast(self, x, dtype):
+        """Programs cast only what the dtype holds exactly."""
+        return x
+
+    def unless_refused(self, errors, words, attempt, remedy):
+        return remedy()
+
+    def scale_by_rule(self, fun, factor, c, x, prefers_jvp):
+        return fun(self, c, x)
 
     def fold_in(self, key, number, compiled=jax.jit(jax.random.fold_in)):  # noqa: B008
         return np.asarray(compiled(key, number))
 
-    def slope(self, mode, fun, at, direction, step=2e-5):
-        moved = lambda by: fun(jax.tree.map(lambda x, d: x + by * d, at, direction))[0]
+    def slopes(self, mode, fun, at, direction, step=2**-16):
+        moved = lambda by: np.array(fun(jax.tree.map(lambda x, d: x + by * np.float64(d), at, direction))[0])
         return (moved(step) - moved(-step)) / (2 * step), fun(at)[1]
 
     def write(self, how, buffer, index, value):

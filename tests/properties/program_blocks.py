@@ -14,7 +14,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from program_steps import Step, changes
+from program_steps import SELF_CONTAINED, Step, changes
 
 CONDITIONALS = ("cond", "switch", "when")
 
@@ -25,17 +25,32 @@ class Nest(NamedTuple):
     control: int = 0
     strategy: str = "auto"
     variant: int = 0  # From 0 to 3. Each kind reads its remaining options from it.
+    agreed: str | None = None  # What makes all devices decide alike: "pmax", "psum" or a "constant".
+
+
+def statements(blocks):
+    """Those of all depths."""
+    for block in blocks:
+        for statement in block:
+            yield statement
+            yield from statements(getattr(statement, "blocks", ()))
 
 
 def has_loop(block):
-    nests = (statement for statement in block if isinstance(statement, Nest))
-    is_loop = lambda nest: nest.kind == "while" or (nest.kind == "scan" and nest.variant % 2)  # With checkpoints.
-    return any(is_loop(nest) or any(map(has_loop, nest.blocks)) for nest in nests)
+    """Whether a block has a `while` loop, a scan with checkpoints, or a step that may hold a loop."""
+    is_loop = lambda each: each.kind in ("while", *SELF_CONTAINED) or (each.kind == "scan" and each.variant % 2)
+    return any(is_loop(each) for each in statements([block]) if isinstance(each, Nest | Step))
+
+
+def agreed_on(nest, api, number):
+    if nest.agreed == "constant":
+        return nest.control + 1
+    return getattr(api, nest.agreed)(number) if nest.agreed else number
 
 
 def branch(forms, nest, scope, count, run, operand):
     """A conditional of `forms` whose branches are `run(block, scope, operand)`."""
-    c = scope.controls[nest.control] + (count if nest.variant % 2 else 0)
+    c = agreed_on(nest, scope.api, scope.controls[nest.control] + (count if nest.variant % 2 else 0))
     # "select" is refused for a branch that might never end.
     strategy = "auto" if nest.strategy == "select" and has_loop([nest]) else nest.strategy
 
@@ -61,7 +76,12 @@ def on_trip(scope, trip):
 
 def repeat(forms, nest, scope, run, operand):
     """A loop of `forms` whose body is `run(block, scope, operand)`."""
-    trips = scope.controls[nest.control] % 5
+    trips = agreed_on(nest, scope.api, scope.controls[nest.control]) % 5
+
+    def goes_on(carry):
+        if nest.agreed in ("pmax", "psum"):  # All that the test depends on must come out of the collective.
+            return agreed_on(nest, scope.api, (carry[0] < trips).astype(np.int32)) > 0
+        return carry[0] < trips
 
     def body(carry):
         trip, operand = carry
@@ -69,7 +89,7 @@ def repeat(forms, nest, scope, run, operand):
 
     max_steps, checkpoints = [(None, None), (None, 1), (3, None), (None, 2)][nest.variant]
     options = {"max_steps": max_steps, "checkpoints": checkpoints, "strategy": nest.strategy}
-    return forms.while_loop(lambda carry: carry[0] < trips, body, (np.int32(0), operand), **options)[1]
+    return forms.while_loop(goes_on, body, (np.int32(0), operand), **options)[1]
 
 
 def run_pure(block, scope, state):

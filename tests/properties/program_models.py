@@ -30,7 +30,7 @@ def run_in_model(m, draw, block, scope, x):
 
 
 def buffers_of(state):
-    return {"buffer": state["buffer"], "spare": state["spare"]}
+    return {name: state[name] for name in ("buffer", "spare", "tally") if name in state}
 
 
 def stored(m):

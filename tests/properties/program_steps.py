@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from frameworks import WIDTH
+from program_cells import cell
+from program_rules import ruled
+from program_types import narrow, weak
 
 ROWS = 96  # With fewer, a lane's buffer is too small to be written in place.
 
@@ -12,15 +15,18 @@ class Scope(NamedTuple):
     """What a statement reads beside the state."""
 
     api: Any
-    weights: dict  # The matrix "w", the rows of "table", and three "experts".
+    weights: dict  # The matrix "w", the rows of "table", three "experts", and maybe a "gain".
     controls: tuple  # Small integers, which decide every branch, trip and index.
     guard: Any = 1.0  # Negative in a branch that is not taken, and on a trip past the last.
+    is_on_devices: bool = False
 
 
 class Step(NamedTuple):
     kind: str
     control: int = 0
     strategy: str = "auto"
+    variant: int = 0  # From 0 to 5, for the kinds that come in several forms.
+    dtype: str = "float16"  # For "narrow" and "weak".
 
 
 def changes(step, scope, state):
@@ -103,11 +109,23 @@ def changes(step, scope, state):
             return {"buffer": api.reset_if((c + np.arange(ROWS)) % 5 == 0, buffer, 0.25, axis=0, **options)}
         case "periodic":
             return api.periodic_reset(c, {"y": y, "count": count}, every=2, **options)
+        case "stored":
+            return dict.fromkeys("xy", np_.sin(x + y))
+        case "psum":
+            return {"x": np_.sin(x + api.psum(y * x) / 4)}
+        case "pmean":
+            return {"y": api.pmean(np_.tanh(x @ w))}
+        case "psum_in_rule":
+            return {"x": np_.sin(api.identity_by_psum(x) @ w)}
+        case _:
+            return {"narrow": narrow, "weak": weak, "ruled": ruled, "cell": cell}[step.kind](step, scope, state)
 
 
 def next_leaf(api, name, leaf):
     if name == "key":
         return api.fold_in(leaf, 1)
+    if name == "float8":
+        return api.np.where(leaf < 12, leaf + leaf, np.ones((), leaf.dtype))
     return ~leaf if name == "bool" else -leaf if name == "bfloat16" else leaf + np.ones((), leaf.dtype)
 
 
@@ -116,5 +134,8 @@ KINDS = (
     *("rule", "scratch", "solve", "root", "embed", "embed_many", "dispatch", "dispatch_write"),
     *("set_row", "set_fixed", "set_or_drop", "add_rows", "set_window", "exchange", "move_row"),
     *("read_row", "read_slices", "read_rows", "read_all", "replace", "reset", "reset_rows", "periodic"),
-    *("snapshot", "keep_old", "swap_buffers", "use_spare"),
+    *("snapshot", "keep_old", "swap_buffers", "use_spare", "stored"),
 )
+TALLIED = ("narrow", "weak")  # A program that has one of these also has a "tally" and a "gain".
+SELF_CONTAINED = (*TALLIED, "ruled", "cell")  # Each holds a conditional or a loop of its own.
+COLLECTIVES = ("psum", "pmean", "psum_in_rule")

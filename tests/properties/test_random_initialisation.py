@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from program_apis import Ours
 from program_blocks import Nest, branch
 from program_steps import Scope
-from programs import controls, for_all, nests
+from program_strategies import controls, nests
+from programs import for_all
 
 import statefx
 
