@@ -84,7 +84,9 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
 def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest", given: tuple[Any, ...]) -> "_ArraysAndRest":
     outputs: list[_ArraysAndRest] = []
     pure = Pure(repeats=True)
-    (checked,) = Caller(pure, {"The function given to rewrite": lambda args, kwargs: fun(*args, **kwargs)}, given).checked()
+    (checked,) = Caller(
+        pure, {"The function given to rewrite": lambda args, kwargs: fun(*args, **kwargs)}, given
+    ).checked()
 
     def flat(*leaves: Any) -> list[Any]:
         with pure.branch():

@@ -45,7 +45,9 @@ class Caller:
         return [functools.partial(self.call, label) for label in self._funs]
 
 
-def on_copies(label: str, fun: Callable[..., Any], given: tuple[Any, ...], copies: tuple[Any, ...], store: Store) -> Any:
+def on_copies(
+    label: str, fun: Callable[..., Any], given: tuple[Any, ...], copies: tuple[Any, ...], store: Store
+) -> Any:
     """`fun(*copies)`. It may edit the copy of some state only if it returns that very copy."""
     flatten = lambda tree: Flat(*jax.tree.flatten(tree, store.is_object))
     before, copied = flatten(copies), nodes(copies, store.is_object)

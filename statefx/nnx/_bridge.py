@@ -25,11 +25,15 @@ def keeping_variables(model: Model) -> Iterator[None]:
                 for new in _by_path(value).values():
                     if id(new) in kept:
                         kept[id(new)].set_raw_value(new.get_raw_value(), _unsafe_bypass_check=True)
-                vars(bridge)[name] = jax.tree.map(lambda x, kept=kept: kept.get(id(x), x), value, is_leaf=nnx_private.is_object)
+                vars(bridge)[name] = jax.tree.map(
+                    lambda x, kept=kept: kept.get(id(x), x), value, is_leaf=nnx_private.is_object
+                )
 
 
 def _by_path(value: Any) -> dict[Any, Any]:
-    return {path: x for path, x in jax.tree.leaves_with_path(value, nnx_private.is_object) if nnx_private.is_variable(x)}
+    return {
+        path: x for path, x in jax.tree.leaves_with_path(value, nnx_private.is_object) if nnx_private.is_variable(x)
+    }
 
 
 def _takes(old: Any, new: Any, model: Model) -> bool:

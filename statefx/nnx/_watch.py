@@ -26,7 +26,9 @@ def held(candidates: Sequence[Any]) -> list[Any]:
     Nothing leads from a container to its holder, so this scans the heap. It runs only once one has been edited.
     """
     alive = gc.get_objects()
-    objects = containers.of_kinds(alive, {kind for kind in set(map(type, alive)) if issubclass(kind, nnx_private.KINDS)})
+    objects = containers.of_kinds(
+        alive, {kind for kind in set(map(type, alive)) if issubclass(kind, nnx_private.KINDS)}
+    )
     del alive  # It holds this frame's own variables.
     search = Search(dict(enumerate(filter(nnx_private.is_complete, objects))), nnx_private.LAYOUTS)
     snapshot = Snapshot(search, nnx_private.is_object)
@@ -87,7 +89,9 @@ class _Watch(Store):
         self._aliases.check()
         for change in self._snapshot.undo():
             if not nnx_private.is_bookkeeping(change.key):
-                updates.written[nnx_private.label(self._snapshot.search.name(change.owner), change.owner, change.key)] = None
+                updates.written[
+                    nnx_private.label(self._snapshot.search.name(change.owner), change.owner, change.key)
+                ] = None
 
     def abort(self) -> None:
         self._snapshot.undo()

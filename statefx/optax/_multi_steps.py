@@ -140,7 +140,9 @@ def _schedule(every_k_schedule: Any) -> tuple[Callable[[ArrayLike], Any], float]
 def _complex_if_needed(total: ArrayLike, param: ArrayLike) -> ArrayLike:
     if not jnp.iscomplexobj(param):
         return total
-    return jnp.asarray(total, jnp.complex128 if jnp.result_type(total) in (jnp.float64, jnp.complex128) else jnp.complex64)
+    return jnp.asarray(
+        total, jnp.complex128 if jnp.result_type(total) in (jnp.float64, jnp.complex128) else jnp.complex64
+    )
 
 
 def _as_gradient(total: jax.Array, gradient: ArrayLike) -> ArrayLike:
@@ -148,7 +150,9 @@ def _as_gradient(total: jax.Array, gradient: ArrayLike) -> ArrayLike:
     if is_float0(gradient):
         return gradient
     total = total.real if jnp.iscomplexobj(total) and not jnp.iscomplexobj(gradient) else total
-    return _state_types.converted(total, jax.typeof(gradient).update(shape=total.shape, sharding=jax.typeof(total).sharding))
+    return _state_types.converted(
+        total, jax.typeof(gradient).update(shape=total.shape, sharding=jax.typeof(total).sharding)
+    )
 
 
 def _added(total: jax.Array, gradient: ArrayLike, count: jax.Array | None) -> jax.Array:

@@ -1,5 +1,6 @@
 """A random program, and how a seed becomes one."""
 
+import os
 import random
 from typing import NamedTuple
 
@@ -152,6 +153,12 @@ def is_beyond_jax(program):
 
 # Seeds take turns, so that a short run has every family.
 FAMILIES = (pure, in_a_model, self_contained, on_devices, pure)
+
+
+def seeds(share=1):
+    """STATEFX_PROGRAMS says how many programs to try, and STATEFX_SEED where to start."""
+    first = int(os.environ.get("STATEFX_SEED", "0"))
+    return range(first, first + round(share * int(os.environ.get("STATEFX_PROGRAMS", "25"))))
 
 
 def draw(seed):

@@ -3,8 +3,8 @@
 import pytest
 from program_blocks import Nest
 from program_collectives import may_be_refused
-from program_steps import Step
 from program_draws import Program
+from program_steps import Step
 from program_transforms import FLOATS, Derivative, Devices, Vmap, Wrap
 from programs import check
 

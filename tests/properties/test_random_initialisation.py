@@ -1,32 +1,30 @@
 """Random layers in random conditionals are initialised as if every branch ran, in order."""
 
 import functools
+import random
 import types
 
 import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import pytest
 from helpers import assert_close
-from hypothesis import strategies as st
 from program_apis import Ours
 from program_blocks import Nest, branch
+from program_draws import nest, seeds
 from program_steps import Scope
-from program_strategies import controls, nests
-from programs import for_all
 
 import statefx
 
 
-def blocks(depth):
+def layers_and_nests(rng, depth):
     """A number in a block stands for one of two kinds of layer."""
-    layers = st.integers(0, 1)
-    if not depth:
-        return st.lists(layers, max_size=2)
-    inner = blocks(depth - 1)
-    return st.lists(
-        nests("cond", inner, (2, 2)) | layers | nests("switch", inner, (1, 3)), min_size=depth - 1, max_size=2
-    )
+    block = [rng.randrange(2) for _ in range(rng.randrange(3))]
+    if depth == 2 or (depth and rng.random() < 0.5):
+        inner = nest(rng, rng.choice(["cond", "switch"]), lambda: layers_and_nests(rng, depth - 1))
+        block.insert(rng.randint(0, len(block)), inner)
+    return block
 
 
 def all_in_order(index, funs, *operands, **_):
@@ -47,10 +45,11 @@ def build(forms, layers, block, scope, x):
     return x
 
 
-@for_all(st.tuples(blocks(2), st.tuples(controls, controls, controls), st.sampled_from(["haiku", "linen"])), share=0.1)
-def test_initialisation(drawn):
-    block, numbers, framework = drawn
-    scope = Scope(Ours, {}, jnp.array(numbers))
+@pytest.mark.parametrize("seed", seeds(share=0.1))
+def test_initialisation(seed):
+    rng = random.Random(seed)
+    block, framework = layers_and_nests(rng, 2), ["haiku", "linen"][seed % 2]
+    scope = Scope(Ours, {}, jnp.array([rng.randrange(5) for _ in range(3)]))
 
     def with_haiku(ours):
         layers = [lambda: hk.Linear(2), lambda: hk.nets.MLP([2])]
