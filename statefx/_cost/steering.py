@@ -11,7 +11,7 @@ import jax
 from jax.interpreters import mlir
 
 from statefx._cost.choice import Choice, Target
-from statefx._jaxpr import compat, compat_lowering, compat_settings, jaxprs
+from statefx._jaxpr import compat, compat_lowering, compat_settings, jaxprs, table
 from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
@@ -114,7 +114,8 @@ def digest(stem: str, bodies: Sequence[Jaxpr]) -> str:
 
     def outline(jaxpr: Jaxpr) -> Iterator[tuple[str, list[str]]]:
         for eqn in jaxpr.eqns:
-            yield eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]
+            if eqn.primitive.name not in table.MARKERS:
+                yield eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]
             # Not `jaxprs.walk`, which is free to learn of more places that hold a jaxpr.
             for param in eqn.params.values():
                 for child in filter(compat.is_jaxpr, param if type(param) is tuple else (param,)):

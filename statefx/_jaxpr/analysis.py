@@ -116,11 +116,12 @@ def only_routes(jaxpr: Jaxpr) -> bool:
 
 def is_uniform(jaxpr: Jaxpr) -> bool:
     """Whether inputs that are filled with one value give outputs that are."""
-    return all(
-        table.kind(eqn) in table.REARRANGES | table.ARITHMETIC | table.CALLS
-        and not any(child.consts for child in jaxprs.children(eqn))
-        for eqn in jaxprs.walk(jaxpr)
-    )
+    eqns = list(jaxprs.walk(jaxpr))
+    bodies = [child for eqn in eqns for child in jaxprs.children(eqn)]
+    # With `jax_use_simplified_jaxpr_constants`, a whole table is a literal and not a constant.
+    atoms = [*(x for eqn in eqns for x in eqn.invars), *(x for body in (jaxpr, *bodies) for x in body.jaxpr.outvars)]
+    has_table = any(body.consts for body in bodies) or any(isinstance(x, Literal) and np.ndim(x.val) for x in atoms)
+    return not has_table and all(table.kind(eqn) in table.REARRANGES | table.ARITHMETIC | table.CALLS for eqn in eqns)
 
 
 def uniform_values(jaxpr: Jaxpr, *scalars: Any) -> list[Any]:

@@ -17,6 +17,12 @@ def uses_of(jaxpr: Jaxpr, axes: Collection[Hashable]) -> Iterator[Eqn]:
     return (eqn for eqn in jaxprs.distinct_eqns(jaxpr) if not compat.own_axes(eqn).isdisjoint(axes))
 
 
+def axes_of(jaxpr: Jaxpr) -> set[Hashable]:
+    """The named axes, of devices or of a `vmap`, over which the jaxpr communicates."""
+    waiting = (eqn for eqn in jaxprs.distinct_eqns(jaxpr) if table.kind(eqn) is not Kind.AXIS_INDEX)
+    return {axis for eqn in waiting for axis in compat.own_axes(eqn) if not isinstance(axis, int)}
+
+
 def between_devices(jaxpr: Jaxpr, axes: Collection[Hashable]) -> Iterator[Eqn]:
     """The equations that wait for other devices along any of these mesh axes."""
     return (eqn for eqn in uses_of(jaxpr, axes) if table.kind(eqn) is not Kind.AXIS_INDEX)

@@ -22,20 +22,31 @@ def maker(x: Any) -> Any:
     return x.parent if is_ours else None
 
 
-def origin(x: Any) -> Any:
-    """The equation that made a value under `jit`, with tracers as its `invars`; or else CONSTANT or UNKNOWN."""
-    while isinstance(x, jax.core.Tracer):
+def unwrapped(x: Any) -> Any:
+    """What is under the tracers of `vmap` and of differentiation, and under those that stand for a constant."""
+    while True:
         if isinstance(x, batching.BatchTracer):
             x = x.val
         elif isinstance(x, ad.JVPTracer | ad.LinearizeTracer):
             x = x.primal
-        elif not isinstance(x, pe.DynamicJaxprTracer):
-            return UNKNOWN
-        elif x.parent is not None:
-            return x.parent
-        elif (x := x.get_const()) is None:
-            return UNKNOWN
-    return UNKNOWN if isinstance(x, jax.Ref) else CONSTANT
+        elif isinstance(x, pe.DynamicJaxprTracer) and x.parent is None and x.get_const() is not None:
+            x = x.get_const()
+        else:
+            return x
+
+
+def origin(x: Any) -> Any:
+    """The equation that made a value under `jit`, with tracers as its `invars`; or else CONSTANT or UNKNOWN."""
+    x = unwrapped(x)
+    if isinstance(x, pe.DynamicJaxprTracer) and x.parent is not None:
+        return x.parent
+    return UNKNOWN if isinstance(x, jax.core.Tracer | jax.Ref) else CONSTANT
+
+
+def position_in_origin(x: Any) -> int:
+    """Which result of its `origin` a value is."""
+    x = unwrapped(x)
+    return x.parent.outvars.index(x.val)
 
 
 def traced_value(x: Any) -> Any:
@@ -56,7 +67,7 @@ def traced_fill(x: Any) -> Any:
             value = np.asarray(x.val.val)
             for dtype in reversed(dtypes):
                 value = value.astype(dtype)
-            return value
+            return None if value.ndim else value
         if x.parent is None or table.named(x.parent.primitive.name).kind not in (Kind.BROADCAST, Kind.CONVERT):
             break
         x = x.parent.in_tracers[0]

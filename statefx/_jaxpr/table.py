@@ -107,6 +107,8 @@ CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
 # The parameters by which a cast, a product or a multiplication names the dtype of its result.
 RESULT_DTYPE = ("new_dtype", "preferred_element_type", "out_dtype")
+# These wrap or tag an equation and compute nothing, so they are no part of a site's structure.
+MARKERS = frozenset({"statefx_stacked", "statefx_custom_jvp"})
 DEVICE_PUT, TRANSPOSE = "device_put", "transpose"
 # What JAX adds two cotangents with. Code that people write uses "add".
 ADD_COTANGENTS = "add_any"

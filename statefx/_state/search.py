@@ -118,6 +118,10 @@ class Search:
         """The objects that have a layout."""
         return list(itertools.chain.from_iterable(b.objects for b in self._batches if b.layout is layout))
 
+    def values(self) -> Iterator[Any]:
+        """All that the objects held, arrays and numbers too."""
+        return itertools.chain.from_iterable(batch.contents.values for batch in self._batches)
+
     def has_found(self, value: object) -> bool:
         return id(value) in self._first_entries
 

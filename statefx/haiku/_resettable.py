@@ -49,7 +49,8 @@ class Resettable(hk.Module):
 
     Raises:
         TypeError: If `inner` is not a module or a function, or `init` does not fit the state.
-        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known.
+        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known, or
+            the module has read its state in `__init__`.
     """
 
     def __init__(
@@ -67,13 +68,14 @@ class Resettable(hk.Module):
             raise TypeError(f"Resettable wraps a module or a function, not {type(inner).__name__}.")
         self.inner = inner
         self._policy = resettable.Policy(every, init, axis, strategy, self.module_name)
+        self._seen: set[Path] = set()  # At init: the state of earlier calls.
 
     @hk.transparent
     def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         policy, counter = self._policy, (self.module_name, _CALLS)
         store = HaikuStore("Resettable")
-        before = {module: set(names) for module, names in haiku_private.state_dicts().items()}
+        before = dict(nested.leaves(haiku_private.state_dicts()))
         with store.transaction():
             if policy.every is not None and haiku_private.get_state(counter) is None:
                 haiku_private.set_state(counter, resettable.new_counter())
@@ -81,6 +83,8 @@ class Resettable(hk.Module):
                 self._reset(lambda: self.inner(*args, **kwargs), reset, advance)
             with _OwnedState(self).watching() as owned:
                 output = self.inner(*args, **kwargs)
+            if hk.running_init():
+                self._refuse_early_reads(owned, before)
             if policy.needs_initialisers:
                 self._record(owned, before)
         return output
@@ -98,6 +102,7 @@ class Resettable(hk.Module):
 
         # Only running the module shows which state is its own, and how that is initialised.
         compat.trace_open(rehearse, (), "Resettable")
+        self._refuse_early_reads(owned, dict(nested.leaves(haiku_private.state_dicts())))
 
         def initial(path: Path) -> Sequence[Any] | None:
             if constant := owned.constants.get(path):
@@ -113,12 +118,40 @@ class Resettable(hk.Module):
             haiku_private.set_state(counter, calls)
 
     @hk.transparent
-    def _record(self, owned: "_OwnedState", before: dict[str, set[str]]) -> None:
+    def _refuse_early_reads(self, owned: "_OwnedState", before: dict[Path, Any]) -> None:
+        """A value that a constructor has taken from the state is out of the reach of a reset.
+
+        The constructor ran before the wrapper could watch, so this goes by what it leaves: state that was there
+        before the call, and arrays in the modules' attributes.
+        """
+        early = {name: before[name] for name, _ in owned.state() if name in before and name[1] != _CALLS}
+        if hk.running_init():
+            early = {name: pair for name, pair in early.items() if name not in self._seen}
+            self._seen.update(name for name, _ in owned.state())
+        else:
+            early = {name: pair for name, pair in early.items() if name not in owned.read}
+        if not early:
+            return
+        parameters = set(map(id, jax.tree.leaves(haiku_private.param_dicts())))
+        attributes = Search({"inner": self.inner}, _LAYOUTS).values()
+        held = {id(x) for x in attributes if isinstance(x, jax.Array)} - parameters
+        for name, pair in early.items():
+            is_cached = name not in owned.read and not held.isdisjoint(map(id, jax.tree.leaves(pair.current)))
+            only_declared = hk.running_init() and pair.current is pair.initial
+            if is_cached or (only_declared and (held or name in owned.touched - owned.read)):
+                raise ValueError(
+                    f"Resettable cannot reset {nested.label(name)}, which is read before the call, as in __init__. "
+                    "Move hk.get_state into __call__, or wrap a function that builds the module: "
+                    "Resettable(lambda x: Module()(x))."
+                )
+
+    @hk.transparent
+    def _record(self, owned: "_OwnedState", before: dict[Path, Any]) -> None:
         unrecorded: dict[Path, Any] = {
             name: pair.initial
             for name, pair in owned.state()
             if name[1] != _CALLS
-            and (hk.running_init() or name[1] not in before.get(name[0], ()))
+            and (hk.running_init() or name not in before)
             and haiku_private.get_state(self._record_name(name)) is None
         }
         for path, value in resettable.to_record(unrecorded, owned.constants).items():
@@ -136,6 +169,7 @@ class _OwnedState:
         self.wrapper = wrapper.module_name
         self.modules: set[str] = {wrapper.inner.module_name} if isinstance(wrapper.inner, hk.Module) else set()
         self.touched: set[Path] = set()
+        self.read: set[Path] = set()
         self.lifts: set[str] = set()  # The prefixes under which hk.lift has stored modules of its own.
         self.lifted: set[str] = set()
         self.constants: dict[Path, Constant | None] = {}
@@ -158,6 +192,8 @@ class _OwnedState:
             if haiku_private.current_context() is context:
                 name = access.module_name, access.name
                 self.touched.add(name)
+                if isinstance(access, hk.GetterContext):
+                    self.read.add(name)
                 if (
                     name not in self.constants
                     and getattr(access, "original_init", None)

@@ -84,8 +84,8 @@ def switch(
     >>> list(Model().init(jax.random.key(0), 0, jnp.ones(2))["params"])
     ['Dense_0', 'Dense_1', 'Dense_2']
 
-    All that `cond` says holds here, under `vmap` and `grad` too. One function that is listed several times builds
-    one layer, and gets a warning for it.
+    All that `cond` says holds here, under `vmap` and `grad` too. Init refuses a function that is listed several
+    times and builds an unnamed layer.
 
     Args:
         index: A scalar integer, clamped into range.

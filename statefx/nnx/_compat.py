@@ -203,8 +203,9 @@ def before_write(variable: Any, hook: Callable[[Any], None]) -> contextlib.Abstr
 def before_assignment(node: Any, hook: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
     """Calls `hook(value)` whenever a value is about to become an attribute of a module.
 
-    Overriding `_setattr` on the instance would be plainer, but a transform would take the override for a static
-    attribute, and compile anew.
+    NNX has no hook for this, and without one a Variable that a call makes and then updates would be reset to its
+    updated value. Overriding `_setattr` on the instance would be plainer, but a transform would take the override
+    for a static attribute, and compile anew.
     """
 
     def on_check() -> None:

@@ -13,6 +13,7 @@ from statefx._jaxpr import arrays, compat_tracers
 from statefx._state import resettable
 from statefx._state.resettable import Path
 from statefx._state.store import MISSING
+from statefx.nnx import _bare_arrays
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx._first_values import FirstValues, is_filled, read
 
@@ -66,7 +67,8 @@ class Resettable(nnx_private.Watchful):
 
     Raises:
         TypeError: If `inner` is not an NNX module, or `init` does not fit the state.
-        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known.
+        ValueError: If `every` is not a whole number of steps. On a call, if an initial value is not known, or
+            an array that is not in a Variable changes.
     """
 
     def __init__(
@@ -119,9 +121,10 @@ class Resettable(nnx_private.Watchful):
 
     def _call_inner(self, policy: resettable.Policy, args: Any, kwargs: Any) -> Any:
         if not policy.needs_initialisers or not nnx_private.is_writable(self):
-            return self.inner(*args, **kwargs)
+            with _bare_arrays.unchanged(self.inner):
+                return self.inner(*args, **kwargs)
         first_values = FirstValues()
-        with first_values.watching(self.inner):
+        with _bare_arrays.unchanged(self.inner), first_values.watching(self.inner):
             output = self.inner(*args, **kwargs)
         variables = _LAST_SEEN[self] = self._by_name()
         for name, variable in self._unnoted(variables).items():
@@ -198,6 +201,8 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
                 if isinstance(leaf, nnx_private.KINDS):
                     inner = (getattr(k, "idx", getattr(k, "key", getattr(k, "name", k))) for k in keys)
                     yield from _walk(leaf, (*path, key, *inner), seen)
+                elif isinstance(leaf, jax.Ref):
+                    raise _bare_arrays.refusal(".".join(map(str, ("inner", *path, key))))
 
 
 def _name(path: Path) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from statefx._jaxpr import analysis, compat
+from statefx._jaxpr import analysis, collectives
 from statefx._state import arguments, conditionals, resets, resettable
 from statefx.optax import _inner, _rare_update, _state_types
 
@@ -101,6 +101,6 @@ def _either(pred: jax.Array, first: Callable[[], Any], second: Callable[[], Any]
     (jaxpr, first_types), (_, second_types) = _state_types.traced(first), _state_types.traced(second)
     types = jax.tree.map(_state_types.common, second_types, first_types)
     branches = [lambda fun=fun: _state_types.converted(fun(), types) for fun in (first, second)]
-    if compat.named_axes(jaxpr.effects):  # Every device must reach a collective, so both run.
+    if collectives.axes_of(jaxpr):  # Every device must reach a collective, so both run.
         return _rare_update.where(pred, *(branch() for branch in branches))
     return conditionals.cond(pred, *branches, **options)

@@ -18,7 +18,7 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from statefx._jaxpr import arrays, compat, devices
+from statefx._jaxpr import arrays, collectives, compat, devices
 from statefx._jaxpr.compat import Aval
 from statefx._state import conditionals
 from statefx.optax import _state_types
@@ -46,7 +46,7 @@ def update_when(
     zeros = jax.tree.map(_zeros, update_types)
     can_carry = _fits(update_types, gradients)
     # A collective waits for every device, so all run the optimizer if one must, and the others drop the result.
-    peers = _differing(pred, compat.named_axes(jaxpr.effects))
+    peers = _differing(pred, collectives.axes_of(jaxpr))
 
     def run(carrier: optax.Updates, old_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
         updates, new_state = update(gradients, state)
@@ -78,7 +78,7 @@ def zeros_if(pred: jax.Array, tree: optax.Updates) -> optax.Updates:
 
 def peers_of(pred: jax.Array, update: Callable[[], object]) -> frozenset[Hashable]:
     """The axes over which `update` communicates, and along which `pred` may differ."""
-    return _differing(pred, compat.named_axes(_state_types.traced(update)[0].effects))
+    return _differing(pred, collectives.axes_of(_state_types.traced(update)[0]))
 
 
 def anywhere(pred: jax.Array, axes: frozenset[Hashable]) -> jax.Array:

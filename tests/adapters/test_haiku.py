@@ -298,12 +298,14 @@ def test_a_scalar_parameter_made_in_a_branch_is_an_array(initial):
     assert isinstance(leaf, jax.Array) and leaf == 2
 
 
-def test_a_function_that_is_listed_twice_warns_if_it_builds_a_layer():
+def test_a_function_that_is_listed_twice_is_refused_if_it_builds_a_layer():
     build = lambda x: hk.Linear(3)(x)
+    stored = hk.transform(build).init(KEY, X)
     for conditional in lambda: switch(0, [build, jnp.sin, build], X), lambda: cond(True, build, build, X):
-        with pytest.warns(UserWarning, match="builds the layer linear.*a function for each"):
-            assert list(hk.transform(conditional).init(KEY)) == ["linear"]
-    # These share on purpose, and a warning would fail the test.
+        with pytest.raises(ValueError, match=r"builds the layer linear.*a function for each"):
+            hk.transform(conditional).init(KEY)
+        assert_close(hk.transform(conditional).apply(stored, None), hk.transform(build).apply(stored, None, X))
+    # These share on purpose.
     hk.transform(lambda: switch(0, [hk.Linear(3)] * 2, X)).init(KEY)
     hk.transform(lambda: switch(0, [lambda x: hk.Linear(3, name="tied")(x)] * 2, X)).init(KEY)
 

@@ -442,10 +442,12 @@ def test_a_branch_fetches_what_was_declared_around_it():
         compact(lambda self: cond(True, twice, lambda _: None, self)).init(KEY)
 
 
-def test_a_function_that_is_listed_twice_warns_if_it_builds_a_layer():
+def test_a_function_that_is_listed_twice_is_refused_if_it_builds_a_layer():
     experts = lambda name: compact(lambda self: switch(0, [lambda _, x: nn.Dense(3, name=name)(x)] * 3, self, X))
-    with pytest.warns(UserWarning, match="builds the layer Dense_0"):
-        assert list(experts(None).init(KEY)["params"]) == ["Dense_0"]
+    with pytest.raises(ValueError, match="builds the layer Dense_0"):
+        experts(None).init(KEY)
+    stored = experts("Dense_0").init(KEY)
+    assert_close(experts(None).apply(stored), experts("Dense_0").apply(stored))
     assert list(experts("tied").init(KEY)["params"]) == ["tied"]
 
 

@@ -1,4 +1,4 @@
-"""Programs written against statefx 0.1.0, whose files are in `v0_1_0/`. Changing one makes those files useless."""
+"""Programs whose files earlier releases wrote to `v0_1_0/` and `v0_2_0/`. Changing one makes those files useless."""
 
 import pathlib
 from collections.abc import Callable
@@ -155,3 +155,29 @@ def optax_periodic_reset():
 
 
 CHECKPOINTED = [haiku_resettable, linen_resettable, nnx_resettable, optax_multi_steps, optax_periodic_reset]
+
+
+# What 0.2.0 added.
+
+
+def optax_skip_spikes():
+    run = optimizing(statefx.optax.skip_spikes(optax.adam(0.1), window=4, patience=3))
+    # A spike on each side of the checkpoint: the first input is sin(step).
+    spiky = lambda saved, x: run.step(saved, jnp.where((x[0] < -0.7) & (x[0] > -0.8) | (x[0] > 0.98), 100 * x, x))
+    return Run(run.state, spiky)
+
+
+def loops_and_experts(w, xs):
+    def lane(w, x):
+        x = statefx.while_loop(lambda x: x @ x > 1, lambda x: jnp.tanh(x @ w) / 2, x)
+        x = statefx.dispatch(jnp.argmax(x[:3]), lambda own, x: jnp.sin(x @ own), jnp.stack([w, -w, w.T]), x)
+        return statefx.scan(lambda x, row: (statefx.when(row[0] > 0, jnp.cos, x), x), x, w, checkpoints=2)[1]
+
+    return jax.value_and_grad(lambda w: jax.vmap(lane, (None, 0))(w, xs).sum())(w)
+
+
+# For each release: its folder, the steps with plans, and the runs with checkpoints and plans.
+RELEASES = {
+    "0.1.0": (FILES, PLANNED, CHECKPOINTED),
+    "0.2.0": (FILES.with_name("v0_2_0"), [loops_and_experts], [optax_skip_spikes, optax_multi_steps]),
+}

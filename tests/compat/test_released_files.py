@@ -1,4 +1,4 @@
-"""Plans, the device cache and checkpoints that statefx 0.1.0 wrote still open, whole."""
+"""Plans, the device cache and checkpoints that earlier releases wrote still open, whole."""
 
 import json
 
@@ -13,27 +13,28 @@ import statefx
 from statefx._cost import cache, calibration
 
 
-def name(fun):
-    return fun.__name__
+def of_each_release(column):
+    rows = [(row[0], fun) for row in released.RELEASES.values() for fun in row[column]]
+    return [pytest.param(folder, fun, id=f"{folder.name}-{fun.__name__}") for folder, fun in rows]
 
 
-def load_plan(step):
-    return statefx.Plan.load(released.FILES / f"plan_{step.__name__}.json")
+def load_plan(step, folder=released.FILES):
+    return statefx.Plan.load(folder / f"plan_{step.__name__}.json")
 
 
 @pytest.mark.filterwarnings("error")  # A plan that does not fit warns.
-@pytest.mark.parametrize("step", released.PLANNED, ids=name)
-def test_a_plan_finds_each_of_its_conditionals(step):
-    plan = load_plan(step)
+@pytest.mark.parametrize(("folder", "step"), of_each_release(1))
+def test_a_plan_finds_each_of_its_conditionals(folder, step):
+    plan = load_plan(step, folder)
     planned = plan.apply(jax.jit(step))
     sites = statefx.explain(planned, *released.PLANNED_ARGUMENTS).sites
     assert {site.key: site.lowering for site in sites} == {key: entry.lowering for key, entry in plan.entries.items()}
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("make", released.CHECKPOINTED, ids=name)
-def test_a_plan_finds_the_conditionals_of_adapters_and_optimizers(make):
-    plan, run = load_plan(make), make()
+@pytest.mark.parametrize(("folder", "make"), of_each_release(2))
+def test_a_plan_finds_the_conditionals_of_adapters_and_optimizers(folder, make):
+    plan, run = load_plan(make, folder), make()
     sites = statefx.explain(plan.apply(jax.jit(run.step)), run.state, released.wave(0, 3)).sites
     assert sites and all(site.lowering == plan.entries[site.key].lowering for site in sites)
 
@@ -67,9 +68,9 @@ def layout(saved):
     return {jax.tree_util.keystr(path): (x.shape, x.dtype) for path, x in jax.tree.leaves_with_path(saved)}
 
 
-@pytest.mark.parametrize("make", released.CHECKPOINTED, ids=name)
-def test_a_run_goes_on_from_its_checkpoint(make):
-    run, stem = make(), released.FILES / make.__name__
+@pytest.mark.parametrize(("folder", "make"), of_each_release(2))
+def test_a_run_goes_on_from_its_checkpoint(folder, make):
+    run, stem = make(), folder / make.__name__
     saved = stem.with_suffix(".msgpack").read_bytes()
     # Restoring alone would pass over a name that today's state lacks.
     assert layout(serialization.to_state_dict(run.state)) == layout(serialization.msgpack_restore(saved))

@@ -1,4 +1,4 @@
-"""Writes `v0_1_0/`. Run it with statefx 0.1.0 on the path and JAX 0.10.2:
+"""Writes `v0_1_0/` or `v0_2_0/`. Run it with that release (e6e63e5 or 3629605) on the path, and JAX 0.10.2:
 
 git worktree add ../released e6e63e5
 PYTHONPATH=../released python tests/compat/write_released_files.py
@@ -14,6 +14,8 @@ from flax import serialization
 
 import statefx
 
+FILES, PLANNED, CHECKPOINTED = released.RELEASES[statefx.__version__]
+
 
 def write_plan(name, step, *args):
     """Each entry gets a lowering that "auto" did not pick, so that a test can tell whether it is in force."""
@@ -22,11 +24,11 @@ def write_plan(name, step, *args):
     for key, entry in tuned.entries.items():
         others = sorted(entry.seconds.keys() - {entry.automatic})
         entries[key] = dataclasses.replace(entry, lowering=others[0] if others else entry.automatic)
-    statefx.Plan(entries, tuned.device).save(released.FILES / f"plan_{name}.json")
+    statefx.Plan(entries, tuned.device).save(FILES / f"plan_{name}.json")
 
 
 def write_checkpoint(make):
-    run, stem = make(), released.FILES / make.__name__
+    run, stem = make(), FILES / make.__name__
     state, _ = run.outputs(run.state, range(released.SAVED_AFTER))
     stem.with_suffix(".msgpack").write_bytes(serialization.to_bytes(state))
     _, later = run.outputs(state, range(released.SAVED_AFTER, released.STEPS))
@@ -34,9 +36,9 @@ def write_checkpoint(make):
 
 
 if __name__ == "__main__":
-    os.environ["STATEFX_CACHE_DIR"] = str(released.FILES / "cache")
-    for step in released.PLANNED:
+    os.environ["STATEFX_CACHE_DIR"] = str(FILES / "cache")
+    for step in PLANNED:
         write_plan(step.__name__, step, *released.PLANNED_ARGUMENTS)
-    for make in released.CHECKPOINTED:
+    for make in CHECKPOINTED:
         write_checkpoint(make)
         write_plan(make.__name__, make().step, make().state, released.wave(0, 3))

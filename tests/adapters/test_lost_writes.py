@@ -1,0 +1,194 @@
+"""A write in a branch takes effect just if the branch is taken, or is refused, however its object is reached."""
+
+import functools
+import sys
+import types
+import weakref
+
+import flax.errors
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import assert_close
+
+import statefx
+
+
+class Cell(nnx.Module):
+    def __init__(self):
+        self.h = nnx.Variable(jnp.float32(0))
+        self.stats = nnx.Variable({"n": jnp.float32(0)})
+
+
+def store_and_return(variable):
+    variable[...] = h = variable[...] + 1
+    return h
+
+
+HOLDERS = {
+    "module": lambda cell: (cell, lambda given: store_and_return(given.h)),
+    "variable": lambda cell: (cell.h, store_and_return),
+    "dict of state": lambda cell: (
+        cell.stats.get_raw_value(),
+        lambda given: given.update(n=(n := given["n"] + 1)) or n,
+    ),
+}
+FORMS = {
+    "cond": lambda p, fun, x: statefx.cond(p, fun, lambda _: 0.0, x),
+    "switch": lambda p, fun, x: statefx.switch(p * 1, [lambda _: 0.0, fun], x),
+    "dispatch": lambda p, fun, x: statefx.dispatch(p * 1, lambda _, x: fun(x), jnp.ones(2), x),
+    "rewrite": lambda p, fun, x: statefx.rewrite(fun)(x),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_the_core_refuses_a_value_that_is_stored_and_returned(holder, form):
+    @nnx.jit
+    def step(cell, p):
+        operand, fun = HOLDERS[holder](cell)
+        with pytest.raises(ValueError, match=r"own copy of an argument|of the state in its arguments"):
+            FORMS[form](p, fun, operand)
+
+    step(cell := Cell(), True)
+    assert cell.h[...] == cell.stats["n"] == 0
+
+
+def test_haiku_refuses_a_dict_of_state_that_is_edited_as_an_operand():
+    def forward(p):
+        stats = hk.get_state("stats", (), init=lambda *_: {"n": jnp.float32(0)})
+        return statefx.haiku.cond(p, lambda given: given.update(n=(n := given["n"] + 1)) or n, lambda _: 0.0, stats)
+
+    with pytest.raises(ValueError, match="of the state in its arguments"):
+        hk.transform_with_state(forward).init(None, True)
+
+
+def test_rewrite_lets_a_step_edit_its_own_copy_of_a_plain_argument():
+    def step(state):
+        state.info.update(n=jnp.where(state.x > 9, 0, state.info["n"]))
+        return state.x + state.info["n"]
+
+    state = flax.struct.dataclass(type("State", (), {"__annotations__": {"x": object, "info": dict}}))
+    make = lambda: state(jnp.float32(10), {"n": jnp.float32(3)})
+    assert_close(statefx.rewrite(step)(make()), jax.jit(step)(make()))
+
+
+def boxed(model, depth):
+    box = functools.reduce(lambda inner, _: types.SimpleNamespace(inner=inner), range(depth), model)
+    return lambda: functools.reduce(lambda box, _: box.inner, range(depth), box)
+
+
+def in_a_class(model):
+    holder = type("Holder", (), {"model": model})
+    return lambda: holder().model
+
+
+def among_data(model):
+    rows = [[i] for i in range(20_000)] + [[model]]
+    return lambda: rows[-1][0]
+
+
+def in_a_python_module(model):
+    module = types.ModuleType("registry")
+    module.current_model = model
+    return lambda: module.current_model
+
+
+WAYS = {
+    "boxes": lambda model: boxed(model, 3 * sys.getrecursionlimit()),
+    "class": in_a_class,
+    "data": among_data,
+    "python module": in_a_python_module,
+    "weak reference": weakref.ref,
+    "generator": lambda model: (x for x in [model] * 9).__next__,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_nnx_model_is_found_at_any_distance(way):
+    @nnx.jit
+    def step(cell, p):
+        get = WAYS[way](cell)
+
+        def count():
+            get().stats["n"] += 1
+
+        with pytest.raises((ValueError, flax.errors.TraceContextError)):
+            statefx.cond(p, count, lambda: None)
+        statefx.nnx.when(p, count)
+
+    cell = Cell()
+    for p in False, True, False:
+        step(cell, p)
+    assert cell.stats["n"] == 1
+
+
+@pytest.mark.parametrize("size", [2, 300])
+def test_a_write_past_the_checks_of_nnx_is_seen_at_any_size(size):
+    class Leaf(nnx.Module):
+        def __init__(self):
+            self.v, self.bare = nnx.Variable(np.float32(1)), jnp.float32(1)
+
+    graph, state = nnx.split(nnx.List([Leaf() for _ in range(size)]))
+
+    @jax.jit
+    def run(state, p):
+        model = nnx.merge(graph, state, copy=True)
+        for leaf in model[0], model[-1]:  # The second conditional reuses the search of the first.
+            statefx.nnx.when(p, lambda _, leaf=leaf: vars(leaf).update(bare=7.0), model)
+        return model[0].bare + model[-1].bare
+
+    assert (run(state, False), run(state, True)) == (2, 14)
+
+
+def test_an_edit_through_an_alias_alone_is_undone_and_refused():
+    cell = Cell()
+    stats = cell.stats.get_raw_value()
+    for adapter in statefx, statefx.nnx:
+        with pytest.raises(ValueError, match="edits stats, a dict in an NNX"):
+            adapter.when(jnp.array(False), lambda: stats.update(n=5.0))
+        assert cell.stats["n"] == 0
+
+
+def test_a_bound_linen_module_is_found_at_any_distance():
+    class Counter(nn.Module):
+        def __call__(self):
+            self.get_variable("stats", "seen")[0] += 1
+
+    @jax.jit
+    def run(p):
+        far, near = (Counter().bind({"stats": {"seen": [jnp.float32(0)]}}, mutable=True) for _ in range(2))
+        get = boxed(far, 50)
+        statefx.linen.when(p, lambda _: get()(), near)
+        return far.variables["stats"]["seen"][0]
+
+    assert (run(False), run(True)) == (0, 1)
+
+
+@pytest.mark.parametrize("size", [4, 1 << 19])
+def test_a_numpy_array_of_any_size_is_edited_just_if_the_branch_is_taken(size):
+    @jax.jit
+    def run(p):
+        variable = nnx.Variable({"table": np.zeros(size, np.float32)})
+        statefx.nnx.when(p, lambda: variable["table"].fill(1))
+        return variable["table"][-1]
+
+    assert (run(False), run(True)) == (0, 1)
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_a_linen_module_inside_nnx_writes_its_variables(taken):
+    def make():
+        return nnx.bridge.lazy_init(nnx.bridge.ToNNX(nn.BatchNorm(False, momentum=0.5), rngs=nnx.Rngs(0)), x)
+
+    x, call = jnp.ones((3, 4)), lambda m: m(jnp.ones((3, 4)), mutable=["batch_stats"])
+    got, want = make(), make()
+    loop = lambda m, p: statefx.nnx.while_loop(lambda i: i < 2 * p, lambda i: (call(m), i + 1)[1], 0)
+    nnx.jit(lambda m, p: (statefx.nnx.cond(p, call, lambda _: x, m), loop(m, p)))(got, taken)
+    for _ in range(3 * taken):
+        call(want)
+    assert_close(got.mean[...], want.mean[...])
