@@ -3,20 +3,20 @@
 import importlib
 from types import ModuleType
 
+from statefx._api.conditionals import cond, switch, when
+from statefx._api.experts import dispatch
+from statefx._api.loops import while_loop
+from statefx._api.resets import periodic_reset, reset_if
+from statefx._api.scans import scan
 from statefx._cost.cache import calibrate
 from statefx._explain.constants import constant, hoist_constants
-from statefx._explain.explaining import explain
+from statefx._explain.explanation import explain
 from statefx._explain.report import Report
 from statefx._explain.vmap_report import VmapReport, explain_vmap
-from statefx._rewrite.wrapping import rewrite
+from statefx._rewrite.wrapper import rewrite
 from statefx._state import purity as _purity
-from statefx._state.conditionals import cond, switch, when
-from statefx._state.dispatching import dispatch
-from statefx._state.loops import while_loop
-from statefx._state.resets import periodic_reset, reset_if
-from statefx._state.scans import scan
 from statefx._tune.plan import Plan
-from statefx._tune.tuning import tune
+from statefx._tune.tuner import tune
 
 __version__ = "0.2.0"
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from statefx._explain.explaining import explain
+from statefx._explain.explanation import explain
 from statefx._explain.report import Finding, dearest_first, section
 
 __all__ = ["assert_in_place", "assert_skips_work"]

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._compat import jax_core
 from statefx._cond import pricing, scalar
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
-from statefx._jaxpr import analysis, arrays, compat
-from statefx._lanes import buffers, passes, scheduling
+from statefx._jaxpr import analysis, arrays
+from statefx._lanes import buffers, passes, runner
 from statefx._lanes.queue import Queue
 
 
@@ -37,10 +38,10 @@ def loop(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> 
         own = cond.branch_of(lax.dynamic_index_in_dim(index, lane, 0, False, allow_negative_indices=False))
         for b, task in enumerate(tasks):
             if not task.is_idle:
-                outs = scheduling.when(scalar.takes(own, b), functools.partial(task.on_one, lane, operands), outs)
+                outs = runner.when(scalar.takes(own, b), functools.partial(task.on_one, lane, operands), outs)
         return outs
 
-    outs = scheduling.repeat(level.size, step, starting_outputs(cond, aliases, operands))
+    outs = runner.repeat(level.size, step, starting_outputs(cond, aliases, operands))
     return arrays.conform_all(outs, cond.result_avals())
 
 
@@ -65,7 +66,7 @@ def gather(
         task = passes.task(cond.branches[b], level, aliases)
         if not task.is_idle:
             place = None if queue is None else (queue, (index < b).sum(dtype=jnp.int32))
-            outs = scheduling.run(task, costs[b], schedule, scalar.takes(index, b), operands, outs, place)
+            outs = runner.run(task, costs[b], schedule, scalar.takes(index, b), operands, outs, place)
     return arrays.conform_all(outs, cond.result_avals())
 
 
@@ -82,10 +83,10 @@ def _gather_or_select(
     def few() -> list[jax.Array]:
         # If an operand went on as an output here, JAX 0.12's XLA would copy it ahead of the conditional, for the
         # select too. So there it is masked, though the passes overwrite those lanes.
-        start = _unset if compat.CONDITIONALS_COPY else starting_outputs
+        start = _unset if jax_core.CONDITIONALS_COPY else starting_outputs
         outs = cheap_task.on_all(~live, operands, start(cond, layout.aliases, operands))
         outs = _conformed(cond, outs)
-        outs = scheduling.run(
+        outs = runner.run(
             dear_task, layout.costs[dear], schedule._replace(whole_above=None), live, operands, outs, count=count
         )
         return arrays.conform_all(outs, cond.result_avals())

@@ -7,11 +7,12 @@ from typing import NamedTuple, Self
 
 import jax
 
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost.steering import CallSite
-from statefx._jaxpr import analysis, arrays, compat, jaxprs
-from statefx._jaxpr.compat import Aval, Jaxpr
+from statefx._jaxpr import analysis, arrays, jaxprs
 from statefx._lanes import totals
-from statefx._lanes.batch import Batched
+from statefx._lanes.operation import Batched
 
 
 class Experts(NamedTuple):
@@ -91,7 +92,7 @@ class Conditional(Batched):
         def widened(branch: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
             return arrays.conform_all(jaxprs.run(branch, *operands), avals)
 
-        branches = (compat.trace(functools.partial(widened, branch), self.in_avals) for branch in self.branches)
+        branches = (jax_core.trace(functools.partial(widened, branch), self.in_avals) for branch in self.branches)
         return self.replace(branches=tuple(branches))
 
     @property

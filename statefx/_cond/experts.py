@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from statefx._compat import jax_core
 from statefx._cond import batched, pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost.calibration import Constants
-from statefx._jaxpr import arrays, compat
-from statefx._lanes import passes, scheduling
+from statefx._jaxpr import arrays
+from statefx._lanes import passes, runner
 from statefx._lanes.queue import Queue
 
 
@@ -47,10 +48,10 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -
     task, outs = _start(cond, operands)
 
     def one_expert(expert: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
-        expert = arrays.vary(expert, compat.varying(jax.typeof(index)))
+        expert = arrays.vary(expert, jax_core.varying(jax.typeof(index)))
         return task.on_all(index == expert, _with_expert(cond, operands, expert), outs)
 
-    outs = scheduling.repeat(cond.experts.number, one_expert, outs)
+    outs = runner.repeat(cond.experts.number, one_expert, outs)
     return arrays.conform_all(outs, cond.result_avals())
 
 

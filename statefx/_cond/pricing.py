@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from statefx._compat.jax_core import Jaxpr
 from statefx._cond import scalar
 from statefx._cond.conditional import Conditional
 from statefx._cost import schedule, work
@@ -12,9 +13,8 @@ from statefx._cost.calibration import Constants
 from statefx._cost.schedule import Profile, Schedule
 from statefx._cost.work import Work
 from statefx._jaxpr import analysis, arrays, jaxprs, table
-from statefx._jaxpr.compat import Jaxpr
-from statefx._lanes import buffers, levels, profile
-from statefx._lanes.batch import Level
+from statefx._lanes import buffers, levels, profiles
+from statefx._lanes.operation import Level
 
 _LIKELY = 0.2  # Under a rate lower than this, a pass over all lanes is not worth compiling.
 _MANY = 8  # Of more branches than this, each is taken to be rare.
@@ -38,7 +38,7 @@ class GatherLayout(NamedTuple):
 def layout(cond: Conditional, level: Level, device: Constants, *, nested: bool) -> GatherLayout:
     """In the passes of an outer conditional, a `nested` one gets a single size, or the sizes would multiply."""
     aliases = cond.aliases()
-    costs = [profile.of(branch, level, aliases, device) for branch in cond.branches]
+    costs = [profiles.of(branch, level, aliases, device) for branch in cond.branches]
     first = _filling_branch(cond, level, costs, device)
     if first is not None:
         aliases = [i if is_kept else None for i, is_kept in zip(aliases, _kept_by(cond.branches[first], aliases))]
@@ -169,7 +169,7 @@ def has_tiny_experts(cond: Conditional) -> bool:
 def expert_layout(cond: Conditional, level: Level, device: Constants) -> tuple[Profile, Schedule]:
     assert cond.experts is not None
     shared = within_expert(cond, level)
-    cost = profile.of(cond.branches[0], shared, [None] * len(cond.out_avals), device)
+    cost = profiles.of(cond.branches[0], shared, [None] * len(cond.out_avals), device)
     return cost, schedule.for_groups(cost, level.size, cond.experts.number, device, cond.experts.largest_share)
 
 
@@ -180,7 +180,7 @@ def _expert_prices(cond: Conditional, level: Level, device: Constants) -> dict[s
     busy = min(count, lanes)
     select = count * (cost.over_all(lanes) + lanes * cost.merging)
     if has_tiny_experts(cond):
-        select = profile.of(branch, level, [None] * len(cond.out_avals), device).over_all(lanes)
+        select = profiles.of(branch, level, [None] * len(cond.out_avals), device).over_all(lanes)
     return {
         "gather": busy * own.seconds(math.ceil(lanes / busy), lanes // busy, cost, device),
         "loop": lanes * (_VISIT_KERNELS * device.branch_seconds + _alone(branch, cost, schedule.uncached(device))),

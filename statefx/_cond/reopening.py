@@ -5,16 +5,17 @@ from typing import Any
 
 import jax
 
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cond.conditional import Conditional, Port
 from statefx._cond.primitive import bind, branch_p
-from statefx._jaxpr import compat, interpreter, jaxprs
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr import interpreter, jaxprs
 
 
 def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any]:
     index, *operands = values
     cond = Conditional(**eqn.params)
-    traced = [compat.trace_open(opened(branch), cond.in_avals, "a branch") for branch in cond.branches]
+    traced = [jax_core.trace_open(opened(branch), cond.in_avals, "a branch") for branch in cond.branches]
     # What any branch closes over becomes an operand of all, and is shared by the lanes.
     extra = list({id(x): x for _, consts in traced for x in consts}.values())
     slots = {id(x): i for i, x in enumerate(extra)}
@@ -24,7 +25,7 @@ def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any
             own = [args[slots[id(x)]] for x in consts]
             return jaxprs.run(jaxpr, *own, *args[len(extra) :])
 
-        return compat.trace(branch, [*map(jax.typeof, extra), *cond.in_avals])
+        return jax_core.trace(branch, [*map(jax.typeof, extra), *cond.in_avals])
 
     inputs = [*(Port(jax.typeof(x), (None,) * len(cond.lanes)) for x in extra), *cond.inputs]
     cond = cond.rewired([widened(*pair) for pair in traced], inputs, cond.outputs)

@@ -14,12 +14,13 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from statefx._cond import assembling
-from statefx._cond.assembling import Part
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._cond import branch_parts
+from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional, Port
 from statefx._cost import work
-from statefx._jaxpr import analysis, arrays, compat, jaxprs, splitting, table
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, fragments, jaxprs, table
 
 _FEW = 64  # Rows are few if their array is this many times larger.
 
@@ -56,11 +57,11 @@ def split(
         places = slots.take(saved)
         early_parts.append(early._replace(gives=[*early.gives, *(len(early_outputs) + p for p in places)]))
         reads = [*(len(late_inputs) + p for p in places), *early.reads, *late.reads]
-        late_parts.append(Part(splitting.feeding(recompute, late.jaxpr), reads, late.gives))
+        late_parts.append(Part(fragments.feeding(recompute, late.jaxpr), reads, late.gives))
     ports = [Port(aval, (0,) * len(cond.lanes)) for aval in slots.avals]
     return EarlyAndLate(
-        assembling.assemble(cond, early_parts, cond.inputs, [*early_outputs, *ports]),
-        assembling.assemble(cond, late_parts, [*late_inputs, *ports], late_outputs),
+        branch_parts.assemble(cond, early_parts, cond.inputs, [*early_outputs, *ports]),
+        branch_parts.assemble(cond, late_parts, [*late_inputs, *ports], late_outputs),
     )
 
 
@@ -75,7 +76,7 @@ class _Slots:
     def take(self, avals: Sequence[Aval]) -> list[int]:
         places, used = [], collections.Counter[Aval]()
         for own in avals:
-            aval = compat.with_varying(own, compat.varying(own) | self._varying)
+            aval = jax_core.with_varying(own, jax_core.varying(own) | self._varying)
             if used[aval] == len(self._of_type[aval]):
                 self._of_type[aval].append(len(self.avals))
                 self.avals.append(aval)
@@ -87,12 +88,12 @@ class _Slots:
 def _recomputing(early: Part, saves: Saves) -> tuple[Part, Jaxpr, list[Aval]]:
     """`early` with what it saves in place of its residuals, `(*saved, *operands) -> residuals`, and the saved types."""
     # Or one dropout in a jitted block would have all of the block saved.
-    jaxpr = splitting.inlined(early.jaxpr, lambda eqn: not analysis.is_repeatable(eqn))
+    jaxpr = fragments.inlined(early.jaxpr, lambda eqn: not analysis.is_repeatable(eqn))
     chosen = saves(early._replace(jaxpr=jaxpr))
     outs, residuals = jaxpr.jaxpr.outvars[: len(early.gives)], jaxpr.jaxpr.outvars[len(early.gives) :]
-    saved, recompute = splitting.without(jaxpr, residuals, lambda eqn: eqn in chosen or not analysis.is_repeatable(eqn))
-    jaxpr = splitting.with_outputs(jaxpr, [*outs, *saved])
-    return early._replace(jaxpr=jaxpr), recompute, list(map(compat.aval_of, saved))
+    saved, recompute = fragments.without(jaxpr, residuals, lambda eqn: eqn in chosen or not analysis.is_repeatable(eqn))
+    jaxpr = fragments.with_outputs(jaxpr, [*outs, *saved])
+    return early._replace(jaxpr=jaxpr), recompute, list(map(jax_core.aval_of, saved))
 
 
 def nothing(_: Part) -> set[Eqn]:

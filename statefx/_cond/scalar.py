@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._compat import jax_core
 from statefx._cond.conditional import Conditional
 from statefx._cost.work import IN_PLACE
-from statefx._jaxpr import analysis, arrays, compat, jaxprs
-from statefx._lanes import buffers, masking, passes, scheduling
+from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._lanes import buffers, masks, passes, runner
 
 
 def as_written(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -25,7 +26,7 @@ def switch(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -
     index = cond.branch_of(index).astype(jnp.int32)
     funs = [functools.partial(_run, cond, b) for b in range(len(cond.branches))]
     aliases = [i if arrays.nbytes(aval) >= IN_PLACE else None for i, aval in zip(cond.aliases(), cond.out_avals)]
-    if len(funs) == 1 or not compat.CONDITIONALS_COPY or all(alias is None for alias in aliases):
+    if len(funs) == 1 or not jax_core.CONDITIONALS_COPY or all(alias is None for alias in aliases):
         return lax.switch(index, funs, *operands)
     idle = [all(alias in (None, i) for alias, i in zip(aliases, analysis.sources(b))) for b in cond.branches]
     if len(funs) == 2 and any(idle):
@@ -36,7 +37,7 @@ def switch(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -
 
     outs = passes.starting_outputs(cond.out_avals, [False] * len(aliases), aliases, operands)
     for b in range(len(funs)):
-        outs = scheduling.when(index == b, functools.partial(in_place, b), outs)
+        outs = runner.when(index == b, functools.partial(in_place, b), outs)
     return outs
 
 
@@ -46,7 +47,7 @@ def select(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -
     outs: list[Any] = [None if i is None else operands[i] for i in aliases]
     for b, branch in enumerate(cond.branches):
         taken = takes(cond.branch_of(index), b)
-        new = masking.if_live(branch, taken, passes.current(operands, aliases, outs), aliases)
+        new = masks.if_live(branch, taken, passes.current(operands, aliases, outs), aliases)
         new = arrays.conform_all(new, cond.out_avals)
         outs = [
             x if old is None or i is not None else arrays.where(taken, x, old) for x, old, i in zip(new, outs, aliases)

@@ -1,1 +1,1 @@
-"""What work costs on a device, schedules of passes, and how plans reach lowering."""
+"""Platforms, prices, and the choice of a lowering."""

@@ -12,10 +12,10 @@ import warnings
 import jax
 import platformdirs
 
+from statefx._compat import jax_lowering
 from statefx._cost import calibration
 from statefx._cost.calibration import Constants
 from statefx._cost.files import write_atomically
-from statefx._jaxpr import compat_lowering
 
 FORMAT = 1
 
@@ -102,7 +102,7 @@ def _measure(device: jax.Device) -> tuple[Constants, bool]:
 def _agreed(device: jax.Device, constants: Constants) -> Constants:
     """Processes that chose different lowerings would run different programs, and wait for each other for ever."""
     own = json.dumps(dataclasses.asdict(constants))
-    return Constants(**json.loads(compat_lowering.first_published(f"statefx/constants/{device.platform}", own)))
+    return Constants(**json.loads(jax_lowering.first_published(f"statefx/constants/{device.platform}", own)))
 
 
 def _header(device: jax.Device) -> dict[str, int | str]:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax.interpreters import mlir
 
+from statefx._compat import jax_core, jax_lowering, jax_settings
+from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.choice import Choice, Target
-from statefx._jaxpr import compat, compat_lowering, compat_settings, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr import jaxprs, table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class CallSite:
     plan: "AnyPlan | None" = None  # In force while it was traced; an enclosing jit may lower it later.
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
-    settings: compat_settings.Settings = ()
+    settings: jax_settings.Settings = ()
     differs_along: frozenset[Hashable] = frozenset()  # The mesh axes along which devices may take different paths.
 
     def __repr__(self) -> str:
@@ -87,7 +88,7 @@ inside_lanes = contextvars.ContextVar("inside_lanes", default=False)
 
 def call_key(ctx: mlir.LoweringRuleContext, site: CallSite, bodies: Sequence[Jaxpr]) -> str:
     """A name, or a digest of the structure, then which occurrence of it in the program this is."""
-    store = compat_lowering.module_store(ctx)
+    store = jax_lowering.module_store(ctx)
     keys: dict[CallSite, str] = store.setdefault("keys", {})
     counts: collections.Counter[str] = store.setdefault("counts", collections.Counter())
     if site not in keys:
@@ -105,7 +106,7 @@ def call_key(ctx: mlir.LoweringRuleContext, site: CallSite, bodies: Sequence[Jax
 
 def numbered(ctx: mlir.LoweringRuleContext, occurrence: Occurrence) -> Occurrence:
     """The occurrence, with the number of its variant."""
-    seen = compat_lowering.module_store(ctx).setdefault("signatures", {}).setdefault(occurrence.key, {})
+    seen = jax_lowering.module_store(ctx).setdefault("signatures", {}).setdefault(occurrence.key, {})
     return occurrence._replace(variant=seen.setdefault(occurrence.signature, len(seen) + 1))
 
 
@@ -118,7 +119,7 @@ def digest(stem: str, bodies: Sequence[Jaxpr]) -> str:
                 yield eqn.primitive.name, [var.aval.str_short() for var in eqn.outvars]
             # Not `jaxprs.walk`, which is free to learn of more places that hold a jaxpr.
             for param in eqn.params.values():
-                for child in filter(compat.is_jaxpr, param if type(param) is tuple else (param,)):
+                for child in filter(jax_core.is_jaxpr, param if type(param) is tuple else (param,)):
                     yield from outline(child)
 
     text = repr(([list(outline(body)) for body in bodies], [aval.str_short() for aval in bodies[0].out_avals]))

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 
-from statefx._jaxpr import compat_lowering, jaxprs, table
+from statefx._compat import jax_lowering
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
+from statefx._jaxpr import jaxprs, table
 from statefx._jaxpr.arrays import local_nbytes as nbytes
 from statefx._jaxpr.arrays import local_size as size
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr, aval_of
 from statefx._jaxpr.table import Kind
 
 # Below this, an array is not worth a finding or a change of plan.
@@ -106,7 +107,7 @@ def _unlisted_flops(eqn: Eqn, ins: list[Aval]) -> float:
     largest = max(ins, key=size, default=None)
     if largest is None or not hasattr(largest, "shape"):
         return 0
-    if counted := compat_lowering.counted_flops(eqn):
+    if counted := jax_lowering.counted_flops(eqn):
         return counted
     side = min(largest.shape[-2:]) if table.kind(eqn) is not Kind.UNKNOWN and largest.ndim > 1 else 1
     return _FACTORING * size(largest) * side

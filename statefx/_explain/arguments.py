@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost import work
 from statefx._explain import lineage, report
 from statefx._explain.findings import shape_of
-from statefx._explain.staging import Staged
-from statefx._jaxpr import arrays, compat
-from statefx._jaxpr.compat import Aval, Jaxpr
-from statefx._xla import copies as compiled_copies
+from statefx._explain.staged_step import Staged
+from statefx._hlo import copies as compiled_copies
+from statefx._jaxpr import arrays
 
 _ORDER = (
     "Write it with statefx.cond or statefx.reset_if, which keep it in place. Finish reading the old value "
@@ -44,7 +45,7 @@ class LargeArgument(NamedTuple):
 def large_arguments(
     staged: Staged, jitted: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[LargeArgument]:
-    avals, names = staged.jaxpr.in_avals, compat.argument_names(staged.jaxpr)
+    avals, names = staged.jaxpr.in_avals, jax_core.argument_names(staged.jaxpr)
     large = [i for i, aval in enumerate(avals) if arrays.nbytes(aval) >= work.LARGE]
     paths = _callers_paths({i: names[i] for i in large}, avals, _given(jitted, args, kwargs))
     infos = jax.tree.leaves(staged.lowered.args_info)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import interpreter, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
 
 
 def constant(x: Any) -> Any:

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 import jax
 import jax.numpy as jnp
 
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
 from statefx._cost import work
 from statefx._cost.steering import CallSite, site_of
-from statefx._explain import lanewise, report
-from statefx._jaxpr import arrays, compat, jaxprs, source, table
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr, aval_of
+from statefx._explain import batched_bodies, report
+from statefx._jaxpr import arrays, jaxprs, source, table
 from statefx._jaxpr.table import Kind
 
 _HOIST = (
@@ -41,7 +42,7 @@ def _all_jaxprs(jaxpr: Jaxpr, batched: Collection[CallSite] = (), repeats: float
     for eqn in jaxpr.eqns:
         children, times = jaxprs.children(eqn), work.repeats(eqn)
         if site_of(eqn) in batched:
-            children, times = lanewise.on_all_lanes(eqn), eqn.params.get("trips", 1)
+            children, times = batched_bodies.on_all_lanes(eqn), eqn.params.get("trips", 1)
         for child in children:
             yield from _all_jaxprs(child, batched, repeats * times)
 
@@ -74,7 +75,7 @@ def selects(jaxpr: Jaxpr, batched: Collection[CallSite]) -> list[report.Select]:
 def _ends_batched_cond(eqn: Eqn) -> bool:
     if table.kind(eqn) is not Kind.SELECT or not jaxprs.variables(eqn.invars[:1]):
         return False
-    return aval_of(eqn.invars[0]).dtype == jnp.int32 and compat.made_in_lax_cond(eqn)
+    return aval_of(eqn.invars[0]).dtype == jnp.int32 and jax_core.made_in_lax_cond(eqn)
 
 
 def _compares(eqn: Eqn, index: object) -> bool:
@@ -100,7 +101,7 @@ def residuals(jaxpr: Jaxpr) -> list[report.LargeArray]:
             opposite = (other for other in scans if other.params["reverse"] != scan.params["reverse"])
             consumed = {var for other in opposite for var in jaxprs.variables(other.invars)}
             (step,) = jaxprs.children(scan)
-            _, carries = compat.scan_counts(scan)
+            _, carries = jax_core.scan_counts(scan)
             producers = jaxprs.producers(step)
             for stacked, one in zip(scan.outvars[carries:], step.jaxpr.outvars[carries:]):
                 if stacked in consumed and arrays.nbytes(stacked.aval) >= work.IN_PLACE:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 import jax
 
+from statefx._compat.jax_core import Atom, Eqn, Jaxpr, aval_of
 from statefx._jaxpr import arrays, jaxprs, table
-from statefx._jaxpr.compat import Atom, Eqn, Jaxpr, aval_of
 from statefx._jaxpr.table import Kind
 
 # For one value: the positions of arguments, each with the share of the value that is that argument's own elements.

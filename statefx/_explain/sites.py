@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from statefx._compat.jax_core import Jaxpr
 from statefx._cond import pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._cost.steering import CallSite, site_of
 from statefx._explain import findings, report
-from statefx._explain.staging import Staged
+from statefx._explain.staged_step import Staged
 from statefx._jaxpr import arrays, jaxprs, table
-from statefx._jaxpr.compat import Jaxpr
-from statefx._lanes.deciding import Decision
+from statefx._lanes.lowering_rule import Decision
 
 _SKIP = (
     "Pass strategy='cond', or say how rarely the branch is taken (rate=, or rates= to switch and dispatch), or let "

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from jax.extend.core import Var
 
+from statefx._compat import jax_binding, jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._cost import work
 from statefx._cost.work import Work
 from statefx._explain import report
-from statefx._jaxpr import arrays, compat, compat_binding, interpreter, jaxprs, source, table
-from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
+from statefx._jaxpr import arrays, interpreter, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-from statefx._rewrite import equinox_loops, inlining, needs, predicates, survey, wrapping
+from statefx._rewrite import equinox_loops, needs, opened_calls, predicates, survey, wrapper
 
 # Moving a lane to where it can be skipped costs about this many FLOPs of a matrix product.
 _LEAST_IN_A_LANE = 1 << 12
@@ -44,8 +45,8 @@ class _Context:
 
     def at(self, eqn: Eqn) -> "_Context":
         vmaps, in_rewrite = self.vmaps, self.vmaps_in_rewrite
-        for scope in compat_binding.scopes(eqn):
-            if scope == compat_binding.VMAP_SCOPE:
+        for scope in jax_binding.scopes(eqn):
+            if scope == jax_binding.VMAP_SCOPE:
                 vmaps += 1
                 in_rewrite = None if in_rewrite is None else in_rewrite + 1
             elif scope == f"jit({wrapping.JIT_NAME})":
@@ -56,7 +57,7 @@ class _Context:
         here = self.at(eqn)
         return _Context(
             vmaps=here.vmaps - len(eqn.params.get("lanes", ())),  # statefx's own bodies are written for one lane.
-            vmaps_in_rewrite=0 if eqn.params.get("name") == wrapping.JIT_NAME else here.vmaps_in_rewrite,
+            vmaps_in_rewrite=0 if eqn.params.get("name") == wrapper.JIT_NAME else here.vmaps_in_rewrite,
             repeats=self.repeats * work.repeats(eqn),
             line=source.of(eqn, self.line),
         )
@@ -77,7 +78,7 @@ def ranked(jaxpr: Jaxpr) -> list[report.Skippable]:
 
 
 def _search(jaxpr: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_Found]:
-    flat = inlining.spliced(jaxpr, facts.should_inline)
+    flat = opened_calls.spliced(jaxpr, facts.should_inline)
     yield from _selects(flat, context, facts)
     for eqn in flat.eqns:
         if table.kind(eqn) is Kind.WHILE:
@@ -111,7 +112,7 @@ def _selects(flat: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_
             continue
         if here.vmaps_in_rewrite == 0 and not survey.is_worth_skipping(skippable * (1 / lanes)):
             continue  # `rewrite` saw it, and found it too cheap.
-        kind = "cond" if compat.made_in_lax_cond(eqn) else "select"
+        kind = "cond" if jax_core.made_in_lax_cond(eqn) else "select"
         yield _Found(_finding(eqn, here, kind, lanes, total.flops), total.effort)
 
 

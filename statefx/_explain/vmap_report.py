@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
+from statefx._compat.jax_core import Jaxpr
 from statefx._cost import work
-from statefx._explain import lanewise, text
+from statefx._explain import batched_bodies, text
 from statefx._jaxpr import arrays, jaxprs, source, table
-from statefx._jaxpr.compat import Jaxpr
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _by_line(jaxpr: Jaxpr, caller: str = "unknown") -> collections.Counter[str]:
         line = source.of(eqn, caller)
         bodies, repeats = jaxprs.children(eqn), work.repeats(eqn)
         if table.kind(eqn) is table.Kind.BRANCH:
-            bodies, repeats = lanewise.on_all_lanes(eqn), 1
+            bodies, repeats = batched_bodies.on_all_lanes(eqn), 1
         inner = [_by_line(body, line) for body in bodies]
         if table.kind(eqn) in table.CONDITIONALS:
             inner = [max(inner, key=collections.Counter.total)]

@@ -1,1 +1,1 @@
-"""The table of primitives, the one interpreter, and JAX's private imports."""
+"""The table of primitives, the interpreter, and what they tell about a jaxpr."""

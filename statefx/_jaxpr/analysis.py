@@ -7,8 +7,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import arrays, compat, interpreter, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 
@@ -37,7 +38,7 @@ def handed_on(eqn: Eqn, *, updated: bool) -> list[int | None]:
     if kind in table.CALLS:
         return sources(jaxprs.children(eqn)[0], updated=updated)
     if updated and kind is Kind.SCAN:
-        fixed, carried = compat.scan_counts(eqn)
+        fixed, carried = jax_core.scan_counts(eqn)
         inner = sources(jaxprs.children(eqn)[0], updated=True)
         return [i if j < carried and i == fixed + j else None for j, i in enumerate(inner)]
     if updated and kind in table.CONDITIONALS and not eqn.params.get("lanes") and interpreter.can_open(eqn):
@@ -76,14 +77,14 @@ def _reached_results(eqn: Eqn, flags: list[bool]) -> list[bool]:
     if kind in table.CALLS and not all(flags):
         return _reached_outputs(jaxprs.children(eqn)[0], flags)
     if kind is Kind.SCAN:
-        (fixed, carried), inputs = compat.scan_counts(eqn), scan_dependents(eqn, flags)
+        (fixed, carried), inputs = jax_core.scan_counts(eqn), scan_dependents(eqn, flags)
         return [*inputs[fixed : fixed + carried], *_reached_outputs(jaxprs.children(eqn)[0], inputs)[carried:]]
     return [True] * len(eqn.outvars)
 
 
 def scan_dependents(eqn: Eqn, flags: Sequence[bool]) -> list[bool]:
     """The inputs of a scan's body that its flagged operands reach, in any number of steps."""
-    (body,), (fixed, carried), flags = jaxprs.children(eqn), compat.scan_counts(eqn), list(flags)
+    (body,), (fixed, carried), flags = jaxprs.children(eqn), jax_core.scan_counts(eqn), list(flags)
     while True:
         carry = [old or new for old, new in zip(flags[fixed : fixed + carried], _reached_outputs(body, flags))]
         if carry == flags[fixed : fixed + carried]:
@@ -100,7 +101,7 @@ def zero_values(jaxpr: Jaxpr) -> set[Var]:
     return zeros
 
 
-def is_zero(atom: compat.Atom, zeros: set[Var]) -> bool:
+def is_zero(atom: jax_core.Atom, zeros: set[Var]) -> bool:
     return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
 
 
@@ -136,7 +137,7 @@ def uniform_values(jaxpr: Jaxpr, *scalars: Any) -> list[Any]:
         if kind in table.CALLS:
             outs = uniform_values(jaxprs.children(eqn)[0], *args)
         elif kind in table.REARRANGES:
-            outs = [lax.convert_element_type(args[0], compat.aval_of(eqn.outvars[0]).dtype)]
+            outs = [lax.convert_element_type(args[0], jax_core.aval_of(eqn.outvars[0]).dtype)]
         else:
             outs = [eqn.primitive.bind(*args, **eqn.params)]
         values.update(zip(eqn.outvars, outs))
@@ -144,7 +145,7 @@ def uniform_values(jaxpr: Jaxpr, *scalars: Any) -> list[Any]:
 
 
 def has_effects(jaxpr: Jaxpr) -> bool:
-    return any(map(compat.is_observable, jaxpr.effects))
+    return any(map(jax_core.is_observable, jaxpr.effects))
 
 
 def calls_out(jaxpr: Jaxpr) -> bool:
@@ -184,7 +185,7 @@ def visible_hazard(jaxpr: Jaxpr) -> str | None:
 
 def is_repeatable(eqn: Eqn) -> bool:
     """Whether an equation may be run again, in another batch, in place of saving its results."""
-    if any(map(compat.is_observable, eqn.effects)):
+    if any(map(jax_core.is_observable, eqn.effects)):
         return False
     return all(table.of(each).repeatable and not draws_by_batch(each) for each in jaxprs.with_inner(eqn))
 
@@ -193,5 +194,5 @@ def draws_by_batch(eqn: Eqn) -> bool:
     """Under vmap, JAX's rbg keys draw for all lanes from the first lane's key. Only threefry is known not to."""
     if table.kind(eqn) is not Kind.RANDOM:
         return table.kind(eqn) is Kind.BATCH_RANDOM
-    keys = filter(arrays.is_key, map(compat.aval_of, [*eqn.invars, *eqn.outvars]))
+    keys = filter(arrays.is_key, map(jax_core.aval_of, [*eqn.invars, *eqn.outvars]))
     return any(str(key.dtype) != "key<fry>" for key in keys)

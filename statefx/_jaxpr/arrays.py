@@ -11,8 +11,8 @@ from jax.core import AbstractValue
 from jax.extend import core
 from jax.interpreters import ad
 
-from statefx._jaxpr import compat
-from statefx._jaxpr.compat import Aval
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def with_lanes(aval: Aval, count: int, axis: int | None = 0, mesh_axis: Any = No
 
 
 def vary(x: Any, axes: frozenset[Any]) -> Any:
-    missing = axes - compat.varying(jax.typeof(x))
+    missing = axes - jax_core.varying(jax.typeof(x))
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
@@ -80,10 +80,10 @@ def conform(x: Any, aval: Aval) -> Any:
     have = jax.typeof(x)
     # Running a jaxpr gives its weak literals as Python numbers.
     if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type) or isinstance(x, int | float | complex):
-        x = compat.with_weak_type(x, aval.dtype, aval.weak_type)
+        x = jax_core.with_weak_type(x, aval.dtype, aval.weak_type)
     if have.sharding.spec != aval.sharding.spec:
         x = jax.reshard(x, aval.sharding if not aval.sharding.mesh.empty else aval.sharding.spec)
-    return vary(in_memory_of(aval, x), compat.varying(aval))
+    return vary(in_memory_of(aval, x), jax_core.varying(aval))
 
 
 def in_memory_of(aval: Aval, x: Any) -> Any:

@@ -1,7 +1,8 @@
 """Takes the effects out of code that runs a second time, for a gradient."""
 
-from statefx._jaxpr import analysis, compat, interpreter, jaxprs
-from statefx._jaxpr.compat import Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import analysis, interpreter, jaxprs
 
 
 def quiet(jaxpr: Jaxpr) -> Jaxpr:
@@ -19,9 +20,9 @@ def quiet(jaxpr: Jaxpr) -> Jaxpr:
         elif eqn.outvars:
             eqns.append(eqn)
     left = {effect for eqn in eqns for effect in eqn.effects}
-    return compat.with_body(jaxpr, eqns=eqns, effects={e for e in jaxpr.effects if e in left or not is_outward(e)})
+    return jax_core.with_body(jaxpr, eqns=eqns, effects={e for e in jaxpr.effects if e in left or not is_outward(e)})
 
 
 def is_outward(effect: object) -> bool:
     """A Ref in a body is the body's own, and only a way to compute."""
-    return compat.is_observable(effect) and not compat.is_ref_effect(effect)
+    return jax_core.is_observable(effect) and not jax_core.is_ref_effect(effect)

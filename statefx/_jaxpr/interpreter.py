@@ -21,8 +21,9 @@ import jax
 from jax import lax
 from jax.extend.core import Literal, Primitive
 
-from statefx._jaxpr import compat, compat_binding, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._compat import jax_binding, jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import table
 from statefx._jaxpr.table import Kind
 
 Values = list[Any]  # Arrays, tracers, NumPy constants or Refs.
@@ -39,7 +40,7 @@ def edit(jaxpr: Jaxpr, replace: Callable[[Eqn], list[Eqn]]) -> Jaxpr:
     def visit(body: Jaxpr) -> Jaxpr:
         if body not in edited:
             eqns = [new for eqn in body.eqns for new in replace(_map_params(eqn, visit))]
-            edited[body] = body if _same(eqns, body.eqns) else compat.with_body(body, eqns=eqns)
+            edited[body] = body if _same(eqns, body.eqns) else jax_core.with_body(body, eqns=eqns)
         return edited[body]
 
     return visit(jaxpr)
@@ -49,9 +50,9 @@ def with_bodies(eqn: Eqn, replace: Callable[[Jaxpr], Jaxpr]) -> Eqn:
     """The equation with `replace(body)`, of the same types, for each jaxpr in it. Itself if none changes."""
 
     def visit(param: Jaxpr) -> Jaxpr:
-        body = compat.closed(param)
+        body = jax_core.closed(param)
         new = replace(body)
-        return param if new is body else compat_binding.like(param, new)
+        return param if new is body else jax_binding.like(param, new)
 
     return _map_params(eqn, visit)
 
@@ -61,7 +62,7 @@ def _map_params(eqn: Eqn, visit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
         if type(param) is tuple:
             items = tuple(map(mapped, param))
             return param if _same(items, param) else items
-        return visit(param) if compat.is_jaxpr(param) else param
+        return visit(param) if jax_core.is_jaxpr(param) else param
 
     params = {name: mapped(param) for name, param in eqn.params.items()}
     return eqn if _same(list(params.values()), list(eqn.params.values())) else eqn.replace(params=params)
@@ -87,7 +88,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], rule: Rule, consts: Sequence[Any] | N
     last_use.update((var, None) for var in body.outvars if not isinstance(var, Literal))
     for eqn in body.eqns:
         values = list(map(read, eqn.invars))
-        with compat_binding.as_if_at(eqn):
+        with jax_binding.as_if_at(eqn):
             results = rule(eqn, values)
             if results is None:
                 results = bind(eqn, values)
@@ -100,7 +101,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], rule: Rule, consts: Sequence[Any] | N
 
 def bind(eqn: Eqn, values: Sequence[Any]) -> Values:
     """Applies an equation to these values."""
-    return compat_binding.bind(eqn, values)
+    return jax_binding.bind(eqn, values)
 
 
 def can_open(eqn: Eqn) -> bool:
@@ -131,8 +132,8 @@ def _rebuild_of(eqn: Eqn) -> Rebuild | None:
 
 
 def _only_body(eqn: Eqn) -> Jaxpr:
-    (body,) = filter(compat.is_jaxpr, eqn.params.values())
-    return compat.closed(body)
+    (body,) = filter(jax_core.is_jaxpr, eqn.params.values())
+    return jax_core.closed(body)
 
 
 def _call(eqn: Eqn, values: Values, opened: Opener) -> Values:
@@ -150,11 +151,11 @@ def _call(eqn: Eqn, values: Values, opened: Opener) -> Values:
 
 def _checkpoint(eqn: Eqn, values: Values, opened: Opener) -> Values:
     """Not through `jax.checkpoint`, which would forget that this is a recomputation, and so drop its barrier."""
-    body, extra = compat.trace_open(opened(_only_body(eqn)), list(map(jax.typeof, values)), "a checkpoint")
+    body, extra = jax_core.trace_open(opened(_only_body(eqn)), list(map(jax.typeof, values)), "a checkpoint")
     prevent_cse = eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):  # One flag for each operand.
         prevent_cse = (any(prevent_cse),) * len(extra) + prevent_cse
-    params = eqn.params | {"jaxpr": compat_binding.like(eqn.params["jaxpr"], body), "prevent_cse": prevent_cse}
+    params = eqn.params | {"jaxpr": jax_binding.like(eqn.params["jaxpr"], body), "prevent_cse": prevent_cse}
     return bind(eqn.replace(params=params), [*extra, *values])
 
 
@@ -164,7 +165,7 @@ def _cond(eqn: Eqn, values: Values, opened: Opener) -> Values:
 
 
 def _scan(eqn: Eqn, values: Values, opened: Opener) -> Values:
-    fixed, carried = compat.scan_counts(eqn)
+    fixed, carried = jax_core.scan_counts(eqn)
     consts, init, xs = values[:fixed], values[fixed : fixed + carried], values[fixed + carried :]
     body = opened(eqn.params["jaxpr"])
 
@@ -173,7 +174,7 @@ def _scan(eqn: Eqn, values: Values, opened: Opener) -> Values:
         return results[:carried], results[carried:]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = compat.scan(step, init, xs, **options)
+    carry, ys = jax_core.scan(step, init, xs, **options)
     return [*carry, *ys]
 
 
@@ -209,7 +210,7 @@ def _while(eqn: Eqn, values: Values, opened: Opener) -> Values:
 
 
 def _custom_call(eqn: Eqn, values: Values, opened: Opener) -> Values:
-    return compat_binding.bind_custom_call(eqn, values, opened(_only_body(eqn)))
+    return jax_binding.bind_custom_call(eqn, values, opened(_only_body(eqn)))
 
 
 def _shard_map(eqn: Eqn, values: Values, opened: Opener) -> Values:

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import compat, compat_hijax, interpreter
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._compat import jax_core, jax_hijax
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._jaxpr import interpreter
 
 
 def run(jaxpr: Jaxpr, *args: Any) -> list[Any]:
@@ -16,13 +17,13 @@ def run(jaxpr: Jaxpr, *args: Any) -> list[Any]:
 
 def children(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs in an equation's parameters, however they are packed."""
-    if compat_hijax.is_numpy_function(eqn):
-        return [compat_hijax.expansion(eqn)]
-    return [compat.closed(found) for param in eqn.params.values() for found in _jaxprs_in(param)]
+    if jax_hijax.is_numpy_function(eqn):
+        return [jax_hijax.expansion(eqn)]
+    return [jax_core.closed(found) for param in eqn.params.values() for found in _jaxprs_in(param)]
 
 
 def _jaxprs_in(value: object) -> Iterator[Any]:
-    if compat.is_jaxpr(value):
+    if jax_core.is_jaxpr(value):
         yield value
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
@@ -92,7 +93,7 @@ def narrowed(jaxpr: Jaxpr) -> tuple[Jaxpr, list[bool]]:
     used = [var in read for var in jaxpr.jaxpr.invars]
     if all(used):
         return jaxpr, used
-    return compat.with_inputs(jaxpr, [var for var in jaxpr.jaxpr.invars if var in read]), used
+    return jax_core.with_inputs(jaxpr, [var for var in jaxpr.jaxpr.invars if var in read]), used
 
 
 def widened(jaxpr: Jaxpr, used: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
@@ -100,7 +101,9 @@ def widened(jaxpr: Jaxpr, used: Sequence[bool], avals: Sequence[Aval]) -> Jaxpr:
     if all(used):
         return jaxpr
     own = iter(jaxpr.jaxpr.invars)
-    return compat.with_inputs(jaxpr, [next(own) if flag else Var(aval) for flag, aval in zip(used, avals, strict=True)])
+    return jax_core.with_inputs(
+        jaxpr, [next(own) if flag else Var(aval) for flag, aval in zip(used, avals, strict=True)]
+    )
 
 
 def only(jaxpr: Jaxpr, positions: Sequence[int]) -> Jaxpr:
@@ -108,7 +111,7 @@ def only(jaxpr: Jaxpr, positions: Sequence[int]) -> Jaxpr:
     outvars = [jaxpr.jaxpr.outvars[position] for position in positions]
     eqns = needed_eqns(jaxpr, outvars)
     effects = {effect for eqn in eqns for effect in eqn.effects} & set(jaxpr.effects)
-    part = compat.with_body(jaxpr, eqns=eqns, outvars=outvars, effects=effects)
+    part = jax_core.with_body(jaxpr, eqns=eqns, outvars=outvars, effects=effects)
     if not effects:
         return part
-    return interpreter.edit(part, lambda e: [e] if e.outvars or any(map(compat.is_ref_effect, e.effects)) else [])
+    return interpreter.edit(part, lambda e: [e] if e.outvars or any(map(jax_core.is_ref_effect, e.effects)) else [])

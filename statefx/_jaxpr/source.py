@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
-from statefx._jaxpr import compat
+from statefx._compat import jax_core
 
 _LIBRARIES = ("statefx", "jax", "haiku", "flax", "optax")
 
@@ -37,19 +37,19 @@ def caller() -> str:
     return _replayed_line.get() or _first_outside_libraries(stack()) or "unknown"
 
 
-def of(eqn: compat.Eqn, default: str = "unknown") -> str:
+def of(eqn: jax_core.Eqn, default: str = "unknown") -> str:
     """The frames of an equation end at the jaxpr that holds it, so one in a library's `jit` has no line."""
-    return _first_outside_libraries(compat.frames(eqn)) or default
+    return _first_outside_libraries(jax_core.frames(eqn)) or default
 
 
-def is_ours(eqn: compat.Eqn) -> bool:
+def is_ours(eqn: jax_core.Eqn) -> bool:
     """Whether statefx's own code made an equation."""
     ours, of_jax = _folders()[:2]
-    return next((file for file, _ in compat.frames(eqn) if not file.startswith(of_jax)), "").startswith(ours)
+    return next((file for file, _ in jax_core.frames(eqn) if not file.startswith(of_jax)), "").startswith(ours)
 
 
 @contextlib.contextmanager
-def called_from(eqn: compat.Eqn) -> Iterator[None]:
+def called_from(eqn: jax_core.Eqn) -> Iterator[None]:
     """Makes `caller` give an equation's line, if it has one, while the equation is built again."""
     token = _replayed_line.set(of(eqn, default="") or _replayed_line.get())
     try:

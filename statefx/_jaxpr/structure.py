@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
-from statefx._jaxpr import compat, table
-from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Atom, Eqn, Jaxpr
+from statefx._jaxpr import table
 
 _SMALL = 1 << 16  # Bytes up to which a NumPy constant is compared by value.
 
@@ -31,9 +32,9 @@ class Alike:
 
 
 def _key(value: Any, seen: dict[int, object]) -> object:
-    if compat.is_jaxpr(value):
+    if jax_core.is_jaxpr(value):
         if id(value) not in seen:
-            seen[id(value)] = _jaxpr_key(compat.closed(value), seen)
+            seen[id(value)] = _jaxpr_key(jax_core.closed(value), seen)
         return seen[id(value)]
     if isinstance(value, dict):
         return tuple((name, _key(item, seen)) for name, item in value.items())
@@ -57,7 +58,7 @@ def _jaxpr_key(jaxpr: Jaxpr, seen: dict[int, object]) -> object:
     def line(eqn: Eqn) -> object:
         params = eqn.params
         if table.kind(eqn) in table.CUSTOM_RULES:
-            params = {name: value for name, value in params.items() if compat.is_jaxpr(value)}
+            params = {name: value for name, value in params.items() if jax_core.is_jaxpr(value)}
         return eqn.primitive, eqn.ctx, _key(params, seen), tuple(map(name, eqn.invars)), tuple(map(name, eqn.outvars))
 
     body = jaxpr.jaxpr

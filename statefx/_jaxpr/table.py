@@ -12,8 +12,8 @@ jaxprs speaks only of the primitive itself; `analysis` asks about the equations 
 import dataclasses
 import enum
 
-from statefx._jaxpr import compat_hijax
-from statefx._jaxpr.compat import Eqn
+from statefx._compat import jax_hijax
+from statefx._compat.jax_core import Eqn
 
 
 class Kind(enum.Enum):
@@ -245,7 +245,7 @@ _TABLE = {name: row for row, names in _ROWS for name in names.split()}
 
 
 def of(eqn: Eqn) -> Row:
-    return Row(Kind.OTHER) if compat_hijax.is_numpy_function(eqn) else named(eqn.primitive.name)
+    return Row(Kind.OTHER) if jax_hijax.is_numpy_function(eqn) else named(eqn.primitive.name)
 
 
 def named(name: str) -> Row:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
-from statefx._jaxpr import analysis, compat, table
-from statefx._jaxpr.compat import Eqn
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn
+from statefx._jaxpr import analysis, table
 from statefx._jaxpr.table import Kind
 from statefx._lanes import totals, writes
 from statefx._lanes.totals import Total
@@ -26,8 +27,8 @@ class Addition(NamedTuple):
 
 def of(eqn: Eqn, zeros: set[Var]) -> Addition | None:
     """Sums are additions, and so are writes into zeros."""
-    kind, aval = table.kind(eqn), compat.aval_of(eqn.outvars[0])
-    if kind is Kind.ADD and all(compat.aval_of(atom).shape == aval.shape for atom in eqn.invars):
+    kind, aval = table.kind(eqn), jax_core.aval_of(eqn.outvars[0])
+    if kind is Kind.ADD and all(jax_core.aval_of(atom).shape == aval.shape for atom in eqn.invars):
         return Addition([True, True], lambda values: values[0] + values[1])
     if kind is Kind.PAD and _only_adds_zero_edges(eqn, zeros) and not any(aval.sharding.spec):
         starts = [low for low, _, _ in eqn.params["padding_config"]]

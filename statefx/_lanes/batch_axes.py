@@ -15,9 +15,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from statefx._jaxpr import collectives, compat_tracers, table
-from statefx._jaxpr.compat import Jaxpr
-from statefx._lanes.batch import Axes, name_of
+from statefx._compat import jax_tracers
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import table
+from statefx._lanes.operation import Axes, name_of
+from statefx._mesh import collectives
 
 
 def at_front(results: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
@@ -33,7 +35,7 @@ def before_moves(args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
 
 
 def _before_move(x: Any, dim: int | None) -> tuple[Any, int | None]:
-    eqn = compat_tracers.maker(x) if dim == 0 else None
+    eqn = jax_tracers.maker(x) if dim == 0 else None
     if eqn is None or eqn.primitive.name != table.TRANSPOSE:
         return x, dim
     first, *rest = eqn.params["permutation"]

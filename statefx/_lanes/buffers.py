@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import analysis, arrays, compat, jaxprs, table
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 Aliases = Sequence[int | None]  # For each output, the operand that it may overwrite.
@@ -56,7 +57,7 @@ def _chains(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
     """For each output, the versions that lead to it from its operand. Empty if writes alone do not."""
     producers = jaxprs.producers(jaxpr)
 
-    def chain(output: compat.Atom, operand: Var) -> list[Var]:
+    def chain(output: jax_core.Atom, operand: Var) -> list[Var]:
         path = [output]
         while not isinstance(path[-1], Literal) and (eqn := producers.get(path[-1])) is not None:
             source = analysis.handed_on(eqn, updated=True)[eqn.outvars.index(path[-1])]
@@ -89,7 +90,7 @@ def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:
     chained = write_chains(jaxpr, aliases)
     found: dict[Var, Use] = {}
 
-    def note(atom: compat.Atom, use: Use) -> None:
+    def note(atom: jax_core.Atom, use: Use) -> None:
         if not isinstance(atom, Literal):
             found[atom] = found.get(atom, Use()) | use
 
@@ -97,7 +98,7 @@ def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:
         if not stays:
             note(output, Use(wholly=True))
     for eqn in reversed(jaxpr.eqns):
-        if not any(is_buffer(compat.aval_of(atom)) for atom in eqn.invars):
+        if not any(is_buffer(jax_core.aval_of(atom)) for atom in eqn.invars):
             for atom in eqn.invars:
                 note(atom, Use(wholly=True))
             continue
@@ -124,7 +125,7 @@ def _uses_by(eqn: Eqn, chained: set[Var]) -> list[Use]:
         return uses(jaxprs.children(eqn)[0], inner_aliases(eqn, chained))
     if kind is Kind.SCAN:
         aliases = inner_aliases(eqn, chained)
-        fixed, _ = compat.scan_counts(eqn)
+        fixed, _ = jax_core.scan_counts(eqn)
         inner = uses(jaxprs.children(eqn)[0], aliases)
         return [use if i < fixed or i in aliases else Use(wholly=True) for i, use in enumerate(inner)]
     return [Use(wholly=True), *others]

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs
-from statefx._jaxpr.compat import Eqn, Jaxpr
-from statefx._lanes.batch import Axes
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs
+from statefx._lanes.operation import Axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ def _batch(args: Sequence[jax.Array], dims: Axes, *, draw: _Draw) -> tuple[list[
     mapped = [dim is not None for dim in dims]
     rows = [jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims) if dim is not None]
     one_lane = lambda _, own: (None, _draw_p.bind(*arrays.place(own, mapped, args), draw=draw))
-    _, results = compat.scan(one_lane, None, rows)
+    _, results = jax_core.scan(one_lane, None, rows)
     return results, [0] * len(results)
 
 

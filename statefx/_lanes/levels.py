@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval
 from statefx._cost.work import IN_PLACE, SPREADABLE
-from statefx._jaxpr import arrays, compat
-from statefx._jaxpr.compat import Aval
-from statefx._lanes.batch import LANES, Batched, Level, Lowering
+from statefx._jaxpr import arrays
+from statefx._lanes.operation import LANES, Batched, Level, Lowering
 
 _FEW = 16
 
@@ -108,7 +109,7 @@ def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[ja
 
     rows = [jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, level.in_axes) if axis is not None]
     zeros = [arrays.zeros(aval) for aval in arrays.pick(rest.result_avals(), summed)]
-    sums, stacks = map(iter, compat.scan(step, zeros, (index, rows)))
+    sums, stacks = map(iter, jax_core.scan(step, zeros, (index, rows)))
     return [next(sums) if axis is None else _leave(next(stacks), axis) for axis in level.out_axes]
 
 

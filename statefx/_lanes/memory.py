@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from statefx._jaxpr import arrays, compat, interpreter, table
-from statefx._jaxpr.compat import Aval, Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._jaxpr import arrays, interpreter, table
 
 
 def on_device(aval: Aval) -> Aval:
@@ -20,12 +21,12 @@ def from_device(jaxpr: Jaxpr, inputs: Sequence[bool]) -> Jaxpr:
     def rule(eqn: Eqn, values: list[Any]) -> list[Any]:
         if _only_changes_memory(eqn):
             return values
-        return interpreter.bind(eqn, [_as_typed(x, compat.aval_of(atom)) for x, atom in zip(values, eqn.invars)])
+        return interpreter.bind(eqn, [_as_typed(x, jax_core.aval_of(atom)) for x, atom in zip(values, eqn.invars)])
 
     def run(*args: jax.Array) -> list[jax.Array]:
         return arrays.conform_all(interpreter.run(jaxpr, args, rule), list(map(on_device, jaxpr.out_avals)))
 
-    return compat.trace(run, [on_device(aval) if flag else aval for aval, flag in zip(jaxpr.in_avals, inputs)])
+    return jax_core.trace(run, [on_device(aval) if flag else aval for aval, flag in zip(jaxpr.in_avals, inputs)])
 
 
 def _as_typed(x: Any, aval: Aval) -> Any:

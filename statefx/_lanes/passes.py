@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from statefx._jaxpr import analysis, arrays, compat, jaxprs
-from statefx._jaxpr.compat import Aval, Jaxpr
-from statefx._lanes import buffers, masking, rows, subset, sums, totals
-from statefx._lanes.batch import LANES, Level
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._lanes import buffers, lane_views, masks, rows, sums, totals
+from statefx._lanes.operation import LANES, Level
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Task:
     def _masked(self, live: jax.Array, args: Sequence[jax.Array], outs: Sequence[Any]) -> list[jax.Array]:
         in_axes = (0, *self.level.in_axes, *[None] * len(self._totals(outs)))
         aliases = [_shifted(i) if flag else None for i, flag in zip(self.aliases, self.written)]
-        one_lane = lambda *args: masking.if_live(self.step, args[0], args, aliases)
+        one_lane = lambda *args: masks.if_live(self.step, args[0], args, aliases)
         results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(live, *args, *self._totals(outs))
         merged = []
         for j, (new, old, axis) in enumerate(zip(results, outs, self.level.out_axes)):
@@ -77,8 +78,8 @@ class Task:
         def one_lane(live: jax.Array, lane: jax.Array, fetched: dict[int, Any]) -> tuple[dict[int, Any], ...]:
             args = [fetched[i] if i in fetched else self._view(i, x, lane, live) for i, x in enumerate(operands)]
             own, shared = {}, {}
-            for j, x in enumerate(subset.run(self.step, [live, *args, *so_far], aliases)):
-                if isinstance(x, subset.View):
+            for j, x in enumerate(lane_views.run(self.step, [live, *args, *so_far], aliases)):
+                if isinstance(x, lane_views.View):
                     shared[j] = x.array
                 elif self.level.out_axes[j] is None:
                     shared[j] = x
@@ -98,9 +99,9 @@ class Task:
         args = [self._view(i, x, lane, None) for i, x in enumerate(current(operands, self.aliases, outs))]
         args = [x.fetched if i in self._fetched_axes else x for i, x in enumerate(args)]
         zero, new = analysis.zero_outputs(self.jaxpr), {}
-        for j, x in enumerate(subset.run(self.jaxpr, args, self.aliases)):
+        for j, x in enumerate(lane_views.run(self.jaxpr, args, self.aliases)):
             axis = self.level.out_axes[j]
-            if isinstance(x, subset.View):
+            if isinstance(x, lane_views.View):
                 new[j] = x.array
             elif axis is None and not zero[j]:
                 new[j] = totals.known(x).added_to(outs[j])
@@ -116,11 +117,11 @@ class Task:
         """Computes now what no lane's values enter, nor operand `varies`. The results become further operands."""
         own = [mapped or i == varies for i, mapped in enumerate(self.level.in_mapped)]
         late = [True, *own, *[True] * self.level.out_mapped.count(False)]
-        once, each = compat.unzip(self.step, late, [True] * len(self.aliases))
+        once, each = jax_core.unzip(self.step, late, [True] * len(self.aliases))
         shared = jaxprs.run(once, *(x for x, flag in zip(operands, own) if not flag))
         given, rest = each.jaxpr.invars[: len(shared)], each.jaxpr.invars[len(shared) :]
         invars = arrays.place(rest, late, map(Var, self.step.in_avals))
-        step = compat.with_inputs(each, [*invars[: 1 + len(own)], *given, *invars[1 + len(own) :]])
+        step = jax_core.with_inputs(each, [*invars[: 1 + len(own)], *given, *invars[1 + len(own) :]])
         level = self.level._replace(in_axes=(*self.level.in_axes, *[None] * len(shared)))
         return dataclasses.replace(self, step=step, level=level), [*operands, *shared]
 
@@ -176,7 +177,7 @@ class Task:
 
     def _view(self, i: int, x: Any, lane: jax.Array, live: jax.Array | None) -> Any:
         axis = self.level.in_axes[i]
-        return x if axis is None else subset.View(x, axis, lane, live)
+        return x if axis is None else lane_views.View(x, axis, lane, live)
 
     def _totals(self, outs: Sequence[Any]) -> list[jax.Array]:
         return [x for x, mapped in zip(outs, self.level.out_mapped) if not mapped]
@@ -187,7 +188,7 @@ def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> Task:
     if any(summed) and not analysis.calls_out(jaxpr):
         return Task(jaxpr, level, aliases, sums.accumulating(jaxpr, level.in_mapped, summed))
     live = Var(jax.core.ShapedArray((), jnp.dtype(bool)))
-    return Task(jaxpr, level, aliases, compat.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]))
+    return Task(jaxpr, level, aliases, jax_core.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]))
 
 
 def starting_outputs(

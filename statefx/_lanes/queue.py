@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._compat import jax_core
 from statefx._cost.schedule import Pass
-from statefx._jaxpr import arrays, compat
+from statefx._jaxpr import arrays
 
 # From which places of a pass are live, their lanes and the outputs so far, to the new outputs.
 RunPass = Callable[[jax.Array, jax.Array, list[jax.Array]], list[jax.Array]]
@@ -30,7 +31,7 @@ class Queue:
             self._groups = self._lanes = keys
         else:
             self._groups, self._lanes = lax.sort(
-                [group.astype(jnp.int32), arrays.vary(lanes, compat.varying(jax.typeof(group)))]
+                [group.astype(jnp.int32), arrays.vary(lanes, jax_core.varying(jax.typeof(group)))]
             )
             self._bits = 0
 
@@ -54,7 +55,7 @@ class Queue:
             places = at + lax.iota(jnp.int32, size)
             return at + size, run(places < end, self.lanes_at(jnp.minimum(places, end - 1)), outs)
 
-        carry = arrays.vary(jnp.asarray(start, jnp.int32), compat.varying(jax.typeof(end))), outs
+        carry = arrays.vary(jnp.asarray(start, jnp.int32), jax_core.varying(jax.typeof(end))), outs
         for size, above in passes:
             carry = lax.while_loop(functools.partial(has_work, above), functools.partial(one_pass, size), carry)
         return carry[1]

@@ -9,9 +9,10 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from statefx._jaxpr import arrays, compat, compat_lowering
-from statefx._jaxpr.compat import Aval
-from statefx._lanes.batch import Batched, Lowering
+from statefx._compat import jax_core, jax_lowering
+from statefx._compat.jax_core import Aval
+from statefx._jaxpr import arrays
+from statefx._lanes.operation import Batched, Lowering
 
 
 def _split_over(op: Batched) -> set[Any]:
@@ -43,7 +44,7 @@ def each(lowering: Lowering) -> Lowering:
         if not apart:
             return arrays.conform_all(lowering(local, *_head(arrays.conform_all(args, local_avals))), results)
         # Traced out here: the branches' types and equations name the mesh as it is outside shard_map.
-        body = compat.trace(lambda *xs: lowering(local, *_head(xs)), local_avals)
+        body = jax_core.trace(lambda *xs: lowering(local, *_head(xs)), local_avals)
 
         def on_device(*xs: jax.Array) -> list[jax.Array]:
             outs = _foreign_p.bind(*xs, body=body)
@@ -69,7 +70,7 @@ def _head(values: Sequence[jax.Array]) -> tuple[Any, Sequence[jax.Array]]:
     return values[0], values[1:]
 
 
-def _foreign_types(*avals: Aval, body: compat.Jaxpr) -> tuple[list[Aval], set[Any]]:
+def _foreign_types(*avals: Aval, body: jax_core.Jaxpr) -> tuple[list[Aval], set[Any]]:
     mesh = avals[0].sharding.mesh
     outs = [aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec)) for aval in body.out_avals]
     return outs, set(body.effects)
@@ -79,4 +80,4 @@ def _foreign_types(*avals: Aval, body: compat.Jaxpr) -> tuple[list[Aval], set[An
 _foreign_p = Primitive("statefx_foreign")
 _foreign_p.multiple_results = True
 _foreign_p.def_effectful_abstract_eval(_foreign_types)
-mlir.register_lowering(_foreign_p, compat_lowering.lower_jaxpr)
+mlir.register_lowering(_foreign_p, jax_lowering.lower_jaxpr)

@@ -22,8 +22,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, Primitive, Var
 
-from statefx._jaxpr import analysis, arrays, compat, interpreter, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind, Linear
 from statefx._lanes import additions, totals, writes
 from statefx._lanes.totals import Total
@@ -55,8 +56,8 @@ def accumulating(jaxpr: Jaxpr, mapped: Sequence[bool], summed: Sequence[bool]) -
         outs = plan.run(live, operands)
         return [x.added_to(next(so_far)) if is_sum else x for x, is_sum in zip(outs, summed)]
 
-    traced = compat.trace(step, [jax.core.ShapedArray((), jnp.dtype(bool)), *jaxpr.in_avals, *wide])
-    return compat.dce(traced, [True] * len(summed), keep=True)[0]  # XLA would keep a loop's unused carries.
+    traced = jax_core.trace(step, [jax.core.ShapedArray((), jnp.dtype(bool)), *jaxpr.in_avals, *wide])
+    return jax_core.dce(traced, [True] * len(summed), keep=True)[0]  # XLA would keep a loop's unused carries.
 
 
 class _Move(NamedTuple):
@@ -104,7 +105,7 @@ class _Summation:
 
         return self._with_totals(live, self.jaxpr.jaxpr.outvars, interpreter.run(self.jaxpr, args, rule), self.summed)
 
-    def _need(self, atoms: Sequence[compat.Atom], as_total: Sequence[bool]) -> None:
+    def _need(self, atoms: Sequence[jax_core.Atom], as_total: Sequence[bool]) -> None:
         for atom, flag in zip(atoms, as_total, strict=True):
             if not isinstance(atom, Literal):
                 (self.as_total if flag else self.by_lane).add(atom)
@@ -112,14 +113,14 @@ class _Summation:
     def _only_summed(self, var: Var) -> bool:
         return var in self.mapped and var in self.as_total and var not in self.by_lane
 
-    def _is_mapped(self, atom: compat.Atom) -> bool:
+    def _is_mapped(self, atom: jax_core.Atom) -> bool:
         return not isinstance(atom, Literal) and atom in self.mapped
 
     def _with_totals(
-        self, live: jax.Array, atoms: Sequence[compat.Atom], values: Sequence[Any], flags: Sequence[bool]
+        self, live: jax.Array, atoms: Sequence[jax_core.Atom], values: Sequence[Any], flags: Sequence[bool]
     ) -> list[Any]:
-        def total(atom: compat.Atom, value: Any) -> Total:
-            aval = compat.aval_of(atom)
+        def total(atom: jax_core.Atom, value: Any) -> Total:
+            aval = jax_core.aval_of(atom)
             if isinstance(value, Total):
                 return value
             if analysis.is_zero(atom, self.zeros):
@@ -181,7 +182,7 @@ class _Summation:
 
     def _into_scan(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
         """A carry that the body only adds to is carried as a total. So is what the body stacks."""
-        (body,), (fixed, carried) = jaxprs.children(eqn), compat.scan_counts(eqn)
+        (body,), (fixed, carried) = jaxprs.children(eqn), jax_core.scan_counts(eqn)
         mapped, summed = analysis.scan_dependents(eqn, mapped), list(summed)
         while True:
             plan = _Summation(body, mapped, summed, hazardous=self.hazardous)
@@ -220,7 +221,7 @@ def _as_totals(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 
 
 def _as_addition(eqn: Eqn, mapped: list[bool], zeros: set[Var]) -> _Move | None:
-    kind, aval = table.kind(eqn), compat.aval_of(eqn.outvars[0])
+    kind, aval = table.kind(eqn), jax_core.aval_of(eqn.outvars[0])
     addition = additions.of(eqn, zeros)
     if addition is None or (kind is not Kind.ADD and any(aval.sharding.spec)):
         return None

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._jaxpr import arrays, casts, compat, table
-from statefx._jaxpr.compat import Aval, Eqn
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Eqn
+from statefx._jaxpr import arrays, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import across_lanes, masking
+from statefx._lanes import cross_lane, masks
+from statefx._mesh import casts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +63,7 @@ def known(x: jax.Array) -> Total:
 
 def over_lanes(live: jax.Array, x: jax.Array) -> Total:
     x = widened(x)
-    return known(across_lanes.combine(lambda xs: xs.sum(0), [], [masked(live, x)], jax.typeof(x)))
+    return known(cross_lane.combine(lambda xs: xs.sum(0), [], [masked(live, x)], jax.typeof(x)))
 
 
 def of_shared(live: jax.Array, x: jax.Array) -> Total:
@@ -89,7 +91,7 @@ def can_contract(eqn: Eqn) -> bool:
         return False
     kind = table.kind(eqn)
     if kind is Kind.MULTIPLY:  # Only an outer product gains: the sum of any other fuses with it.
-        out = compat.aval_of(eqn.outvars[0])
+        out = jax_core.aval_of(eqn.outvars[0])
         return all(arrays.size(atom.aval) < arrays.size(out) for atom in eqn.invars) and not any(out.sharding.spec)
     return kind is Kind.DOT or (kind is Kind.CONVOLUTION and eqn.params["feature_group_count"] == 1)
 
@@ -97,14 +99,14 @@ def can_contract(eqn: Eqn) -> bool:
 def contracted(eqn: Eqn, a: jax.Array, b: jax.Array) -> Total:
     """The total of a product that `can_contract`, from its `masked` factors."""
     contract = {Kind.DOT: _dot, Kind.CONVOLUTION: _convolution, Kind.MULTIPLY: _outer}[table.kind(eqn)]
-    aval = accumulator(compat.aval_of(eqn.outvars[0]))
+    aval = accumulator(jax_core.aval_of(eqn.outvars[0]))
     eqn = with_wide_result(eqn)
-    return known(across_lanes.combine(lambda a, b: contract(eqn, a, b), [], [a, b], aval))
+    return known(cross_lane.combine(lambda a, b: contract(eqn, a, b), [], [a, b], aval))
 
 
 def with_wide_result(eqn: Eqn) -> Eqn:
     """The equation, with the `accumulator` dtype in any parameter that names the dtype of its result."""
-    aval = compat.aval_of(eqn.outvars[0])
+    aval = jax_core.aval_of(eqn.outvars[0])
     if (dtype := accumulator(aval).dtype) == aval.dtype:
         return eqn
     return eqn.replace(params=eqn.params | {name: dtype for name in table.RESULT_DTYPE if name in eqn.params})
@@ -135,9 +137,9 @@ def _outer(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def masked(live: jax.Array, x: jax.Array) -> jax.Array:
-    return masking.choose(live, x, arrays.zeros(jax.typeof(x)))
+    return masks.choose(live, x, arrays.zeros(jax.typeof(x)))
 
 
 def _count(live: jax.Array) -> jax.Array:
     ones = live.astype(jnp.int32)
-    return across_lanes.combine(lambda xs: xs.sum(dtype=jnp.int32), [], [ones], jax.typeof(ones))
+    return cross_lane.combine(lambda xs: xs.sum(dtype=jnp.int32), [], [ones], jax.typeof(ones))

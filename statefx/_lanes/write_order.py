@@ -5,7 +5,7 @@ A transposed write is the usual case:
     rest = dynamic_update_slice(g, zeros, i)           row = dynamic_slice(g, i)
     row = dynamic_slice(g, i)                    ->    rest = dynamic_update_slice(g, zeros, i)
 
-XLA does not keep this order by itself. `_xla/ordering.py` makes a write wait for the reads that stand before it.
+XLA does not keep this order by itself. `_hlo/read_order.py` makes a write wait for the reads that stand before it.
 """
 
 import bisect
@@ -14,8 +14,9 @@ import graphlib
 
 from jax.extend.core import Var
 
-from statefx._jaxpr import compat, jaxprs
-from statefx._jaxpr.compat import Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import jaxprs
 from statefx._lanes import buffers
 
 
@@ -45,7 +46,7 @@ def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
         users_left.subtract(versions[i])
         graph.done(i)
         order.append(eqns[i])
-    return compat.with_body(jaxpr, eqns=order)
+    return jax_core.with_body(jaxpr, eqns=order)
 
 
 def _predecessors(jaxpr: Jaxpr) -> dict[int, list[int]]:

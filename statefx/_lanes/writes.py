@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._jaxpr import casts, compat, table
-from statefx._jaxpr.compat import Eqn
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn
+from statefx._jaxpr import table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import across_lanes
+from statefx._lanes import cross_lane
+from statefx._mesh import casts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +76,12 @@ class Write:
         def scatter(buffer: jax.Array, indices: jax.Array, update: jax.Array) -> jax.Array:
             return Write(indices, update, numbers, shape, origin, adds).apply(buffer)
 
-        return across_lanes.combine(scatter, [buffer], [self.indices, self.update], jax.typeof(buffer))
+        return cross_lane.combine(scatter, [buffer], [self.indices, self.update], jax.typeof(buffer))
 
 
 def of(eqn: Eqn, values: Sequence[jax.Array]) -> Write:
     """The write that an equation makes. `values` are its operands after the buffer."""
-    shape = compat.aval_of(eqn.invars[0]).shape
+    shape = jax_core.aval_of(eqn.invars[0]).shape
     if table.kind(eqn) is Kind.UPDATE_SLICE:
         return _of_slice(shape, *values)
     indices, update = widened(values[0]), values[1]

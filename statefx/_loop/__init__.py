@@ -1,7 +1,7 @@
 """One loop, carried through `vmap` and autodiff until shapes and device are final."""
 
-from statefx._loop import batching, compiling, gradients, nesting, partial_eval, tangents
-from statefx._loop.building import Options, bind
+from statefx._loop import batching_rule, jvp_rule, lowering_rule, partial_eval_rules, reverse_rules, sum_rule
+from statefx._loop.builder import Options, bind
 from statefx._loop.first_test import first_flag
 from statefx._loop.primitive import loop_p
 

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from statefx._jaxpr import arrays
-from statefx._loop.building import iterate
+from statefx._loop.builder import iterate
 from statefx._loop.loop import Loop
 
 _SPARE = -1  # The level of a slot that may be overwritten.

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from statefx._jaxpr import analysis, arrays, compat, effects, jaxprs
-from statefx._jaxpr.compat import Jaxpr
-from statefx._loop.building import Options, bind
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import analysis, arrays, effects, jaxprs
+from statefx._loop.builder import Options, bind
 from statefx._loop.loop import either
 
 
@@ -28,7 +29,7 @@ def first_flag(test: Jaxpr, consts: Sequence[Any], body: Jaxpr, operands: Sequen
     def once(*args: jax.Array) -> list[jax.Array]:
         return [jnp.bool_(False), *arrays.conform_all(jaxprs.run(test, *args[:-1]), [flag])]
 
-    return bind(compat.trace(once, [*test.in_avals, flag]), start, consts, [arrays.zeros(flag)], Options(length=1))[0]
+    return bind(jax_core.trace(once, [*test.in_avals, flag]), start, consts, [arrays.zeros(flag)], Options(length=1))[0]
 
 
 def _steering(body: Jaxpr) -> list[bool]:
@@ -36,7 +37,7 @@ def _steering(body: Jaxpr) -> list[bool]:
     body, count = effects.quiet(body), len(body.out_avals) - 1
     carry = [False] * count
     while True:
-        _, used = compat.dce(body, [True, *carry], keep=False)
+        _, used = jax_core.dce(body, [True, *carry], keep=False)
         if either(carry, used[len(used) - count :]) == carry:
             return used
         carry = either(carry, used[len(used) - count :])

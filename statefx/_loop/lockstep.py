@@ -11,16 +11,17 @@ from collections.abc import Sequence
 import jax
 
 from statefx import _cond
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cond.conditional import Conditional
-from statefx._jaxpr import arrays, compat
-from statefx._jaxpr.compat import Aval, Jaxpr
-from statefx._loop import repeating
+from statefx._jaxpr import arrays
+from statefx._loop import recomputation
 from statefx._loop.loop import Loop
 
 
 def step(loop: Loop, flags: Aval) -> Jaxpr:
     """`trip`, as a jaxpr."""
-    return compat.trace(functools.partial(trip, loop), [flags, *loop.operand_avals()])
+    return jax_core.trace(functools.partial(trip, loop), [flags, *loop.operand_avals()])
 
 
 def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
@@ -35,10 +36,10 @@ def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         _, carry = loop.split(operands)
         return [x if own else arrays.zeros(jax.typeof(x)) for x, own in zip(carry, loop.lanes[0].out_mapped)]
 
-    rest = compat.trace(lambda *xs: [arrays.zeros(loop.body.out_avals[0]), *started(xs)], loop.in_avals)
-    go_on = compat.trace(lambda *xs: loop.trip(*loop.split(xs)[0], *started(xs)), loop.in_avals)
+    rest = jax_core.trace(lambda *xs: [arrays.zeros(loop.body.out_avals[0]), *started(xs)], loop.in_avals)
+    go_on = jax_core.trace(lambda *xs: loop.trip(*loop.split(xs)[0], *started(xs)), loop.in_avals)
     # Recomputing must give what the first run did.
-    site = dataclasses.replace(loop.site, strategy="loop") if repeating.depends_on_batch(loop.body) else loop.site
+    site = dataclasses.replace(loop.site, strategy="loop") if recomputation.depends_on_batch(loop.body) else loop.site
     lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
     cond = Conditional((rest, go_on), site, loop.role_after("trip"), lanes=lanes)
     return _cond.bind(cond.with_wide_sums([not own for own in lanes[0].out_mapped]), live, operands)

@@ -15,10 +15,10 @@ from typing import Self, TypeVar
 
 import jax
 
+from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost.steering import CallSite
 from statefx._jaxpr import analysis, arrays, jaxprs
-from statefx._jaxpr.compat import Aval, Jaxpr
-from statefx._lanes.batch import Batched
+from statefx._lanes.operation import Batched
 
 T = TypeVar("T")
 

@@ -13,13 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from statefx._jaxpr import analysis, arrays, casts, compat, interpreter, jaxprs, splitting, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, fragments, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import across_lanes, buffers, masking
-from statefx._lanes.batch import LANES
+from statefx._lanes import buffers, cross_lane, masks
+from statefx._lanes.operation import LANES
 from statefx._loop.loop import Loop
 from statefx._loop.primitive import prune
+from statefx._mesh import casts
 
 State = list[jax.Array]  # A flag for each lane, of any dtype, and then the carry.
 
@@ -43,11 +45,11 @@ def over_lanes(loop: Loop) -> Callable[[Sequence[jax.Array], State], State]:
         *operands, live = args
         return loop.typed(interpreter.run(body, operands, lambda eqn, values: _made_safe(body, own, live, eqn, values)))
 
-    safe = compat.trace(safely, [*loop.in_avals, loop.body.out_avals[0]])
+    safe = jax_core.trace(safely, [*loop.in_avals, loop.body.out_avals[0]])
     aliases = _aliases(loop, body, own)
 
     def one_lane(live: jax.Array, *operands: jax.Array) -> State:
-        going, *carry = masking.if_live(safe, live, [*operands, live], aliases)
+        going, *carry = masks.if_live(safe, live, [*operands, live], aliases)
         return [live & going, *carry]
 
     def trip(consts: Sequence[jax.Array], state: State) -> State:
@@ -71,12 +73,12 @@ def resting(loop: Loop) -> list[Eqn]:
 def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
     """The body with its hazards out of their `jit`s, and its values that may differ between lanes."""
     # Every derivative has been taken by now, so custom rules are only calls.
-    body = splitting.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn), {Kind.CALL, *table.CUSTOM_RULES})
+    body = fragments.inlined(loop.body, lambda eqn: _is_hazard(loop.body, eqn), {Kind.CALL, *table.CUSTOM_RULES})
     return body, analysis.per_lane(body, loop.lanes[0].in_mapped)
 
 
 def _is_hazard(body: Jaxpr, eqn: Eqn) -> bool:
-    return analysis.hazard(compat.with_body(body, eqns=[eqn])) is not None
+    return analysis.hazard(jax_core.with_body(body, eqns=[eqn])) is not None
 
 
 def _can_rest(eqn: Eqn, own: set[Var]) -> bool:
@@ -106,7 +108,7 @@ def _made_safe(
 ) -> list[jax.Array] | None:
     if _can_rest(eqn, own):
         going = jnp.asarray(values[0])
-        return interpreter.bind(eqn, [masking.choose(live, going, jnp.zeros_like(going)), *values[1:]])
+        return interpreter.bind(eqn, [masks.choose(live, going, jnp.zeros_like(going)), *values[1:]])
     # An inner loop that cannot rest has the trips of a live lane on every lane, so only its body can do harm.
     is_safe_loop = table.kind(eqn) is Kind.LOOP and analysis.hazard(eqn.params["body"]) is None
     if is_safe_loop or not _is_hazard(body, eqn):
@@ -120,4 +122,4 @@ def _stand_in(live: jax.Array, x: jax.Array) -> jax.Array:
         first = casts.retype(flags.argmax(), jax.typeof(lanes))
         return lax.dynamic_index_in_dim(lanes, first, keepdims=False, allow_negative_indices=False)
 
-    return masking.choose(live, x, across_lanes.combine(of_first_live, [], [live, x], jax.typeof(x)))
+    return masks.choose(live, x, cross_lane.combine(of_first_live, [], [live, x], jax.typeof(x)))

@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Jaxpr
 from statefx._cost import work
 from statefx._cost.calibration import Constants
 from statefx._cost.schedule import uncached
 from statefx._cost.work import Work
-from statefx._jaxpr import arrays, compat, jaxprs, table
-from statefx._jaxpr.compat import Jaxpr
+from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import profile
+from statefx._lanes import profiles
 from statefx._loop import masked, serial
 from statefx._loop.loop import Loop
 
@@ -55,7 +56,7 @@ def prices(loop: Loop, device: Constants, *, is_cpu: bool) -> Prices:
     kernel = device.branch_seconds / _KERNELS_IN_A_BRANCH
     launches = kernel * _kernels(loop.body)
     (level,) = loop.lanes
-    batch = profile.of(loop.body, level._replace(out_axes=(0, *level.out_axes)), masked.aliases(loop), device)
+    batch = profiles.of(loop.body, level._replace(out_axes=(0, *level.out_axes)), masked.aliases(loop), device)
     device = uncached(device)  # As the profile has it.
     one = work.of_jaxpr(loop.body)
     own = arrays.pick(loop.in_avals, level.in_mapped)
@@ -131,6 +132,6 @@ def _idle_vector_work(body: Jaxpr) -> Work:
     for eqn in body.eqns:
         if inner := jaxprs.children(eqn):
             total += sum(map(_idle_vector_work, inner), Work()) * work.repeats(eqn)
-        elif 0 < (size := max((arrays.size(compat.aval_of(x)) for x in eqn.invars), default=0)) < _VECTOR:
+        elif 0 < (size := max((arrays.size(jax_core.aval_of(x)) for x in eqn.invars), default=0)) < _VECTOR:
             total += Work(effort=work.of_eqn(eqn).effort * (_VECTOR / size - 1))
     return total

@@ -5,9 +5,10 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from statefx._jaxpr import arrays, compat, compat_loops, compat_rules, interpreter
-from statefx._jaxpr.compat import Aval, Eqn
-from statefx._lanes import batch
+from statefx._compat import jax_core, jax_loops, jax_rules
+from statefx._compat.jax_core import Aval, Eqn
+from statefx._jaxpr import arrays, interpreter
+from statefx._lanes import operation
 from statefx._loop.loop import Loop, either, positions
 
 loop_p = Primitive("statefx_loop")
@@ -22,7 +23,7 @@ def prune(loop: Loop, wanted: Sequence[bool]) -> tuple[Loop, list[bool]]:
     """The loop with only the carries that the flag and the wanted ones depend on, and which operands it takes."""
     kept = list(wanted)
     while True:
-        body, used = compat.dce(loop.body, [True, *kept], keep=[False] * loop.const_count + kept)
+        body, used = jax_core.dce(loop.body, [True, *kept], keep=[False] * loop.const_count + kept)
         if loop.split(used)[1] == kept:
             return loop if all(used) else loop.with_operands(body, positions(used)), used
         kept = either(kept, loop.split(used)[1])
@@ -34,19 +35,19 @@ def as_eqn(eqn: Eqn, loop: Loop, takes: Sequence[bool], gives: Sequence[bool]) -
         invars=arrays.pick(eqn.invars, takes),
         outvars=arrays.pick(eqn.outvars, gives),
         params=dict(vars(loop)),
-        effects=compat.caller_effects([loop.body]),
+        effects=jax_core.caller_effects([loop.body]),
     )
 
 
 def _types(*_: Aval, **params: Any) -> tuple[list[Aval], set[Any]]:
     loop = Loop(**params)
     what = "The body" if loop.role == "forward" else "The derivative of the body"
-    batch.refuse_collectives([loop.body], loop.site, loop.lanes, f"{what} of the loop", "what cond_fun returns")
-    return loop.result_avals(), compat.caller_effects([loop.body])
+    operation.refuse_collectives([loop.body], loop.site, loop.lanes, f"{what} of the loop", "what cond_fun returns")
+    return loop.result_avals(), jax_core.caller_effects([loop.body])
 
 
 def _dce(wanted: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
-    if not any(wanted) and not any(map(compat.is_observable, eqn.effects)):
+    if not any(wanted) and not any(map(jax_core.is_observable, eqn.effects)):
         return [False] * len(eqn.invars), None
     whole = Loop(**eqn.params)
     loop, used = prune(whole, wanted)
@@ -57,12 +58,12 @@ def _reopen(eqn: Eqn, values: list[Any], opened: interpreter.Opener) -> list[Any
     """What the new body closes over becomes constants that the lanes share."""
     going, *operands = values
     loop = Loop(**eqn.params)
-    body, extra = compat.trace_open(opened(loop.body), loop.in_avals, "a loop's body")
+    body, extra = jax_core.trace_open(opened(loop.body), loop.in_avals, "a loop's body")
     origins = [*[None] * len(extra), *range(len(operands))]
     return apply(loop.with_operands(body, origins), going, [*extra, *operands])
 
 
 loop_p.def_effectful_abstract_eval(_types)
-compat_rules.register_dce(loop_p, _dce)
-compat_loops.register_hijax(loop_p)
+jax_rules.register_dce(loop_p, _dce)
+jax_loops.register_hijax(loop_p)
 interpreter.register(loop_p, _reopen)

@@ -8,9 +8,9 @@ from jax import lax
 
 from statefx._cost.work import IN_PLACE
 from statefx._jaxpr import arrays
-from statefx._lanes import buffers, scheduling, subset
-from statefx._lanes.subset import View
-from statefx._loop import in_place
+from statefx._lanes import buffers, lane_views, runner
+from statefx._lanes.lane_views import View
+from statefx._loop import carry_writes
 from statefx._loop.loop import Loop
 
 
@@ -18,7 +18,7 @@ def alone(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[j
     """A loop with no lanes is a plain `lax.while_loop`."""
     consts, init = loop.split(operands)
     start = loop.typed([going, *init])
-    return lax.while_loop(lambda state: state[0], lambda state: in_place.trip(loop, *consts, *state[1:]), start)[1:]
+    return lax.while_loop(lambda state: state[0], lambda state: carry_writes.trip(loop, *consts, *state[1:]), start)[1:]
 
 
 def in_turn(
@@ -43,7 +43,7 @@ def in_turn(
         ]
 
     count = level.size if lanes is None else lanes
-    return scheduling.repeat(count, finish, arrays.conform_all(init, loop.result_avals()))
+    return runner.repeat(count, finish, arrays.conform_all(init, loop.result_avals()))
 
 
 def staying(loop: Loop) -> list[bool]:
@@ -69,6 +69,6 @@ def _on_views(loop: Loop, going: jax.Array, operands: Sequence[Any]) -> list[Any
         carry = [first.holding(x) if isinstance(first, View) else x for first, x in zip(init, state[1:])]
         # A View keeps what it has fetched, so each trace needs new ones.
         fresh = [x.holding(x.array) if isinstance(x, View) else x for x in consts]
-        return carried(subset.run(loop.body, [*fresh, *carry], loop.aliases))
+        return carried(lane_views.run(loop.body, [*fresh, *carry], loop.aliases))
 
     return lax.while_loop(lambda state: state[0], trip, carried([going, *init]))[1:]

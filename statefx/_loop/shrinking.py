@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._jaxpr import arrays, compat
+from statefx._compat import jax_core
+from statefx._jaxpr import arrays
 from statefx._lanes import rows
 from statefx._loop import masked, serial
 from statefx._loop.loop import Loop
@@ -38,7 +39,7 @@ def in_stages(loop: Loop, going: jax.Array, operands: Sequence[jax.Array], *, st
     if not stages.chunk:
         going, *carry = state
         return serial.in_turn(loop, going, [*consts, *carry], lanes=jnp.where(going.any(), loop.lane_count, 0))
-    at_least_once = arrays.vary(jnp.bool_(True), compat.varying(jax.typeof(going)))
+    at_least_once = arrays.vary(jnp.bool_(True), jax_core.varying(jax.typeof(going)))
     _, (_, *carry) = lax.while_loop(
         lambda both: both[0], lambda both: _one_chunk(loop, consts, both[1], stages), (at_least_once, state)
     )
@@ -56,7 +57,7 @@ def _trial(loop: Loop, consts: list[jax.Array], state: State, count: int) -> tup
         return [*loop.trip(*operands[:-1]), operands[-1] + 1]
 
     none = jnp.zeros_like(going, jnp.int32)
-    body = compat.trace(counted, [*loop.in_avals, jax.typeof(none[0])])
+    body = jax_core.trace(counted, [*loop.in_avals, jax.typeof(none[0])])
     first = level._replace(in_axes=(*level.in_axes, 0), out_axes=(*level.out_axes, 0))
     *carry, trips = serial.in_turn(loop.replace(body=body, lanes=(first,)), going, [*consts, *carry, none], lanes=count)
     lengths = trips[:count].astype(jnp.float32)

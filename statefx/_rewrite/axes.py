@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from statefx._jaxpr import compat_binding, jaxprs
-from statefx._jaxpr.compat import Jaxpr
-from statefx._lanes.batch import LANES
+from statefx._compat import jax_binding
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import jaxprs
+from statefx._lanes.operation import LANES
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +45,7 @@ def _batch(
     count = len(original.jaxpr.in_avals)
     if axis.name == LANES:  # statefx is lowering, so no derivative is to come.
         return original.results(operands), dims[count:]
-    batched, wanted = compat_binding.batch_freely(original.jaxpr, axis, dims[:count])
+    batched, wanted = jax_binding.batch_freely(original.jaxpr, axis, dims[:count])
 
     def moved(x: Any, have: int | None, want: int | None) -> Any:
         if have == want:

@@ -15,8 +15,9 @@ from typing import Any
 from jax import lax
 from jax.extend.core import Literal
 
-from statefx._jaxpr import arrays, compat, jaxprs, table
-from statefx._jaxpr.compat import Atom, Eqn, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Atom, Eqn, Jaxpr
+from statefx._jaxpr import arrays, jaxprs, table
 
 
 def with_own_ends(loop: Eqn) -> Eqn:
@@ -41,7 +42,7 @@ def with_own_ends(loop: Eqn) -> Eqn:
 def lanes_tied(test: Jaxpr) -> int:
     """The number of lanes that the test of a loop under `vmap` reduces to one answer."""
     reductions = (eqn for eqn in test.eqns if eqn.primitive.name == table.EQUINOX_ANY_LANE)
-    return max((arrays.size(compat.aval_of(eqn.invars[0])) for eqn in reductions), default=1)
+    return max((arrays.size(jax_core.aval_of(eqn.invars[0])) for eqn in reductions), default=1)
 
 
 def is_mask(eqn: Eqn) -> bool:
@@ -69,8 +70,11 @@ def _bypassing(jaxpr: Jaxpr, operand_of: Mapping[str, int]) -> Jaxpr:
     eqns = []
     for eqn in jaxpr.eqns:
         operands, position = renamed(eqn.invars), operand_of.get(eqn.primitive.name)
-        if position is not None and compat.aval_of(operands[position]).shape == compat.aval_of(eqn.outvars[0]).shape:
+        if (
+            position is not None
+            and jax_core.aval_of(operands[position]).shape == jax_core.aval_of(eqn.outvars[0]).shape
+        ):
             replaced[eqn.outvars[0]] = operands[position]
         else:
             eqns.append(eqn.replace(invars=operands))
-    return compat.with_body(jaxpr, eqns=eqns, outvars=renamed(jaxpr.jaxpr.outvars))
+    return jax_core.with_body(jaxpr, eqns=eqns, outvars=renamed(jaxpr.jaxpr.outvars))

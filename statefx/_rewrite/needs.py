@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
+from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.work import Work
 from statefx._jaxpr import jaxprs
-from statefx._jaxpr.compat import Eqn, Jaxpr
 from statefx._rewrite.predicates import ScalarSelect
 
 # The outermost sides that a value remembers. Without a limit, a long chain of selects would take quadratic time.

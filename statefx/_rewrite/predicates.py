@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._jaxpr import arrays, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
 from statefx._jaxpr.table import Kind
 
 

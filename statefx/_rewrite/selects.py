@@ -15,11 +15,12 @@ from typing import Any
 
 from jax.extend.core import Primitive, Var
 
+from statefx._compat import jax_binding
+from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.work import Work
-from statefx._jaxpr import compat_binding, jaxprs
-from statefx._jaxpr.compat import Eqn, Jaxpr
-from statefx._rewrite import grouping, inlining, needs, predicates
-from statefx._rewrite.grouping import Group
+from statefx._jaxpr import jaxprs
+from statefx._rewrite import needs, opened_calls, predicates, select_groups
+from statefx._rewrite.select_groups import Group
 from statefx._rewrite.survey import Survey, is_worth_skipping
 
 # Takes the predicate and then the operands of `branches`, as `lax.cond` does. It is never bound.
@@ -34,18 +35,20 @@ def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     """The jaxpr with a `selected_p` for each group of selects that is worth it. Itself if none is."""
     if not survey.has_selects(jaxpr):
         return jaxpr
-    flat = inlining.spliced(jaxpr, survey.should_inline)
+    flat = opened_calls.spliced(jaxpr, survey.should_inline)
     selects = predicates.scalar_selects(flat)
     skippable = needs.one_sided_work(flat, selects, survey.can_skip, survey.cost)
     worthy = {side.predicate for side, work in skippable.items() if is_worth_skipping(work)}
     if not worthy:
         return jaxpr
-    order = grouping.grouped(flat.eqns, {var: select for var, select in selects.items() if select.predicate in worthy})
+    order = select_groups.grouped(
+        flat.eqns, {var: select for var, select in selects.items() if select.predicate in worthy}
+    )
     eqns = _assembled(order, _owners(order, flat.jaxpr.outvars, survey), survey)
     if not any(eqn.primitive is selected_p for eqn in eqns):
         return jaxpr
     consts = dict(zip(flat.jaxpr.constvars, flat.consts))
-    return compat_binding.assemble(flat.jaxpr.invars, eqns, flat.jaxpr.outvars, consts)
+    return jax_binding.assemble(flat.jaxpr.invars, eqns, flat.jaxpr.outvars, consts)
 
 
 def _owners(order: Sequence[Eqn | Group], outvars: Sequence[Any], survey: Survey) -> dict[int, _Owner]:
@@ -95,7 +98,7 @@ def _conditional(group: Group, sides: Sequence[list[Eqn]]) -> Eqn:
     made = {var for eqn in inside for var in eqn.outvars}
     read = [*(atom for eqn in inside for atom in eqn.invars), *(atom for case in group.cases for atom in case)]
     operands = list(dict.fromkeys(var for var in jaxprs.variables(read) if var not in made))
-    branches = tuple(compat_binding.assemble(operands, side, results, {}) for side, results in zip(sides, group.cases))
+    branches = tuple(jax_binding.assemble(operands, side, results, {}) for side, results in zip(sides, group.cases))
     return predicates.largest(group.eqns).replace(
         primitive=selected_p, invars=[group.predicate, *operands], outvars=group.outvars, params={"branches": branches}
     )

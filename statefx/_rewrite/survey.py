@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from statefx._compat import jax_binding, jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._cost import work
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays, collectives, compat, compat_binding, jaxprs, table
-from statefx._jaxpr.compat import Eqn, Jaxpr, aval_of
+from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
+from statefx._mesh import collectives
 
 # The least work on one lane that can repay a conditional's compile time: about a product with a 32 x 32 matrix.
 # The device and the number of lanes are not known yet. Once they are, `auto` may still choose to select.
@@ -44,7 +46,7 @@ class Survey:
 
     def should_inline(self, eqn: Eqn) -> bool:
         """A call is opened if it may hide a select, or make one result for each side of one."""
-        return compat_binding.only_calls(eqn) and (len(eqn.outvars) > 1 or self._in_eqn(eqn).selects)
+        return jax_binding.only_calls(eqn) and (len(eqn.outvars) > 1 or self._in_eqn(eqn).selects)
 
     def can_skip(self, eqn: Eqn) -> bool:
         """Whether the equation is known to compute its results from one lane's operands, and do nothing else."""
@@ -57,19 +59,19 @@ class Survey:
         if table.kind(eqn) is Kind.WHILE:
             return self._lanes_can_part(eqn)
         # With a predicate for each device, JAX's gradient of a replicated value is wrong or hangs, at any cost.
-        return bool(compat.varying(aval_of(eqn.invars[0]))) or (self._lanes_can_part(eqn) and self._cond_gains(eqn))
+        return bool(jax_core.varying(aval_of(eqn.invars[0]))) or (self._lanes_can_part(eqn) and self._cond_gains(eqn))
 
     def _lanes_can_part(self, eqn: Eqn) -> bool:
         """Whether the lanes of a conditional or a loop can go their own ways, and give what they give together."""
         # Lanes that part cannot meet in a collective, and statefx refuses them a Ref or a check in a branch.
-        shared = any(compat.is_ref_effect(effect) or compat.is_check_effect(effect) for effect in eqn.effects)
+        shared = any(jax_core.is_ref_effect(effect) or jax_core.is_check_effect(effect) for effect in eqn.effects)
         contents = self._in_eqn(eqn)
         return not (shared or contents.uses_axes or contents.draws_by_batch)
 
     def _cond_gains(self, eqn: Eqn) -> bool:
         """Whether a `lax.cond` loses anything under `vmap`, which copies its operands to each lane and runs it all."""
         contents = self._in_eqn(eqn)
-        if contents.hazards or contents.backward_rules or any(map(compat.is_observable, eqn.effects)):
+        if contents.hazards or contents.backward_rules or any(map(jax_core.is_observable, eqn.effects)):
             return True
         copied = sum(arrays.nbytes(aval_of(atom)) for atom in eqn.invars)
         return is_worth_skipping(self.cost(eqn) + Work(bytes=copied))
@@ -95,7 +97,7 @@ class Survey:
             callbacks=row.calls_out,
             hazards=row.hazard is not None,
             draws_by_batch=analysis.draws_by_batch(eqn),
-            uses_axes=bool(compat.own_axes(eqn)) or collectives.is_in_rule(eqn),
+            uses_axes=bool(jax_core.own_axes(eqn)) or collectives.is_in_rule(eqn),
             backward_rules=row.kind is Kind.CUSTOM_VJP,
         )
         return _union([own, *map(self._in_jaxpr, jaxprs.children(eqn))])

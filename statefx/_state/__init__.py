@@ -1,1 +1,1 @@
-"""Traces the user's functions against a `Store`, keeps what they read and change, and checks types; resets."""
+"""Traces the user's functions against a `Store`, and keeps what they read and change."""

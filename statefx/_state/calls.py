@@ -14,7 +14,7 @@ import jax
 from statefx._state import purity
 from statefx._state.purity import Objects
 from statefx._state.store import Store, nodes
-from statefx._state.tracing import Flat
+from statefx._state.traces import Flat
 
 
 class Caller:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from statefx._jaxpr import arrays, compat
-from statefx._jaxpr.compat import Aval, Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._jaxpr import arrays
 from statefx._state import types
-from statefx._state.tracing import Flat
+from statefx._state.traces import Flat
 
 
 class Body(NamedTuple):
@@ -49,7 +50,7 @@ class Carry:
         init = list(map(_as_array, self.leaves))
         while True:
             avals = list(map(jax.typeof, init))
-            jaxpr, consts = compat.trace_open(
+            jaxpr, consts = jax_core.trace_open(
                 functools.partial(self._trip, step, then), [*avals, *extra], self.function
             )
             init = self._conformed(self.leaves, jaxpr.out_avals[len(jaxpr.out_avals) - len(init) :], "init")
@@ -96,7 +97,7 @@ class Carry:
             )
         placed = before if any(before.sharding.spec) else after
         joined = joined.update(sharding=placed.sharding)
-        return compat.with_varying(joined, compat.varying(before) | compat.varying(after))
+        return jax_core.with_varying(joined, jax_core.varying(before) | jax_core.varying(after))
 
 
 def check_fits(x: Any, dtype: Any, label: str) -> None:

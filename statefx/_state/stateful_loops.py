@@ -16,10 +16,12 @@ import jax
 import jax.numpy as jnp
 
 from statefx import _loop
-from statefx._state import host_arrays, loops, routing, tracing, types
+from statefx._api import loops
+from statefx._objects import host_arrays
+from statefx._state import router, traces, types
 from statefx._state.calls import Caller
 from statefx._state.store import MISSING, Key, Store, Updates
-from statefx._state.tracing import CREATED, WRITTEN, Flat, Traced
+from statefx._state.traces import CREATED, WRITTEN, Flat, Traced
 
 _CARRY = "carry", None
 
@@ -74,7 +76,7 @@ class _StatefulLoop:
     def __init__(self, cond_fun: Any, body_fun: Any, init: Any, store: Store) -> None:
         self.store = store
         self.cond_fun, self.body_fun = Caller(store, {"cond_fun": cond_fun, "body_fun": body_fun}, (init,)).checked()
-        self.carry = _Carried("carry", routing.as_arrays(init, store))
+        self.carry = _Carried("carry", router.as_arrays(init, store))
         self.state: dict[Key, _Carried] = {}
         self.uncarried: dict[Key, Any] = {}  # The types of what else a trace of the body has written.
 
@@ -100,9 +102,9 @@ class _StatefulLoop:
             with self.store.branch() as updates:
                 output = jax.tree.map(lambda x: x, fun(self.carry.first.tree()), is_leaf=self.store.is_object)
                 self.changed_objects.update(id(x) for x, old in before if not old.is_same(Flat(*jax.tree.flatten(x))))
-            return {_CARRY: output} | tracing.keyed(updates)
+            return {_CARRY: output} | traces.keyed(updates)
 
-        traced = tracing.trace(results, self.store.is_object, label)
+        traced = traces.trace(results, self.store.is_object, label)
         for key, value in traced.hoist(CREATED, traced.keys(CREATED)).items():
             self.store.write(key, value)
         return traced
@@ -119,7 +121,7 @@ class _StatefulLoop:
         if replaced := {identity for _, identity in moved}:
             kept = {identity for _, identity in given} - replaced
             copy = jax.tree.map(lambda x: x, self.carry.first.tree(), is_leaf=lambda x: id(x) in kept)
-            self.carry = _Carried("carry", routing.as_arrays(copy, self.store))
+            self.carry = _Carried("carry", router.as_arrays(copy, self.store))
 
     def _carry_state(self, key: Key, written: Any) -> None:
         """`written` has the types of what the body leaves there."""
@@ -201,7 +203,7 @@ class _StatefulLoop:
             )
 
     def _value_to_write(self, key: Key, after: Flat) -> Any:
-        value = routing.marked_if_batched(after, self.state[key].first, "loop", self.store.label(key))
+        value = router.marked_if_batched(after, self.state[key].first, "loop", self.store.label(key))
         if self.store.is_stream(key) and isinstance(after.leaves[0], jax.core.Tracer):
             # A stream that was shared comes out batched just if the number of trips is, so it stands in for that.
             return self.store.keep_shared(key, value, after.leaves[0], [])

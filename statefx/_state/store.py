@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from statefx._compat.jax_core import Jaxpr
 from statefx._jaxpr import arrays
-from statefx._jaxpr.compat import Jaxpr
 
 Key = Any  # Hashable; each store has its own kind.
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from statefx._lanes.batch import LANES
+from statefx._lanes.operation import LANES
 
 
 def keep_shared(index: Any, before: Sequence[Any], own: Any, shared: Any, *, counts: bool = False) -> Any:

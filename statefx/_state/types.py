@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statefx._jaxpr import compat
-from statefx._jaxpr.compat import Aval
-from statefx._state.tracing import Computed, Flat, known_value
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval
+from statefx._state.traces import Computed, Flat, known_value
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -22,7 +22,7 @@ def is_array(x: Any) -> bool:
     """Whether `x` can pass through a conditional."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSUMm"
-    return isinstance(x, Computed | jax.Array) or is_scalar(x) or compat.is_literal_array(x)
+    return isinstance(x, Computed | jax.Array) or is_scalar(x) or jax_core.is_literal_array(x)
 
 
 def type_of(x: Any) -> Aval:
@@ -139,7 +139,7 @@ def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Cal
         joined = joined.update(sharding=sharded.sharding)
     if old is not None:
         joined = joined.update(memory_space=old.memory_space)
-    return compat.with_varying(joined, frozenset().union(*map(compat.varying, avals)))
+    return jax_core.with_varying(joined, frozenset().union(*map(jax_core.varying, avals)))
 
 
 def show(x: Any) -> str:

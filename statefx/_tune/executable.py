@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import jax
 
-from statefx._jaxpr import compat_callbacks, jaxprs
-from statefx._jaxpr.compat import Jaxpr
+from statefx._compat import jax_callbacks
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import jaxprs
 
 
 class Executable:
@@ -18,8 +19,8 @@ class Executable:
     def __init__(self, jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         traced = jitted.trace(*args, **kwargs)
         is_nnx = hasattr(traced, "traced")
-        jit = traced.jit_wrapped.jitted_fn if is_nnx else inspect.unwrap(jitted, stop=compat_callbacks.is_jit)
-        compiled = compat_callbacks.compile_silently(traced.traced if is_nnx else traced)
+        jit = traced.jit_wrapped.jitted_fn if is_nnx else inspect.unwrap(jitted, stop=jax_callbacks.is_jit)
+        compiled = jax_callbacks.compile_silently(traced.traced if is_nnx else traced)
         stages = _Stages(jit, compiled)
         self.memory = compiled.memory_analysis()
         # NNX wraps each of JAX's stages, to turn its objects into arrays and back.
@@ -41,7 +42,7 @@ class _Stages:
     compile = lower
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        dynamic, named = compat_callbacks.dynamic_arguments(self.jit, args, kwargs)
+        dynamic, named = jax_callbacks.dynamic_arguments(self.jit, args, kwargs)
         return self.compiled(*dynamic, **named)
 
 

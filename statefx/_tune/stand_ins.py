@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from statefx._compat import jax_callbacks, jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.steering import CallSite, site_of
-from statefx._jaxpr import compat, compat_callbacks, effects, jaxprs, source, table
-from statefx._jaxpr.compat import Eqn, Jaxpr
+from statefx._jaxpr import effects, jaxprs, source, table
 from statefx._jaxpr.table import Kind
 
 # The bodies of these take the equation's last operands, and give its results.
@@ -13,14 +14,14 @@ _TRANSPARENT = table.CALLS | table.CONDITIONALS | table.CUSTOM_RULES | {Kind.SCA
 
 def needs_real_inputs(eqn: Eqn) -> bool:
     """Whether the equation itself might hang or fail on values that the real step never gives it."""
-    return table.of(eqn).hazard is not None and not compat_callbacks.has_stand_in(eqn)
+    return table.of(eqn).hazard is not None and not jax_callbacks.has_stand_in(eqn)
 
 
 def check(jaxpr: Jaxpr) -> None:
     """Raises if the step cannot be run without its effects."""
     for eqn in jaxprs.distinct_eqns(jaxpr):
-        has_effect = any(effects.is_outward(each) and not compat.is_check_effect(each) for each in eqn.effects)
-        if has_effect and not jaxprs.children(eqn) and not compat_callbacks.has_stand_in(eqn):
+        has_effect = any(effects.is_outward(each) and not jax_core.is_check_effect(each) for each in eqn.effects)
+        if has_effect and not jaxprs.children(eqn) and not jax_callbacks.has_stand_in(eqn):
             raise ValueError(
                 f"tune runs the step many times, and cannot switch off the effect of {eqn.primitive.name} at "
                 f"{source.of(eqn)}. Move that call out of the step, or choose with strategy= or rate=."
@@ -82,7 +83,7 @@ class _Reach:
         outputs = [self._follow(body, given[len(given) - len(body.in_avals) :]) for body in jaxprs.children(eqn)]
         results = [_first([index, *(each[j] for each in outputs)]) for j in range(len(eqn.outvars))]
         if kind is Kind.SCAN:
-            fixed, carried = compat.scan_counts(eqn)
+            fixed, carried = jax_core.scan_counts(eqn)
             carry = [old or new for old, new in zip(operands[fixed : fixed + carried], results)]
             if any(new is not old for new, old in zip(carry, operands[fixed:])):
                 return self._through_bodies(eqn, [*operands[:fixed], *carry, *operands[fixed + carried :]])
@@ -90,7 +91,7 @@ class _Reach:
 
 
 def _makes_up_a_result(eqn: Eqn) -> bool:
-    return compat_callbacks.has_stand_in(eqn) and bool(eqn.outvars)
+    return jax_callbacks.has_stand_in(eqn) and bool(eqn.outvars)
 
 
 def _first(origins: Sequence[Eqn | None]) -> Eqn | None:

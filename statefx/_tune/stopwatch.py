@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from statefx._cost.steering import Occurrence, Steering, steering
-from statefx._explain import staging
+from statefx._explain import staged_step
 from statefx._tune import executable
-from statefx._tune.forcing import Scenario
+from statefx._tune.forced_paths import Scenario
 
 # In a round, each trial runs once. A heat is a number of rounds, after which the times are looked at.
 _SECONDS_EACH = 1.5  # For a heat.
@@ -45,7 +45,7 @@ class Step:
         # An object that copies itself, as an NNX module does, knows best what it shares.
         self.originals, self.treedef = jax.tree.flatten((args, kwargs), lambda x: hasattr(type(x), "__deepcopy__"))
         self.copies: list[Any] = [None] * len(self.originals)
-        self.staged = staging.stage(jitted, *self.arguments(), plan=None)
+        self.staged = staged_step.stage(jitted, *self.arguments(), plan=None)
         self.refs = executable.closed_over_refs(self.staged.jaxpr)
         self.executables: dict[Steering, executable.Executable] = {}
 

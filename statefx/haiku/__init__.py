@@ -1,6 +1,6 @@
 """Conditionals, loops and resets for Haiku modules."""
 
-from statefx._state.extras import require
+from statefx._api.extras import require
 
 require("haiku", extra="haiku", adapter="haiku")
 

@@ -8,7 +8,7 @@ import haiku as hk
 from haiku._src import base, config
 from haiku._src.lift import LiftingModule
 
-from statefx._state import containers
+from statefx._objects import containers
 
 Name = tuple[str, str]  # A module's name, and one of its own.
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from statefx._state import loops, stateful_loops
+from statefx._api import loops
+from statefx._state import stateful_loops
 from statefx.haiku._store import HaikuStore
 
 T = TypeVar("T")

@@ -7,11 +7,12 @@ from typing import Any
 import haiku as hk
 import jax
 
-from statefx._jaxpr import compat
-from statefx._state import containers, nested, resettable
-from statefx._state.resettable import Constant, Path
-from statefx._state.search import Search, reached_from
-from statefx._state.snapshot import Snapshot
+from statefx._api import resettable
+from statefx._api.resettable import Constant, Path
+from statefx._compat import jax_core
+from statefx._objects import containers, nested
+from statefx._objects.search import Search, reached_from
+from statefx._objects.snapshot import Snapshot
 from statefx.haiku import _compat as haiku_private
 from statefx.haiku._store import HaikuStore
 
@@ -101,7 +102,7 @@ class Resettable(hk.Module):
             return []
 
         # Only running the module shows which state is its own, and how that is initialised.
-        compat.trace_open(rehearse, (), "Resettable")
+        jax_core.trace_open(rehearse, (), "Resettable")
         self._refuse_early_reads(owned, dict(nested.leaves(haiku_private.state_dicts())))
 
         def initial(path: Path) -> Sequence[Any] | None:

@@ -12,8 +12,9 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from statefx._jaxpr import jaxprs, table
-from statefx._state import nested, snapshot, streams
-from statefx._state.nested import NestedDicts
+from statefx._objects import nested, snapshot
+from statefx._objects.nested import NestedDicts
+from statefx._state import streams
 from statefx._state.store import MISSING, Draws, Key, Store, Updates
 from statefx.haiku import _compat as haiku_private
 

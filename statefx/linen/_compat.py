@@ -13,7 +13,7 @@ from flax.core import scope as scopes
 from flax.linen import module as modules
 from flax.linen import transforms
 
-from statefx._state import containers
+from statefx._objects import containers
 from statefx.linen._hooks import hooked
 
 _fresh = itertools.count()

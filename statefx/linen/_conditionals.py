@@ -8,8 +8,8 @@ from typing import Any
 import flax.linen as nn
 from jax.typing import ArrayLike
 
-from statefx._state import arguments
-from statefx._state.routing import route
+from statefx._api import arguments
+from statefx._state.router import route
 from statefx.linen import _compat as linen_private
 from statefx.linen._store import LinenStore
 

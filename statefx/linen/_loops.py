@@ -8,7 +8,8 @@ import flax.linen as nn
 from flax.core import FrozenDict
 from flax.core.scope import union_filters
 
-from statefx._state import loops, stateful_loops
+from statefx._api import loops
+from statefx._state import stateful_loops
 from statefx.linen import _compat as linen_private
 from statefx.linen._conditionals import check_module
 from statefx.linen._store import LinenLoopStore

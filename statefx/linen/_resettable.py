@@ -10,8 +10,8 @@ import flax.linen as nn
 import jax
 from flax.core import FrozenDict
 
-from statefx._jaxpr import compat
-from statefx._state import resettable
+from statefx._api import resettable
+from statefx._compat import jax_core
 from statefx._state.store import MISSING
 from statefx.linen import _compat as linen_private
 from statefx.linen import _watch
@@ -220,5 +220,5 @@ class _Owned:
             watch.forget_values()
             return []
 
-        compat.trace_open(body, (), "Resettable")
+        jax_core.trace_open(body, (), "Resettable")
         return watch

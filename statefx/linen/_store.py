@@ -11,7 +11,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from statefx._state import nested
+from statefx._objects import nested
 from statefx._state.store import MISSING, Key, Store, Updates, pad_log
 from statefx.linen import _compat as linen_private
 from statefx.linen import _trips, _variables, _watch

@@ -13,7 +13,7 @@ import jax
 from flax.core import Scope
 from flax.core.scope import in_filter
 
-from statefx._state import containers
+from statefx._objects import containers
 from statefx.linen import _compat as linen_private
 from statefx.linen._watch import scope_of
 

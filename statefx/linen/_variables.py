@@ -5,8 +5,8 @@ from typing import Any
 
 from flax.core import FrozenDict, Scope
 
-from statefx._state import nested
-from statefx._state.nested import NestedDicts
+from statefx._objects import nested
+from statefx._objects.nested import NestedDicts
 from statefx._state.store import MISSING
 from statefx.linen import _compat as linen_private
 

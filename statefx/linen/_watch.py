@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from flax.core import Scope
 from flax.core.scope import Variable
 
-from statefx._state import containers, nested, resettable, snapshot
-from statefx._state.search import Layouts, Search, reached_from
+from statefx._api import resettable
+from statefx._objects import containers, nested, snapshot
+from statefx._objects.search import Layouts, Search, reached_from
 from statefx._state.store import MISSING
 from statefx.linen import _compat as linen_private
 from statefx.linen._hooks import hooked

@@ -1,6 +1,6 @@
 """Conditionals, loops and resets for Flax NNX modules."""
 
-from statefx._state.extras import require
+from statefx._api.extras import require
 
 require("flax", extra="flax", adapter="nnx")
 

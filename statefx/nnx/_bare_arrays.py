@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from statefx._jaxpr import analysis, compat_tracers
-from statefx._state.search import NUMPY, Search
-from statefx._state.snapshot import Snapshot
+from statefx._compat import jax_tracers
+from statefx._jaxpr import analysis
+from statefx._objects.search import NUMPY, Search
+from statefx._objects.snapshot import Snapshot
 from statefx.nnx import _compat as nnx_private
 
 
@@ -61,12 +62,12 @@ def _is_array(x: Any) -> bool:
 
 def _is_same(new: Any, old: Any) -> bool:
     """`nnx.jit` and `nnx.remat` put their own results in place of all arrays, changed or not."""
-    new, old = compat_tracers.unwrapped(new), compat_tracers.unwrapped(old)
-    eqn = compat_tracers.origin(new)
-    if new is old or eqn is compat_tracers.UNKNOWN:
+    new, old = jax_tracers.unwrapped(new), jax_tracers.unwrapped(old)
+    eqn = jax_tracers.origin(new)
+    if new is old or eqn is jax_tracers.UNKNOWN:
         return new is old
-    if eqn is compat_tracers.CONSTANT:
+    if eqn is jax_tracers.CONSTANT:
         with jax.ensure_compile_time_eval():
             return not isinstance(old, jax.core.Tracer) and bool(jax.numpy.array_equal(new, old, equal_nan=True))
-    operand = analysis.handed_on(eqn, updated=False)[compat_tracers.position_in_origin(new)]
+    operand = analysis.handed_on(eqn, updated=False)[jax_tracers.position_in_origin(new)]
     return operand is not None and _is_same(eqn.invars[operand], old)

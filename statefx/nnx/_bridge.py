@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from statefx._state.snapshot import Change
+from statefx._objects.snapshot import Change
 from statefx._state.store import MISSING
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx._model import Model

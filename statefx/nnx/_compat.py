@@ -14,7 +14,7 @@ from flax import nnx
 from flax.nnx import pytreelib, tracers, variablelib
 from flax.typing import HashableMapping
 
-from statefx._state import containers
+from statefx._objects import containers
 
 KINDS = (nnx.Variable, nnx.Pytree, variablelib.HijaxVariable)
 VALUE, METADATA = "_raw_value", "_var_metadata"

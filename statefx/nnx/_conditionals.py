@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from statefx._state import arguments
-from statefx._state.routing import route
+from statefx._api import arguments
+from statefx._state.router import route
 from statefx.nnx._store import NnxStore
 
 

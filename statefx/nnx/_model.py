@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from statefx._state import containers
-from statefx._state.containers import Items
-from statefx._state.search import Search, reached_from
+from statefx._objects import containers
+from statefx._objects.containers import Items
+from statefx._objects.search import Search, reached_from
 from statefx.nnx import _compat as nnx_private
 
 LARGE = 500  # Modules and Variables. Finding fewer takes less time than tracing a branch.

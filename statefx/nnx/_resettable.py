@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statefx._jaxpr import arrays, compat_tracers
-from statefx._state import resettable
-from statefx._state.resettable import Path
+from statefx._api import resettable
+from statefx._api.resettable import Path
+from statefx._compat import jax_tracers
+from statefx._jaxpr import arrays
 from statefx._state.store import MISSING
 from statefx.nnx import _bare_arrays
 from statefx.nnx import _compat as nnx_private
@@ -218,8 +219,8 @@ def _write(variable: Any, value: Any) -> None:
 
 def _fill_of(x: Any) -> _Fill | None:
     """The one value in an array, judged alike whether the model is built eagerly or under a trace."""
-    first = compat_tracers.traced_fill(x)
-    if first is None and (known := compat_tracers.traced_constant(x, _COMPUTABLE)) is not None:
+    first = jax_tracers.traced_fill(x)
+    if first is None and (known := jax_tracers.traced_constant(x, _COMPUTABLE)) is not None:
         with jax.ensure_compile_time_eval():
             x = jnp.asarray(known)
             if arrays.is_key(x):

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statefx._state import host_arrays, streams
-from statefx._state.snapshot import Change, Snapshot, not_a_pytree
+from statefx._objects import host_arrays
+from statefx._objects.snapshot import Change, Snapshot, not_a_pytree
+from statefx._state import streams
 from statefx._state.store import MISSING, Draws, Key, Store, Updates, pad_log
 from statefx.nnx import _bridge, _model
 from statefx.nnx import _compat as nnx_private

@@ -11,10 +11,10 @@ from typing import Any
 
 from flax import nnx
 
-from statefx._state import containers, host_arrays
+from statefx._objects import containers, host_arrays
+from statefx._objects.search import Search
+from statefx._objects.snapshot import Snapshot
 from statefx._state.purity import Objects
-from statefx._state.search import Search
-from statefx._state.snapshot import Snapshot
 from statefx._state.store import Store, Updates
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx import _model

@@ -1,6 +1,6 @@
 """Optimizer wrappers that do their rare work only on the steps that need it."""
 
-from statefx._state.extras import require
+from statefx._api.extras import require
 
 require("optax", extra="optax", adapter="optax")
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from statefx._state import arguments, resettable
+from statefx._api import arguments, resettable
 from statefx.optax import _inner, _rare_update, _state_types
 from statefx.optax._state_types import is_float0
 

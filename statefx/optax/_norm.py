@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from statefx._jaxpr import devices
-from statefx._state import conditionals
+from statefx._api import conditionals
+from statefx._mesh import devices
 from statefx.optax._state_types import is_float0
 
 _LARGEST = float(jnp.finfo(jnp.float32).max)

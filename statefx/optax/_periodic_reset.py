@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from statefx._jaxpr import analysis, collectives
-from statefx._state import arguments, conditionals, resets, resettable
+from statefx._api import arguments, conditionals, resets, resettable
+from statefx._jaxpr import analysis
+from statefx._mesh import collectives
 from statefx.optax import _inner, _rare_update, _state_types
 
 

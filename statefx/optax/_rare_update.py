@@ -18,9 +18,11 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from statefx._jaxpr import arrays, collectives, compat, devices
-from statefx._jaxpr.compat import Aval
-from statefx._state import conditionals
+from statefx._api import conditionals
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval
+from statefx._jaxpr import arrays
+from statefx._mesh import collectives, devices
 from statefx.optax import _state_types
 from statefx.optax._state_types import is_float0
 
@@ -104,6 +106,6 @@ def _fits(update_types: optax.Updates, gradients: optax.Updates) -> bool:
     def fits(update: Aval, gradient: Aval) -> bool:
         are_real = all(jnp.issubdtype(each.dtype, jnp.floating) for each in (update, gradient))
         is_exact = update.dtype == gradient.dtype or (are_real and update.dtype.itemsize < gradient.dtype.itemsize)
-        return is_exact and update.shape == gradient.shape and compat.varying(update) == compat.varying(gradient)
+        return is_exact and update.shape == gradient.shape and jax_core.varying(update) == jax_core.varying(gradient)
 
     return all(map(fits, jax.tree.leaves(update_types), map(jax.typeof, jax.tree.leaves(gradients))))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from statefx._state import arguments
+from statefx._api import arguments
 from statefx.optax import _inner, _norm, _rare_update
 
 _FEWEST_NORMS = 8  # A deviation estimated from fewer would often make an ordinary step look like a spike.

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from statefx._jaxpr import compat
-from statefx._jaxpr.compat import Aval
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Aval
 
 Tree = Any
 
@@ -20,7 +20,7 @@ def is_float0(x: Any) -> bool:
     return getattr(x, "dtype", None) == jax.dtypes.float0
 
 
-def traced(fun: Callable[[], Tree]) -> tuple[compat.Jaxpr, Tree]:
+def traced(fun: Callable[[], Tree]) -> tuple[jax_core.Jaxpr, Tree]:
     """The jaxpr of `fun`, and its result with a type in place of each array."""
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)()
     return jaxpr, jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
@@ -39,7 +39,7 @@ def converted(tree: Tree, types: Tree) -> Tree:
 def _converted(leaf: Any, wanted: Aval) -> Any:
     have = jax.typeof(leaf)
     if (have.dtype, have.weak_type) != (wanted.dtype, wanted.weak_type):
-        leaf = compat.with_weak_type(leaf, wanted.dtype, wanted.weak_type)
+        leaf = jax_core.with_weak_type(leaf, wanted.dtype, wanted.weak_type)
     return leaf if have.shape == wanted.shape else jnp.broadcast_to(leaf, wanted.shape)
 
 

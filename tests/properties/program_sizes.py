@@ -23,10 +23,10 @@ THRESHOLDS = {
     ("statefx", "IN_PLACE"): 1 << 10,
     ("statefx", "LARGE"): 1 << 10,
     ("statefx", "SPREADABLE"): 1 << 5,
-    ("statefx._cond.reuse", "_LEAST_FLOPS"): 1,
+    ("statefx._cond.forward_reuse", "_LEAST_FLOPS"): 1,
     ("statefx._cost.schedule", "NOMINAL"): DEVICES["slow arithmetic"],
-    ("statefx._loop.nesting", "_LEAST_BYTES"): 1,
-    ("statefx._xla.sinking", "_LEAST_ELEMENTS"): 1,
+    ("statefx._loop.sum_rule", "_LEAST_BYTES"): 1,
+    ("statefx._hlo.deferred_slices", "_LEAST_ELEMENTS"): 1,
 }
 
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from statefx._state import containers
-from statefx._state.nested import NestedDicts
-from statefx._state.search import Search
+from statefx._objects import containers
+from statefx._objects.nested import NestedDicts
+from statefx._objects.search import Search
 
 KEYS, LEAVES = st.sampled_from("abc"), st.integers(0, 3)
 VALUES = st.recursive(LEAVES, lambda inner: st.dictionaries(KEYS, inner) | st.lists(inner, max_size=2), max_leaves=8)

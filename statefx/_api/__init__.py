@@ -1,0 +1,1 @@
+"""The core's public functions, their docstrings, and the checks of their arguments."""

@@ -1,0 +1,132 @@
+"""`cond`, `switch` and `when` for pure functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from statefx._api import arguments
+from statefx._state.purity import Pure
+from statefx._state.router import route
+
+
+def cond(
+    pred: ArrayLike,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = arguments.NO_OPERAND,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """`true_fun(*operands) if pred else false_fun(*operands)`, under any JAX transform.
+
+    >>> import jax, jax.numpy as jnp, statefx
+    >>> def root(w, x):
+    ...     return statefx.cond(x > 0, lambda: jnp.sqrt(w * x), lambda: x)
+    >>> total = lambda w: jax.vmap(root, (None, 0))(w, jnp.array([4.0, -1.0])).sum()
+    >>> float(jax.grad(total)(1.0))
+    1.0
+
+    Under `vmap`, a lane pays only for its own branch. Under `grad`, the taken branch is recomputed
+    and the other adds nothing, not even a NaN.
+
+    The branches must be pure. If one writes Haiku or Flax state, or draws a key from them, use
+    `statefx.haiku.cond`, `statefx.linen.cond` or `statefx.nnx.cond`.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        true_fun: Traced once, whatever `pred` is.
+        false_fun: Likewise, and must return the same types.
+        *operands: Pytrees passed to the branch. Python numbers in them become arrays.
+        operand: A single operand, as `lax.cond` takes it.
+        strategy: "cond" skips the branch not taken, "select" computes both, "auto" goes by cost. Under
+            `vmap`, "gather" and "loop" say how to skip.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If `pred` is not a scalar, or the branches return different structures or types.
+        ValueError: If a branch changes Haiku or linen state, or "select" is forced on one with effects or a loop.
+    """
+    true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
+    call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
+    return route(call, arguments.operands(operands, operand), Pure())
+
+
+def switch(
+    index: ArrayLike,
+    branches: Sequence[Callable[..., Any]],
+    *operands: Any,
+    operand: Any = arguments.NO_OPERAND,
+    strategy: str = "auto",
+    rates: Sequence[float] | None = None,
+    name: str | None = None,
+) -> Any:
+    """`branches[index](*operands)`, with `index` clamped into range as by `lax.switch`.
+
+    >>> import jax.numpy as jnp, statefx
+    >>> float(statefx.switch(1, [jnp.sin, jnp.square, jnp.abs], -3.0))
+    9.0
+
+    Under `vmap` and `grad` it behaves as `cond` does. For many branches that differ only in their weights, use
+    `dispatch`, which compiles one.
+
+    Args:
+        index: A scalar integer.
+        branches: Pure functions that return the same types. Each is traced once.
+        *operands: Pytrees passed to the branch. Python numbers in them become arrays.
+        operand: A single operand, as `lax.switch` takes it.
+        strategy: As for `cond`.
+        rates: Each branch's share of the calls, adding up to 1. They guide "auto" and never change a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of the branch that is taken.
+
+    Raises:
+        TypeError: If `index` is not a scalar integer, or the branches return different structures or types.
+        ValueError: If `branches` is empty, `rates` does not fit it, or as for `cond`.
+    """
+    call = arguments.for_switch(index, branches, strategy, rates, name)
+    return route(call, arguments.operands(operands, operand), Pure())
+
+
+def when(
+    pred: ArrayLike,
+    fun: Callable[..., Any],
+    *operands: Any,
+    strategy: str = "auto",
+    rate: float | None = None,
+    name: str | None = None,
+) -> Any:
+    """An `if` with no `else`: `fun(*operands)` if `pred`, and otherwise the operands.
+
+    >>> import jax.numpy as jnp, statefx
+    >>> target, online = jnp.zeros(2), jnp.ones(2)
+    >>> [statefx.when(step % 2 == 0, lambda _: online, target).tolist() for step in (1, 2)]
+    [[0.0, 0.0], [1.0, 1.0]]
+
+    Pass as operands what `fun` replaces, and close over what it only reads. Under `vmap` and `grad`
+    it is `cond`: only the lanes whose `pred` is true run `fun`, and the others pass their gradient through.
+
+    Args:
+        pred: A scalar; numbers count as true unless zero.
+        fun: A pure function that returns new operands of the same types. It is traced once, whatever `pred` is.
+        *operands: Pytrees passed to `fun`.
+        strategy: As for `cond`.
+        rate: How often `pred` is true, from 0 to 1. It guides "auto" and never changes a result.
+        name: Identifies the conditional in plans, reports and profiles.
+
+    Returns:
+        The result of `fun`, or else the operands (one as itself, several as a tuple, none as None).
+
+    Raises:
+        TypeError: If `pred` is not a scalar, or `fun` returns another structure or type than the operands'.
+        ValueError: If `fun` changes Haiku or linen state. Their adapters have a `when` for that.
+    """
+    return route(arguments.for_when(pred, fun, strategy, rate, name), operands, Pure())

@@ -1,0 +1,1 @@
+"""JAX's private imports, and what differs between its versions."""

@@ -1,0 +1,95 @@
+"""What a lowering rule can learn about its module, its devices and the other processes."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+from jax._src import distributed, sharding_impls
+from jax._src.interpreters import mlir
+
+from statefx._compat import jax_binding
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
+
+
+def lower_jaxpr(ctx: mlir.LoweringRuleContext, *args: Any, body: Jaxpr) -> Any:
+    """A lowering rule that emits `body` in line."""
+    consts = [
+        mlir.ir_constant(value, const_lowering=ctx.const_lowering, aval=var.aval)
+        for value, var in zip(body.consts, body.jaxpr.constvars)
+    ]
+    outs, tokens = mlir.jaxpr_subcomp(
+        ctx.module_context,
+        body.jaxpr,
+        ctx.name_stack,
+        ctx.tokens_in,
+        consts,
+        *args,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        outer_traceback=ctx.traceback,
+    )
+    ctx.set_tokens_out(tokens)
+    return outs
+
+
+def module_store(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
+    """A dict that lives as long as the module that is being lowered."""
+    return ctx.module_context.cached_primitive_lowerings.setdefault("statefx", {})
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def local_device(ctx: mlir.LoweringRuleContext) -> Any:
+    """A device of this process of the kind that is being compiled for, or None."""
+    backend = ctx.module_context.backend
+    if backend is None or len(ctx.module_context.platforms) != 1:
+        return None
+    try:
+        devices = jax.local_devices(backend=ctx.module_context.platforms[0])
+    except RuntimeError:
+        return None
+    return devices[0] if devices and devices[0].client is backend else None
+
+
+def operand_avals(ctx: mlir.LoweringRuleContext) -> Sequence[Aval]:
+    """`ctx.avals_in`, which JAX annotates with a base class that has no shape."""
+    return cast(Sequence[Aval], ctx.avals_in)
+
+
+def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the compiler, after lowering, decides how values are split between devices."""
+    context = ctx.module_context.axis_context
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = operand_avals(ctx)[0].sharding.mesh
+    if not mesh.empty:
+        return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    if isinstance(context, sharding_impls.ShardingContext):
+        return context.num_devices > 1
+    return any(size > 1 and axis not in context.manual_axes for axis, size in context.mesh.shape.items())
+
+
+def counted_flops(eqn: Eqn) -> float:
+    """The FLOPs of one equation by XLA's cost analysis, or 0 if it cannot tell."""
+    if eqn.effects:
+        return 0
+    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(aval_of, eqn.invars)]
+    try:
+        costs = jax.jit(lambda *args: jax_binding.bind(eqn, args)).lower(*specs).cost_analysis()
+    except Exception:  # Any primitive can come here, and many cannot be lowered alone or for this device.
+        return 0
+    return max((costs or {}).get("flops", 0), 0)
+
+
+def first_published(key: str, value: str) -> str:
+    """The value that the first process of a distributed run gave for `key`. Never waits for a peer."""
+    client = distributed.global_state.client
+    if client is None:
+        return value
+    try:
+        client.key_value_set(key, value, allow_overwrite=False)
+    except jax.errors.JaxRuntimeError:
+        return client.blocking_key_value_get(key, 10_000)
+    return value

@@ -1,0 +1,71 @@
+"""A conditional under `vmap`. A batched index adds a level of lanes; any other batch goes into the branches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.interpreters import batching
+
+from statefx._compat import jax_core
+from statefx._cond.conditional import Conditional
+from statefx._cond.primitive import branch_p
+from statefx._lanes import batch_axes
+from statefx._lanes.operation import Axes, Level, in_call_context, name_of
+
+
+@in_call_context
+def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
+    cond = Conditional(**params)
+    args, dims = batch_axes.before_moves(args, dims)
+    if dims[0] is not None:
+        _refuse_unbatchable(cond)
+        return batch_axes.at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
+    if all(dim is None for dim in dims) and not batch_axes.is_used(axis, cond.branches):
+        return branch_p.bind(*args, **params), [None] * len(cond.out_avals)
+    cond, own_dims = _into_branches(cond, axis, dims[1:])
+    return batch_axes.at_front(branch_p.bind(*args, **vars(cond)), own_dims)
+
+
+def with_level(
+    cond: Conditional, axis: Any, args: Sequence[Any], dims: Axes, summed: Sequence[bool]
+) -> tuple[list[Any], Axes]:
+    """Applies a conditional under one more `vmap` that batches its index."""
+    # Keeping an operand's axis lets the output reuse its buffer.
+    kept = [0 if alias is None else dims[1 + alias] or 0 for alias in cond.aliases()]
+    out_dims = [None if is_sum else dim for dim, is_sum in zip(kept, summed)]
+    level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis, name_of(axis))
+    index = batching.bdim_at_front(args[0], dims[0], axis.size, axis.explicit_mesh_axis)
+    return branch_p.bind(index, *args[1:], **vars(cond.replace(lanes=(level, *cond.lanes)))), out_dims
+
+
+def _refuse_unbatchable(cond: Conditional) -> None:
+    where = f"The conditional at {cond.site.source} has a predicate that is batched by vmap, and a branch"
+    effects = jax_core.caller_effects(cond.branches)
+    if any(map(jax_core.is_ref_effect, effects)):
+        raise ValueError(f"{where} uses a Ref. Read the Ref before the conditional and write its result after it.")
+    if any(map(jax_core.is_check_effect, effects)):
+        raise ValueError(f"{where} calls checkify.check. Check `~pred | condition` outside the conditional.")
+
+
+def _into_branches(cond: Conditional, axis: Any, dims: Axes) -> tuple[Conditional, Axes]:
+    """Applies a `vmap` that shares the index to the branches, inside any lanes that the conditional has already.
+
+    With lanes on axis 0 of `x[lane, i]`, a new axis at 0 gives `x[new, lane, i]`: the lanes move to axis 1, and
+    one lane's `x[new, i]` has the new axis at 0.
+    """
+    inner = list(dims)  # Where the new axis lies once the lane axes are gone.
+    lanes = []
+    for level in cond.lanes:
+        shifted = [a if a is None or d is None else a + (a >= d) for a, d in zip(level.in_axes, inner)]
+        inner = [d if a is None or d is None else d - (a < d) for a, d in zip(shifted, inner)]
+        lanes.append(level._replace(in_axes=tuple(shifted)))
+    batched = map(any, zip(*(jax_core.batch(branch, axis, inner)[1] for branch in cond.branches)))
+    aliases = [None] * len(cond.out_avals) if lanes else cond.aliases()
+    out_dims = [(0 if alias is None else inner[alias] or 0) if flag else None for flag, alias in zip(batched, aliases)]
+    for i, level in enumerate(lanes):
+        shifted = [a if a is None or d is None else a + 1 for a, d in zip(level.out_axes, out_dims)]
+        lanes[i] = level._replace(out_axes=tuple(shifted))
+    branches = tuple(jax_core.batch(branch, axis, inner, out_dims)[0] for branch in cond.branches)
+    return cond.replace(branches=branches, lanes=tuple(lanes)), out_dims
+
+
+batching.fancy_primitive_batchers[branch_p] = _batch

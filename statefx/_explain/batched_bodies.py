@@ -1,0 +1,25 @@
+"""The branches of a conditional, or the body of a loop, as functions of all its lanes."""
+
+import jax
+
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._cond.conditional import Conditional
+from statefx._jaxpr import jaxprs, table
+from statefx._jaxpr.table import Kind
+from statefx._lanes.operation import LANES
+from statefx._loop.loop import Loop
+
+
+def on_all_lanes(eqn: Eqn) -> list[Jaxpr]:
+    """Each jaxpr of one of statefx's equations, as plain `vmap` would run it."""
+    op = Loop(**eqn.params) if table.kind(eqn) is Kind.LOOP else Conditional(**eqn.params)
+
+    def batched(body: Jaxpr) -> Jaxpr:
+        fun = lambda *xs: jaxprs.run(body, *xs)
+        for level in op.lanes[::-1]:
+            fun = jax.vmap(fun, level.in_axes, axis_name=LANES, axis_size=level.size)
+        return jax_core.trace(fun, op.operand_avals())
+
+    with jax_core.surroundings(eqn):
+        return list(map(batched, jaxprs.children(eqn)))

@@ -1,0 +1,52 @@
+"""Says what the compiler made of a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from statefx._cost.steering import steering
+from statefx._explain import arguments, findings, report, sites, skippable, staged_step
+
+
+def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.Report:
+    """Compiles `jitted(*args, **kwargs)` without running it, and reports what it will cost and why.
+
+    >>> import jax, jax.numpy as jnp, statefx
+    >>> step = jax.jit(lambda i, memory: statefx.periodic_reset(i, memory, every=1000))
+    >>> report = statefx.explain(step, 0, jax.ShapeDtypeStruct((4096, 4096), jnp.float32))
+    >>> report.sites[0].lowering, report.undonated[0].path
+    ('cond', 'memory')
+
+    The step need not use statefx. Arrays count as large from 1 MiB.
+
+    Put `vmap` and `grad` inside the step. A batched conditional is reported with its lanes, and each derivative of a
+    conditional or a loop is a site of its own.
+
+    Args:
+        jitted: The result of `jax.jit` or `nnx.jit`. Any other function is jitted, and then donates nothing.
+        *args: The step's arguments, which are left as they are. Arrays may be `jax.ShapeDtypeStruct`s.
+        **kwargs: The step's keyword arguments.
+
+    Returns:
+        A `Report`, to print or to read.
+
+    Raises:
+        TypeError: If `jitted` is not callable.
+    """
+    jitted = staged_step.as_jitted(jitted)
+    staged = staged_step.stage(jitted, args, kwargs, plan=steering.value.plan)
+    compiled = staged.lowered.compile()
+    memory = compiled.memory_analysis()
+    large = arguments.large_arguments(staged, jitted, args, kwargs)
+    with_lanes = [decision for decision in staged.decisions if decision.occurrence.op.lanes]
+    vectorised = {decision.occurrence.op.site for decision in with_lanes if decision.choice.lowering != "loop"}
+    return report.Report(
+        sites=sites.describe(staged),
+        selects=findings.selects(staged.jaxpr, vectorised),
+        copies=arguments.copies(compiled, large, has_lanes=bool(with_lanes)),
+        undonated=arguments.undonated(large),
+        constants=findings.constants(staged.jaxpr),
+        dense_gradients=sites.dense_gradients(staged),
+        residuals=findings.residuals(staged.jaxpr),
+        temp_bytes=None if memory is None else int(memory.temp_size_in_bytes),
+        skippable=skippable.ranked(staged.jaxpr),
+    )

@@ -1,0 +1,35 @@
+"""Traces and lowers a user's step, recording the choice made for each conditional and loop."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from statefx._compat.jax_core import Jaxpr
+from statefx._cost.steering import AnyPlan, Recorder, steering
+from statefx._lanes.lowering_rule import Decision
+
+
+class Staged(NamedTuple):
+    jaxpr: Jaxpr
+    lowered: jax.stages.Lowered
+    decisions: list[Decision]  # One for each key, in the order of the program.
+
+
+def as_jitted(fun: Callable[..., Any]) -> Any:
+    if not callable(fun):
+        raise TypeError(f"Expected a jitted function and then its arguments, but got {type(fun).__name__} first.")
+    return fun if hasattr(fun, "trace") and hasattr(fun, "lower") else jax.jit(fun)
+
+
+def stage(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, plan: AnyPlan | None) -> Staged:
+    recorder = Recorder()
+    with steering(dataclasses.replace(steering.value, recorder=recorder, plan=plan)):
+        traced = jitted.trace(*args, **kwargs)
+        traced = getattr(traced, "traced", traced)  # NNX wraps JAX's.
+        lowered = traced.lower()
+    by_key: dict[str, Decision] = {}
+    for occurrence, choice, target in recorder.choices:
+        by_key.setdefault(occurrence.key, Decision(occurrence, choice, target))
+    return Staged(traced.jaxpr, lowered, list(by_key.values()))

@@ -1,0 +1,174 @@
+"""Keeps state in place when it is read and then conditionally written.
+
+XLA copies a buffer, twice, if a read of it and a conditional write to it could run in either order.
+So the index is made to depend on the reads, through a flag that is always false. An
+`optimization_barrier` would be neater, but JAX 0.10's XLA drops it before it places copies.
+This works on the emitted StableHLO, because only there can a lowering rule see what came before it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+from jax.interpreters import batching, mlir
+
+from statefx._compat import jax_lowering
+from statefx._hlo import edits_allowed
+
+_SLICES = ("stablehlo.slice", "stablehlo.dynamic_slice")
+_WRITES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
+# XLA keeps the result of these in memory, so one element stands for all.
+_MATERIALISED = tuple(
+    f"stablehlo.{name}"
+    for name in ("dot_general", "convolution", "gather", "reduce", "sort", "while", "case", "custom_call")
+)
+_SMALL = 8  # A result with this many times fewer elements than the buffer is cheap to sum.
+_DEPTH = 8
+
+
+def after_reads(buffers: Sequence[ir.Value], *, partitioned: bool) -> ir.Value | None:
+    """A scalar that is always false and comes after the reads of `buffers` so far; None without reads."""
+    if not edits_allowed():
+        return None
+    block = ir.InsertionPoint.current.block
+    flag = None
+    for buffer in buffers:
+        for read, whole in list(_reads(buffer, _size(buffer), block, set(), _DEPTH)):
+            if whole and not partitioned and read.owner.name in _SLICES:
+                read = _pin(read)
+            total = _total(read if whole else _first(read))
+            zero = _constant(np.float32(0))
+            never = hlo.and_(_compare(total, "GT", zero), _compare(total, "LT", zero))
+            flag = never if flag is None else hlo.or_(flag, never)
+    return flag
+
+
+def once_read(buffer: jax.Array) -> jax.Array:
+    """`after_reads` for code in plain JAX: a scalar that is always true, once the reads of `buffer` so far are done."""
+    return _once_read_p.bind(buffer)
+
+
+def _lower_once_read(ctx: mlir.LoweringRuleContext, buffer: ir.Value) -> list[ir.Value]:
+    partitioned = jax_lowering.hides_shardings(ctx) or any(jax_lowering.operand_avals(ctx)[0].sharding.spec)
+    never = after_reads([buffer], partitioned=partitioned)
+    return [mlir.ir_constant(np.True_) if never is None else hlo.not_(never)]
+
+
+_once_read_p = Primitive("statefx_once_read")
+_once_read_p.def_impl(lambda _: np.True_)
+_once_read_p.def_abstract_eval(lambda _: jax.core.ShapedArray((), np.dtype(bool)))
+batching.primitive_batchers[_once_read_p] = lambda args, _: (once_read(*args), None)
+# Not cached: the rule looks at the code around it.
+mlir.register_lowering(_once_read_p, _lower_once_read, cacheable=False)
+
+
+def is_sparse(value: ir.Value, depth: int = _DEPTH) -> bool:
+    """Whether a value is a constant with a few slices written to it, which XLA need never build."""
+    if not isinstance(value, ir.OpResult) or not depth:
+        return False
+    name, operands = value.owner.name, value.owner.operands
+    if name in ("stablehlo.broadcast_in_dim", "stablehlo.pad"):
+        return _size(operands[0]) * _SMALL <= _size(value) or is_sparse(operands[0], depth - 1)
+    if name in ("stablehlo.dynamic_update_slice", "stablehlo.reshape", "stablehlo.transpose", "stablehlo.convert"):
+        return is_sparse(operands[0], depth - 1)
+    if name in ("stablehlo.add", "stablehlo.select"):
+        return all(is_sparse(operand, depth - 1) for operand in operands)
+    return False
+
+
+def _reads(
+    value: ir.Value, size: int, block: ir.Block, seen: set[ir.Operation], depth: int
+) -> Iterator[tuple[ir.Value, bool]]:
+    """Results that depend on `value`, each with whether all of it must be waited for."""
+    for use in list(value.uses):
+        op = ancestor_in(block, use.owner.operation)
+        if op is None or op in seen or (op.name in _WRITES and use.operand_number == 0):
+            continue
+        seen.add(op)
+        for result in op.results:
+            if not (count := _size(result)):
+                continue
+            if count * _SMALL <= size:
+                yield result, True
+            elif op.name in _MATERIALISED:
+                yield result, False
+            elif depth:
+                yield from _reads(result, size, block, seen, depth - 1)
+
+
+def ancestor_in(block: ir.Block, op: ir.Operation) -> ir.Operation | None:
+    """The operation in `block` that is or holds `op`."""
+    # Asking for the block of an operation that is still being built aborts the process.
+    while (parent := op.parent) is not None:
+        if parent == block.owner.operation:
+            return op if op.block == block else None
+        op = parent
+    return None
+
+
+def _pin(read: ir.Value) -> ir.Value:
+    """Makes a slice happen once, where it stands. XLA would repeat it inside each later consumer.
+
+    The slice is taken by a copy of the operation and passed through a gather, which XLA does not
+    repeat. The original, whose result later code holds, becomes a slice of all of that.
+    """
+    op, shape = read.owner.operation, list(read.type.shape)
+    element = read.type.element_type
+    with ir.InsertionPoint(op):
+        row = hlo.reshape(ir.RankedTensorType.get([1, *shape], element), op.clone().result)
+        numbers = hlo.GatherDimensionNumbers.get(
+            offset_dims=list(range(1, len(shape) + 1)),
+            collapsed_slice_dims=[0],
+            operand_batching_dims=[],
+            start_indices_batching_dims=[],
+            start_index_map=[0],
+            index_vector_dim=1,
+        )
+        # Two rows, because a gather of one is turned back into a slice.
+        pinned = hlo.gather(
+            hlo.concatenate([row, row], 0), _constant(np.array([[1], [0]], np.int32)), numbers, [1, *shape]
+        )
+        first = hlo.slice(pinned, [0] * (len(shape) + 1), [1, *shape], [1] * (len(shape) + 1))
+        op.operands[0] = hlo.reshape(read.type, first)
+    if op.name == "stablehlo.slice":  # A dynamic slice clamps its own start to zero.
+        for name, values in (
+            ("start_indices", [0] * len(shape)),
+            ("limit_indices", shape),
+            ("strides", [1] * len(shape)),
+        ):
+            op.attributes[name] = ir.DenseI64ArrayAttr.get(values)
+    return pinned
+
+
+def _size(value: ir.Value) -> int:
+    kind = value.type
+    return math.prod(kind.shape) if isinstance(kind, ir.RankedTensorType) and kind.has_static_shape else 0
+
+
+def _first(value: ir.Value) -> ir.Value:
+    rank = value.type.rank
+    return hlo.slice(value, [0] * rank, [1] * rank, [1] * rank)
+
+
+def _total(value: ir.Value) -> ir.Value:
+    if isinstance(value.type.element_type, ir.ComplexType):
+        value = hlo.abs(value)
+    scalar = ir.RankedTensorType.get([], ir.F32Type.get())
+    floats = hlo.convert(ir.RankedTensorType.get(value.type.shape, ir.F32Type.get()), value)
+    reduce = hlo.ReduceOp([scalar], [floats], [_constant(np.float32(0))], list(range(value.type.rank)))
+    body = reduce.regions[0].blocks.append(scalar, scalar)
+    with ir.InsertionPoint(body):
+        hlo.return_([hlo.add(*body.arguments)])
+    return reduce.result
+
+
+def _constant(value: np.ndarray | np.generic) -> ir.Value:
+    return hlo.constant(ir.DenseElementsAttr.get(np.asarray(value)))
+
+
+def _compare(a: ir.Value, direction: str, b: ir.Value) -> ir.Value:
+    return hlo.compare(a, b, hlo.ComparisonDirectionAttr.get(direction))

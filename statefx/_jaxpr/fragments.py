@@ -1,0 +1,91 @@
+"""Cuts jaxprs into parts, and joins parts."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Atom, Eqn, Jaxpr
+from statefx._jaxpr import interpreter, jaxprs, table
+from statefx._jaxpr.table import Kind
+
+
+def inlined(jaxpr: Jaxpr, wanted: Callable[[Eqn], bool], kinds: Collection[Kind] = (Kind.CALL,)) -> Jaxpr:
+    """The jaxpr with the `wanted` calls of jitted functions opened, at any depth of such calls."""
+
+    def is_opened(eqn: Eqn) -> bool:
+        return table.kind(eqn) in kinds and wanted(eqn)
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if not is_opened(eqn):
+            return None
+        if table.kind(eqn) in table.CUSTOM_RULES:  # Opening it drops its rule.
+            return interpreter.run(jaxprs.children(eqn)[0], values, rule)
+        return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, rule))
+
+    if not any(map(is_opened, jaxpr.eqns)):
+        return jaxpr
+    return jax_core.trace(lambda *args: interpreter.run(jaxpr, args, rule), jaxpr.in_avals)
+
+
+def with_outputs(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:
+    """The jaxpr that gives these of its values, less the equations that neither they nor an effect need.
+
+    Unlike JAX's removal of dead code, this leaves each equation as it is, so what JAX has compiled for it still serves.
+    """
+    eqns = jaxprs.needed_eqns(jaxpr, outputs, also=jaxprs.must_keep_order)
+    return jax_core.with_signature(jaxpr, jaxpr.jaxpr.invars, outputs, eqns=eqns)
+
+
+def without(jaxpr: Jaxpr, outputs: Sequence[Atom], is_done: Callable[[Eqn], bool]) -> tuple[list[Var], Jaxpr]:
+    """The values needed from the equations that are done, and `(*those, *inputs) -> outputs` with the others.
+
+    Any equation with an effect that can be observed must be done.
+    """
+    needed, given, eqns = set(jaxprs.variables(outputs)), [], []
+    for eqn in reversed(jaxpr.eqns):
+        if needed.isdisjoint(jaxprs.changed_by(eqn)):
+            continue
+        if is_done(eqn):
+            given += [var for var in eqn.outvars if var in needed]
+        else:
+            needed.update(jaxprs.variables(eqn.invars))
+            eqns.append(eqn)
+    effects = {effect for eqn in eqns for effect in eqn.effects}
+    return given, jax_core.with_signature(
+        jaxpr, [*given, *jaxpr.jaxpr.invars], outputs, eqns=eqns[::-1], effects=effects
+    )
+
+
+def feeding(first: Jaxpr, second: Jaxpr) -> Jaxpr:
+    """`second`, with its leading inputs computed by `first`. It takes the inputs of `first`, then the rest."""
+    count = len(first.in_avals)
+
+    def both(*args: Any) -> list[Any]:
+        return jaxprs.run(second, *jaxprs.run(first, *args[:count]), *args[count:])
+
+    return jax_core.trace(both, [*first.in_avals, *second.in_avals[len(first.out_avals) :]])
+
+
+def without_repeated_slices(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr with each slice taken once. XLA does not merge two that it has moved out of a loop."""
+    jaxpr = inlined(jaxpr, lambda eqn: any(table.kind(inner) in table.READS for inner in jaxprs.with_inner(eqn)))
+    earlier: dict[Hashable, Eqn] = {}
+    merged: dict[Any, Any] = {}
+
+    def renamed(atoms: Sequence[Any]) -> list[Any]:
+        return [atom if isinstance(atom, Literal) else merged.get(atom, atom) for atom in atoms]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        eqn = first = eqn.replace(invars=renamed(eqn.invars))
+        if table.kind(eqn) in table.READS | table.REARRANGES:
+            operands = ((x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in eqn.invars)
+            first = earlier.setdefault((eqn.primitive, *eqn.params.items(), *operands), eqn)
+        if first is eqn:
+            eqns.append(eqn)
+        else:
+            merged.update(zip(eqn.outvars, first.outvars))
+    return jax_core.with_body(jaxpr, eqns=eqns, outvars=renamed(jaxpr.jaxpr.outvars))

@@ -1,0 +1,132 @@
+"""Runs a lane's code on its place in the buffers of the whole batch, without taking the lane's buffer out.
+
+    row = cache[i]                       row = caches[lane, i]
+    new = cache.at[j].set(row)    ->     caches = caches.at[lane, j].set(row)
+    out = query @ new                    out = query @ caches[lane]
+
+Only the last line fetches the lane's buffer, because it reads all of it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._hlo import read_order
+from statefx._jaxpr import analysis, interpreter, jaxprs, table
+from statefx._jaxpr.table import Kind
+from statefx._lanes import buffers, write_order, writes
+from statefx._mesh import casts
+
+
+@dataclasses.dataclass
+class View:
+    """Stands for one lane's value, where it lies in an array of all lanes."""
+
+    array: jax.Array
+    axis: int
+    lane: jax.Array
+    live: jax.Array | None  # In a pass, whether this lane's writes count. None for a lane that runs alone.
+
+    @functools.cached_property
+    def fetched(self) -> jax.Array:
+        return lax.dynamic_index_in_dim(self.array, self.lane, self.axis, False, allow_negative_indices=False)
+
+    def holding(self, array: jax.Array) -> "View":
+        return View(array, self.axis, self.lane, self.live)
+
+    def write(self, eqn: Eqn, values: Sequence[Any]) -> "View":
+        write = writes.of(eqn, values).in_lane(self.lane, self.axis, self.array.shape[self.axis])
+        may_write = read_order.once_read(self.array)
+        if self.live is None:
+            return self.holding(write.only_if(may_write).apply(self.array))
+        return self.holding(write.only_if(self.live & may_write).apply_for_all_lanes(self.array))
+
+    def read(self, eqn: Eqn, values: Sequence[Any]) -> jax.Array:
+        kind, params = table.kind(eqn), eqn.params
+        if kind is Kind.DYNAMIC_SLICE:
+            return self._window(values, params["slice_sizes"])
+        if kind is Kind.SLICE:
+            sizes = [limit - start for start, limit in zip(params["start_indices"], params["limit_indices"])]
+            return lax.slice(self._window(params["start_indices"], sizes), [0] * len(sizes), sizes, params["strides"])
+        numbers = params["dimension_numbers"]
+        numbers = numbers._replace(
+            collapsed_slice_dims=tuple(sorted((self.axis, *writes.past(numbers.collapsed_slice_dims, self.axis)))),
+            start_index_map=(self.axis, *writes.past(numbers.start_index_map, self.axis)),
+            operand_batching_dims=writes.past(numbers.operand_batching_dims, self.axis),
+        )
+        indices = writes.with_coordinate(self.lane, writes.widened(values[0]))
+        sizes = self._with_lane(params["slice_sizes"], 1)
+        return lax.gather(self.array, indices, numbers, sizes, mode=params["mode"], fill_value=params["fill_value"])
+
+    def _window(self, starts: Sequence[Any], sizes: Sequence[int]) -> jax.Array:
+        starts = list(map(writes.widened, starts))
+        starts = self._with_lane(starts, self.lane.astype(starts[0].dtype))
+        window = lax.dynamic_slice(self.array, starts, self._with_lane(sizes, 1), allow_negative_indices=False)
+        return lax.squeeze(window, [self.axis])
+
+    def _with_lane(self, items: Sequence[Any], item: Any) -> list[Any]:
+        return [*items[: self.axis], item, *items[self.axis :]]
+
+
+def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any]:
+    """Evaluates a jaxpr on values and `View`s. An output is a `View` only if it is its alias, written in place."""
+    if not any(isinstance(x, View) for x in args):
+        return jaxprs.run(jaxpr, *args)
+    aliases = [i if i is not None and isinstance(args[i], View) else None for i in aliases]
+    chained = buffers.write_chains(jaxpr, aliases)
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if not any(isinstance(x, View) for x in values):
+            return None
+        kind, first = table.kind(eqn), values[0]
+        if kind is Kind.RETYPE:
+            return [first]
+        if kind in table.CALLS:
+            return run(jaxprs.children(eqn)[0], values, buffers.inner_aliases(eqn, chained))
+        if kind is Kind.SCAN:
+            return _scan(eqn, values, buffers.inner_aliases(eqn, chained))
+        rest = list(map(_value, values[1:], eqn.invars[1:]))
+        if isinstance(first, View) and buffers.is_partial_read(eqn):
+            return [casts.retype(first.read(eqn, rest), jax_core.aval_of(eqn.outvars[0]))]
+        if isinstance(first, View) and kind in table.WRITES and buffers.is_in_chain(eqn, chained):
+            return [first.write(eqn, rest)]
+        return interpreter.bind(eqn, [_value(first, eqn.invars[0]), *rest])
+
+    outs = interpreter.run(write_order.reads_first(jaxpr, chained), args, rule)
+    return [
+        x if stays else _value(x, output)
+        for x, output, stays in zip(outs, jaxpr.jaxpr.outvars, buffers.in_place(jaxpr, aliases))
+    ]
+
+
+def _value(x: Any, atom: jax_core.Atom) -> Any:
+    return casts.retype(x.fetched, jax_core.aval_of(atom)) if isinstance(x, View) else x
+
+
+def _scan(eqn: Eqn, values: list[Any], aliases: buffers.Aliases) -> list[Any]:
+    """A buffer that every step writes in place is carried whole. The body closes over those that it only reads."""
+    fixed, _ = jax_core.scan_counts(eqn)
+    (body,) = jaxprs.children(eqn)
+    # A conditional needs all of its operands fetched. A buffer that one may take is fetched once, before the scan.
+    has_conditional = analysis.contains(body, table.CONDITIONALS)
+    may_stay = [not (has_conditional and use.wholly) for use in buffers.uses(body, aliases)]
+    aliases = [i if i is not None and may_stay[i] and isinstance(values[i], View) else None for i in aliases]
+    init = [
+        x if i < fixed else x.array if i in aliases else _value(x, atom)
+        for i, (x, atom) in enumerate(zip(values, eqn.invars))
+    ]
+
+    def step(*args: Any) -> list[Any]:
+        views = [values[i].holding(x) if i in aliases else x for i, x in enumerate(args)]
+        # A new View for each trace, since one keeps what it has fetched.
+        views = [x.holding(x.array) if isinstance(x, View) else x for x in views]
+        return [x if alias is None else x.array for x, alias in zip(run(body, views, aliases), aliases)]
+
+    outs = interpreter.reopen(eqn, init, lambda _: step)
+    return [x if alias is None else values[alias].holding(x) for x, alias in zip(outs, aliases)]

@@ -1,0 +1,74 @@
+"""A loop under `vmap`. If lanes can end apart, that adds a level of lanes; any other batch goes into the body."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from statefx._compat import jax_core
+from statefx._jaxpr import arrays
+from statefx._lanes import batch_axes
+from statefx._lanes.operation import Axes, Level, in_call_context, name_of
+from statefx._loop.loop import Loop, either
+from statefx._loop.primitive import apply, loop_p
+
+
+@in_call_context
+def _batch(axis: Any, args: Sequence[jax.Array], dims: Axes, **params: Any) -> tuple[list[jax.Array], Axes]:
+    loop = Loop(**params)
+    if all(dim is None for dim in dims) and not batch_axes.is_used(axis, [loop.body]):
+        return apply(loop, args[0], args[1:]), [None] * len(loop.out_avals)
+    consts, carry = loop.split([dim is not None for dim in dims[1:]])
+    ends_apart = dims[0] is not None
+    # A carry that is batched after one trip is batched in all, and may then batch others, or the flag.
+    while not ends_apart:
+        _, (ends_apart, *after) = jax_core.batch(loop.body, axis, _leading([*consts, *carry]))
+        if not ends_apart and either(carry, after) == carry:
+            return batch_axes.at_front(*_into_body(loop, axis, args, dims, [*consts, *carry]))
+        carry = either(carry, after)
+    return _add_level(loop, axis, args, dims)
+
+
+def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
+    consts, carry = loop.split([dim is not None for dim in dims[1:]])
+    mapped = [*consts, *[True] * len(carry)]
+    level = Level(axis.size, _leading(mapped), (0,) * len(carry), axis.explicit_mesh_axis, name_of(axis))
+    going, *operands = (_with_axis(x, dim, axis) if flag else x for x, dim, flag in zip(args, dims, [True, *mapped]))
+    loop = loop.replace(lanes=(level, *loop.lanes))
+    if level.mesh_axis:
+        loop = _on_mesh(loop, next(jax.typeof(x).sharding.mesh for x, dim in zip(args, dims) if dim is not None))
+        going, *operands = arrays.conform_all([going, *operands], [loop.flags_aval(), *loop.operand_avals()])
+    return apply(loop, going, operands), level.out_axes
+
+
+def _on_mesh(loop: Loop, mesh: Any) -> Loop:
+    """The type of a Python number names no mesh, so it could not get a lane axis that is split over one."""
+    avals = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in loop.in_avals]
+    return loop if avals == loop.in_avals else loop.replace(body=jax_core.trace(loop.trip, avals))
+
+
+def _into_body(
+    loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes, mapped: list[bool]
+) -> tuple[list[jax.Array], Axes]:
+    _, carry = loop.split(mapped)
+    body, _ = jax_core.batch(loop.body, axis, _leading(mapped), _leading([False, *carry]))
+    going, *operands = args
+    for i, dim in enumerate(dims[1:]):
+        if mapped[i]:
+            # The new axis belongs to one lane, so it follows the lane axes.
+            lane_axes = sum(level.in_mapped[i] for level in loop.lanes)
+            operands[i] = jnp.moveaxis(_with_axis(operands[i], dim, axis), 0, lane_axes)
+    return apply(loop.replace(body=body), going, operands), [len(loop.lanes) if flag else None for flag in carry]
+
+
+def _leading(mapped: Sequence[bool]) -> tuple[int | None, ...]:
+    return tuple(0 if flag else None for flag in mapped)
+
+
+def _with_axis(x: Any, dim: int | None, axis: Any) -> Any:
+    return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+
+batching.fancy_primitive_batchers[loop_p] = _batch

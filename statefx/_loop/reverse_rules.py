@@ -1,0 +1,174 @@
+"""Reverse mode: a forward pass that keeps checkpoints, and a backward pass that recomputes from them.
+
+One trip is linearised into two jaxprs. `forward` gives the next carry and residuals, and `linear` maps
+tangents through the trip. The forward pass runs `forward` for its carry alone, with its effects. The backward
+pass runs it again, quietly, for the carry or for the residuals, and transposes `linear`.
+
+JAX asks for this in two ways. `jax.grad` and `jax.vjp` linearise the loop, and the checkpoints are taken as it
+first runs. `jax.checkpoint` and `custom_jvp` rules push tangents through the loop and then transpose that;
+they recompute in any case, and the checkpoints are taken when they do.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from statefx._compat import jax_core, jax_loops, jax_transforms
+from statefx._compat.jax_core import Jaxpr
+from statefx._jaxpr import arrays, effects, jaxprs, local_refs
+from statefx._jaxpr.arrays import pick, place
+from statefx._lanes.operation import call_context, in_call_context
+from statefx._loop import checkpoints, gradient_totals, lockstep, partial_eval_rules, recomputation
+from statefx._loop.loop import Loop, either
+from statefx._loop.primitive import loop_p
+from statefx._mesh import casts, partial_sums
+
+
+class _Residuals(NamedTuple):
+    consts: list[jax.Array]
+    lane_trips: jax.Array  # Saved, since the flags could round another way when they are computed again.
+    tape: checkpoints.Tape
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linearised:
+    """One trip of all the lanes of a loop."""
+
+    loop: Loop
+    forward: Jaxpr  # (live, *consts, *carry) -> (going, *carry, *residuals)
+    linear: Jaxpr  # (*residuals, *tangents of constants, *tangents of carries) -> tangents of carries
+
+    @property
+    def residual_count(self) -> int:
+        return len(self.forward.out_avals) - len(self.loop.body.out_avals)
+
+    @functools.cached_property
+    def again(self) -> "_Again":
+        """Only the carries that the residuals depend on, in this trip or a later one, are saved and recomputed."""
+        saved = [False] * len(self.loop.out_avals)
+        while True:
+            both, used = recomputation.part(self.forward, [False, *saved, *[True] * self.residual_count])
+            needed = either(saved, self.loop.split(used[1:])[1])
+            if needed == saved:
+                break
+            saved = needed
+        recomputation.refuse_unrepeatable(self.loop, both)
+        is_carry = [i < sum(saved) for i in range(len(both.out_avals))]
+        inputs = [True] * (1 + self.loop.const_count) + saved
+        advance, _ = jax_core.dce(both, is_carry, keep=inputs)
+        residuals, _ = jax_core.dce(both, [not flag for flag in is_carry], keep=inputs)
+        return _Again(saved, advance, residuals)
+
+
+class _Again(NamedTuple):
+    """The jaxprs take `live`, the constants and the saved carries."""
+
+    saved: list[bool]
+    advance: Jaxpr
+    residuals: Jaxpr
+
+
+def _record(trip: _Linearised, going: jax.Array, operands: Sequence[jax.Array]) -> tuple[list[jax.Array], _Residuals]:
+    loop = trip.loop
+    consts, init = loop.split(arrays.conform_all(operands, loop.operand_avals()))
+    wanted = [True] * len(loop.body.out_avals) + [False] * trip.residual_count
+    forward, _ = jax_core.dce(trip.forward, wanted, keep=True)
+
+    def step(state: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        live, lane_trips, *carry = state
+        going, *carry = jaxprs.run(forward, live, *consts, *carry)
+        going = jnp.asarray(going)  # A constant comes out as a Python value.
+        return going.any(), [going, lane_trips + live.astype(jnp.int32), *carry]
+
+    start = [going, jnp.zeros_like(going, jnp.int32), *init]
+    (_, lane_trips, *outs), tape = checkpoints.record(loop, going.any(), step, start, [False, False, *trip.again.saved])
+    return outs, _Residuals(consts, lane_trips, tape)
+
+
+def _pull_back(trip: _Linearised, residuals: _Residuals, cotangents: Sequence[Any]) -> list[Any]:
+    """From the cotangents of the carries that have tangents, those of all the inputs of `linear` that do."""
+    consts, lane_trips, tape = residuals
+    const_count = len(trip.linear.in_avals) - trip.residual_count - len(cotangents)
+    # A carry with no cotangent gets no zeros either: zero times an infinite derivative would be NaN.
+    given = [type(ct) is not ad.Zero for ct in cotangents]
+    varying = jax_core.varying(jax.typeof(lane_trips))
+    linear = casts.keep_local(trip.linear, varying)  # A custom rule is traced after the call, with casts of its own.
+    while True:
+        pull, reached = jax_loops.transposed(linear, trip.residual_count, given, [False] * const_count + given)
+        if reached[const_count:] == given:
+            break
+        given = reached[const_count:]
+    pull = partial_sums.deferred(pull, sum(given), varying, f"The body of the loop at {trip.loop.site.source}")
+
+    def advance(time: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
+        return jaxprs.run(trip.again.advance, time < lane_trips, *consts, *carry)
+
+    def retreat(time: jax.Array, carry: list[jax.Array], gradient: list[jax.Array]) -> list[jax.Array]:
+        own = jaxprs.run(trip.again.residuals, time < lane_trips, *consts, *carry)
+        return gradient_totals.run_adding(pull, [*own, *gradient[summed:]], gradient[:summed])
+
+    summed = sum(reached[:const_count])
+    avals = [aval.to_ct_aval() for aval in trip.linear.in_avals[trip.residual_count :]]
+    start = [
+        arrays.zeros(aval) if type(ct) is ad.Zero else arrays.conform(ct, aval)
+        for ct, aval in pick(zip([*map(ad.Zero, avals[:const_count]), *cotangents], avals), reached)
+    ]
+    return place(checkpoints.sweep(trip.loop, tape, advance, retreat, start), reached, [None] * len(reached))
+
+
+@in_call_context
+def _linearize(
+    has_tangent: Sequence[bool], going: jax.Array, *operands: Any, **params: Any
+) -> tuple[list[Any], list[bool], _Residuals, Callable[..., list[Any]]]:
+    loop = Loop(**params)
+    loop = loop.replace(body=local_refs.without_local_refs(loop.body))
+    going = jnp.asarray(going)
+    step = lockstep.step(loop, jax.typeof(going))
+    consts, carry = loop.split([flag and arrays.is_inexact(aval) for flag, aval in zip(has_tangent[1:], loop.in_avals)])
+    while True:
+        forward, linear, (_, *after) = jax_transforms.linearize(step, [False, *consts, *carry], True, [False, *carry])
+        if either(carry, after) == carry:
+            break
+        carry = either(carry, after)
+    trip = _Linearised(loop, forward, linear)
+    outs, residuals = _record(trip, going, operands)
+    out_avals = [aval.to_tangent_aval() for aval in loop.result_avals()]
+
+    def pull_back(residuals: _Residuals, cotangents: Sequence[Any]) -> list[Any]:
+        with call_context(loop.site, loop.lanes):
+            return _pull_back(trip, residuals, cotangents)
+
+    def tangents(residuals: _Residuals, _: Any, *dots: Any) -> list[Any]:
+        moving = map(ad.instantiate_zeros, pick(dots, [*consts, *carry]))
+        results = jax_loops.to_be_transposed(pull_back, residuals, list(moving), pick(out_avals, carry))
+        return place(results, carry, map(ad.Zero, out_avals))
+
+    return outs, carry, residuals, tangents
+
+
+@in_call_context
+def _transpose(cotangents: Sequence[Any], going: jax.Array, *operands: Any, **params: Any) -> list[Any]:
+    """The loop carries values and tangents together, and is linear in the tangents."""
+    joint = Loop(**params)
+    undefined = [ad.is_undefined_primal(x) for x in operands]
+    split = partial_eval_rules.split(joint, undefined)
+    assert split is not None, "The number of trips depends on a tangent."
+    _, linear_carries = joint.split(split.is_late)
+    going = jnp.asarray(going)
+    step = lockstep.step(joint, jax.typeof(going))
+    forward, linear = jax_core.unzip(step, [False, *split.is_late], [False, *linear_carries])
+    trip = _Linearised(split.early(), effects.quiet(forward), linear)
+
+    _, residuals = _record(trip, going, pick(operands, split.is_early))
+    pulled = _pull_back(trip, residuals, pick(cotangents, linear_carries))
+    results = place(pulled, split.is_late, [None] * len(operands))
+    return [None, *(ct if flag else None for ct, flag in zip(results, undefined))]
+
+
+jax_loops.register_reverse_linearization(loop_p, _linearize)
+ad.primitive_transposes[loop_p] = _transpose

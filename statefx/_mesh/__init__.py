@@ -1,0 +1,1 @@
+"""Where lanes and weights lie on a mesh, and which collectives may run there."""

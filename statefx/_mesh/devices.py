@@ -1,0 +1,102 @@
+"""The mesh axes along which a value may differ between the devices of a `shard_map` or a `pmap`.
+
+With `check_vma=True` a value's type lists them. Under `pmap` and `check_vma=False` it does not, so a value is taken to
+differ along every manual axis unless the equations that made it prove otherwise:
+
+    going = lax.pmax(error, "d") > 1e-3      the same along "d"
+    going = trips < 10                       the same, if `trips` counts up from a constant
+    going = error > 1e-3                     may differ
+"""
+
+import collections
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from statefx._compat import jax_core, jax_tracers
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import jaxprs, table
+from statefx._jaxpr.table import Kind
+
+MeshAxes = frozenset[Hashable]
+
+
+def untracked_axes() -> MeshAxes:
+    """The manual axes along which types do not tell whether devices differ."""
+    return frozenset(() if jax_core.checks_varying() else jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def differing_axes(x: Any) -> MeshAxes:
+    """The axes along which `x` may differ."""
+    return jax_core.varying(jax.typeof(x)) | {axis for axis in untracked_axes() if _value_may_differ(x, axis)}
+
+
+def differing_trips(body: Jaxpr, going: Any, operands: Sequence[Any]) -> MeshAxes:
+    """The axes along which `while going: going, *carry = body(*consts, *carry)` may make different numbers of trips."""
+
+    def flag_may_differ(axis: Hashable) -> bool:
+        inputs = [_value_may_differ(x, axis) for x in operands]
+        first_carry = len(inputs) - (len(body.out_avals) - 1)
+        while True:
+            flag, *after = _outputs_may_differ(body, inputs, axis)
+            carry = [old or new for old, new in zip(inputs[first_carry:], after)]
+            if flag or carry == inputs[first_carry:]:
+                return flag
+            inputs[first_carry:] = carry
+
+    return differing_axes(going) | jax_core.varying(body.out_avals[0]) | set(filter(flag_may_differ, untracked_axes()))
+
+
+def _value_may_differ(x: Any, axis: Hashable) -> bool:
+    """Searches back from `x`, nearest first, for an input of the trace or another source of differences."""
+    waiting, seen = collections.deque([x]), set()
+    while waiting:
+        origin = jax_tracers.origin(waiting.popleft())
+        if origin is jax_tracers.UNKNOWN:
+            return True
+        if origin is jax_tracers.CONSTANT or id(origin) in seen:
+            continue
+        seen.add(id(origin))
+        operands = origin.invars
+        if any(_results_may_differ(origin, [False] * len(operands), axis)):
+            return True
+        if any(_results_may_differ(origin, [True] * len(operands), axis)):
+            waiting += operands
+    return False
+
+
+def _outputs_may_differ(jaxpr: Jaxpr, inputs: Sequence[bool], axis: Hashable) -> list[bool]:
+    differs = dict(zip(jaxpr.jaxpr.invars, inputs))
+
+    def read(atom: jax_core.Atom) -> bool:
+        return not isinstance(atom, Literal) and differs.get(atom, False)
+
+    for eqn in jaxpr.eqns:
+        differs.update(zip(eqn.outvars, _results_may_differ(eqn, list(map(read, eqn.invars)), axis)))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+def _results_may_differ(eqn: Eqn, operands: Sequence[bool], axis: Hashable) -> list[bool]:
+    kind = table.kind(eqn)
+    if kind is Kind.CALL:
+        return _outputs_may_differ(jaxprs.children(eqn)[0], operands, axis)
+    if _agrees(eqn, axis):
+        return [False] * len(eqn.outvars)
+    makes_differences = any(map(functools.partial(_is_source, axis=axis), jaxprs.with_inner(eqn)))
+    return [any(operands) or makes_differences] * len(eqn.outvars)
+
+
+def _agrees(eqn: Eqn, axis: Hashable) -> bool:
+    """Whether all devices along the axis get one result, whatever each of them gives."""
+    is_over_all = axis in jax_core.own_axes(eqn) and eqn.params.get("axis_index_groups") is None
+    return is_over_all and table.kind(eqn) in (Kind.ALL_DEVICES, Kind.SUM_DEVICES)
+
+
+def _is_source(eqn: Eqn, axis: Hashable) -> bool:
+    """Whether devices may get different results from equal operands, as from `axis_index` or a callback."""
+    if axis in jax_core.own_axes(eqn):
+        return not _agrees(eqn, axis)
+    return not table.of(eqn).repeatable and table.kind(eqn) not in table.LOOPS and bool(eqn.outvars)

@@ -1,0 +1,117 @@
+"""Puts off a backward pass's sums over devices until the branch, which only some devices take, has ended.
+
+The gradient of a replicated weight is a sum over the devices. In the branch each device has only its own term, a
+*partial sum*, and the terms are added afterwards. That is right as long as the branch is linear in them, as all of
+JAX's own backward rules are. A `custom_vjp` rule need not be:
+
+    return psum(x.T @ g), g @ w.T        the sum can wait
+    return g / sqrt(psum(g * g))         it cannot, so the rule is refused
+"""
+
+import enum
+from collections.abc import Hashable, Sequence
+
+from jax.extend.core import Literal, Var
+
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, jaxprs, source, table
+from statefx._jaxpr.table import Kind, Linear
+from statefx._mesh import casts, collectives
+
+# Of these the table says exactly where they are linear. Of other kinds, such as a gather, it may only not say.
+_ELEMENTWISE = table.ARITHMETIC | table.PRODUCTS | {Kind.POINTWISE, Kind.REDUCE, Kind.CONVERT}
+
+
+class _Role(enum.IntEnum):
+    """What a value of the backward pass is. A result has the greatest role among its operands."""
+
+    PRIMAL = 0
+    COTANGENT = 1
+    PARTIAL_SUM = 2
+
+
+def deferred(backward: Jaxpr, cotangents: int, axes: frozenset[Hashable], what: str) -> Jaxpr:
+    """A transposed branch, whose last inputs are `cotangents`, with no sum over `axes`. `what` names it in errors."""
+    inputs = [_Role.PRIMAL] * (len(backward.in_avals) - cotangents) + [_Role.COTANGENT] * cotangents
+    for axis in axes:
+        flow = _Flow(axis)
+        flow.through(backward, inputs)
+        if flow.misuses:
+            eqn = flow.misuses[0]
+            raise ValueError(
+                f"{what} has a backward rule that needs a finished sum over the devices of mesh axis {axis!r}, for "
+                f"{eqn.primitive.name} at {source.of(eqn, 'a line of the rule')}. But they may differ in whether they "
+                "run it, so that collective would wait for devices that never come. Call the function that has this "
+                f"rule outside, or make the predicate the same on those devices with jax.lax.pmax(..., {axis!r})."
+            )
+    return casts.keep_local(casts.keep_local(backward, axes), axes, Kind.SUM_DEVICES)
+
+
+class _Flow:
+    """Follows the partial sums over one axis through a jaxpr."""
+
+    def __init__(self, axis: Hashable) -> None:
+        self.axis = axis
+        self.misuses: list[Eqn] = []
+
+    def through(self, jaxpr: Jaxpr, inputs: Sequence[_Role]) -> list[_Role]:
+        """The roles of the outputs."""
+        roles, zeros = dict(zip(jaxpr.jaxpr.invars, inputs)), analysis.zero_values(jaxpr)
+
+        def read(atom: jax_core.Atom) -> _Role:
+            return _Role.PRIMAL if isinstance(atom, Literal) else roles.get(atom, _Role.PRIMAL)
+
+        for eqn in jaxpr.eqns:
+            roles.update(zip(eqn.outvars, self._results(eqn, list(map(read, eqn.invars)), zeros)))
+        return list(map(read, jaxpr.jaxpr.outvars))
+
+    def _results(self, eqn: Eqn, operands: list[_Role], zeros: set[Var]) -> list[_Role]:
+        kind, bodies, role = table.kind(eqn), jaxprs.children(eqn), max(operands, default=_Role.PRIMAL)
+        if kind is Kind.RETYPE and role is not _Role.PRIMAL:
+            if self.axis in eqn.params["drop"]:
+                return [_Role.PARTIAL_SUM]
+            return [_Role.COTANGENT if self.axis in eqn.params["add"] else role]
+        if kind is Kind.SUM_DEVICES and self.axis in eqn.params["axes"]:
+            if role is _Role.PRIMAL or eqn.params.get("axis_index_groups") is not None:
+                self.misuses.append(eqn)
+            return [_Role.PARTIAL_SUM] * len(eqn.outvars)
+        if kind in table.CALLS | table.CUSTOM_RULES:
+            return self.through(bodies[0], operands)
+        if kind in table.CONDITIONALS:
+            return list(map(max, zip(*(self.through(branch, operands[1:]) for branch in bodies))))
+        if kind is Kind.SCAN:
+            first, count = jax_core.scan_counts(eqn)
+            return self._repeated(bodies[0], operands, slice(first, first + count), slice(count))
+        if kind is Kind.LOOP:
+            first = len(operands) - 1 - len(eqn.outvars)
+            return self._repeated(bodies[0], operands[1:], slice(first, None), slice(1, None))[1:]
+        partial = [each is _Role.PARTIAL_SUM for each in operands]
+        hides_sum = any(any(collectives.between_devices(body, [self.axis])) for body in bodies)
+        if hides_sum or (any(partial) and not self._is_linear(eqn, partial, zeros)):
+            self.misuses.append(eqn)
+        return [role] * len(eqn.outvars)
+
+    def _repeated(self, body: Jaxpr, inputs: list[_Role], carry_in: slice, carry_out: slice) -> list[_Role]:
+        known = len(self.misuses)
+        while True:
+            del self.misuses[known:]  # Only the last round knows all that is partial.
+            outputs = self.through(body, inputs)
+            carry = list(map(max, inputs[carry_in], outputs[carry_out]))
+            if carry == inputs[carry_in]:
+                outputs[carry_out] = carry
+                return outputs
+            inputs[carry_in] = carry
+
+    def _is_linear(self, eqn: Eqn, partial: list[bool], zeros: set[Var]) -> bool:
+        kind, linear = table.kind(eqn), table.of(eqn).linear
+        if kind is Kind.VARY:  # Each device would go on with its own term as if it were the sum.
+            return self.axis not in eqn.params["axes"]
+        if kind not in _ELEMENTWISE:
+            return True
+        if linear is Linear.ALL and eqn.primitive.name != table.ADD_COTANGENTS:
+            # Any other term would be counted once for each device.
+            return all(flag or analysis.is_zero(atom, zeros) for atom, flag in zip(eqn.invars, partial))
+        if linear is Linear.FIRST:
+            return not any(partial[1:]) and arrays.is_inexact(eqn.outvars[0].aval)
+        return linear is Linear.ALL or (linear is Linear.EACH and sum(partial) == 1)

@@ -1,0 +1,1 @@
+"""Finds a model's Python objects, notices their edits, and undoes them."""

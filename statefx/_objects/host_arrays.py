@@ -1,0 +1,107 @@
+"""Keeps a branch from editing a NumPy array of the state behind a snapshot's back.
+
+Such an edit cannot simply be undone, since the branch's jaxpr may have the array as a constant. So the array is
+read-only during the branch, and a copy stands in for it. A copy that was edited stays, and counts as a replacement.
+Large arrays are mostly loaded weights, so they are copied only on a second try, after a write to one has failed.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from statefx._objects.containers import Items
+from statefx._objects.search import NUMPY, Search
+from statefx._objects.snapshot import Snapshot
+
+T = TypeVar("T")
+
+_SMALL = 1 << 20  # Bytes.
+_COPIES_ALL = contextvars.ContextVar("statefx_copies_all", default=False)
+_NEEDS_COPIES = "_statefx_needs_copies"  # Marks an error that a large array may have caused.
+
+
+class _Swap(NamedTuple):
+    """`holder` has `old` under `key`, and is to have `new`."""
+
+    holder: Any
+    key: Any
+    old: Any
+    new: Any
+
+
+def retried(run: Callable[[], T]) -> T:
+    """`run()`, which undoes its work if it fails; and again with copies, if it may have written a large array."""
+    try:
+        return run()
+    except ValueError as error:
+        if not vars(error).pop(_NEEDS_COPIES, False):
+            raise
+    token = _COPIES_ALL.set(True)
+    try:
+        return run()
+    finally:
+        _COPIES_ALL.reset(token)
+
+
+@contextlib.contextmanager
+def read_only(snapshot: Snapshot, *, stand_ins: bool = True) -> Iterator[None]:
+    search = snapshot.search
+    arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
+    copies = {id(x): x.copy() for x in arrays if stand_ins and (x.nbytes <= _SMALL or _COPIES_ALL.get())}
+    swaps = [swap for x in arrays if id(x) in copies for swap in _swaps(snapshot, x, copies)]
+    for array in arrays:
+        array.flags.writeable = False
+    _apply(search, swaps)
+    try:
+        yield
+    except ValueError as error:
+        if stand_ins and len(copies) < len(arrays):
+            setattr(error, _NEEDS_COPIES, True)
+        elif arrays:
+            error.add_note(
+                "If this error is about a read-only array: a NumPy array in the state, such as "
+                f"{search.name(max(arrays, key=np.size))}, is read-only under a traced predicate if it is "
+                "reached by an alias, or by a function that must be pure. To write it, make it a jax.Array."
+            )
+        raise
+    finally:
+        # A view can be made writeable only after the array that owns its memory.
+        for array in sorted(arrays, key=lambda x: x.base is not None):
+            array.flags.writeable = True
+        _apply(search, (swap._replace(old=swap.new, new=swap.old) for swap in swaps if _is_unedited(swap)))
+
+
+def _swaps(snapshot: Snapshot, value: Any, copies: dict[int, np.ndarray]) -> Iterator[_Swap]:
+    """One for each entry of the state that holds an array, or a tuple around it."""
+    for entry in snapshot.search.entries_holding(value):
+        if isinstance(entry.holder, tuple):
+            yield from _swaps(snapshot, entry.holder, copies)
+        elif snapshot.is_state(entry.holder):
+            stand_in = jax.tree.map(lambda x: copies.get(id(x), x), value, is_leaf=_is_not_tuple)
+            yield _Swap(entry.holder, entry.key, value, stand_in)
+
+
+def _apply(search: Search, swaps: Iterable[_Swap]) -> None:
+    """Skips an entry that the branch has replaced."""
+    holders: dict[int, tuple[Any, Items]] = {}
+    for swap in swaps:
+        if id(swap.holder) not in holders:
+            holders[id(swap.holder)] = swap.holder, search.items(swap.holder)
+        _, items = holders[id(swap.holder)]
+        if items.get(swap.key) is swap.old:
+            items[swap.key] = swap.new
+    for holder, items in holders.values():
+        search.write(holder, items)
+
+
+def _is_not_tuple(value: Any) -> bool:
+    return not isinstance(value, tuple)
+
+
+def _is_unedited(swap: _Swap) -> bool:
+    pairs = zip(jax.tree.leaves(swap.old, _is_not_tuple), jax.tree.leaves(swap.new, _is_not_tuple))
+    return all(original is copy or original.tobytes() == copy.tobytes() for original, copy in pairs)

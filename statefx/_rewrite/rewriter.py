@@ -1,0 +1,121 @@
+"""Evaluates a jaxpr with statefx's conditionals and loops in place of JAX's."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax.numpy as jnp
+
+from statefx._api import conditionals, loops
+from statefx._compat import jax_binding, jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import arrays, interpreter, jaxprs, source, table
+from statefx._jaxpr.interpreter import Values
+from statefx._jaxpr.table import Kind
+from statefx._rewrite import axes, equinox_loops, selects
+from statefx._rewrite.survey import Survey
+
+# How deep the conditionals made from selects may nest. Under `vmap`, each level multiplies the code to compile.
+_DEEPEST = 3
+
+
+class Rewriter:
+    """Rewrites one function. What it learns of a jaxpr holds for every call that shares it."""
+
+    def __init__(self) -> None:
+        self._survey = Survey()
+        self._prepared: dict[Hashable, Jaxpr | None] = {}
+        self._jitted: dict[Hashable, Jaxpr] = {}
+        self._kept: list[Jaxpr] = []  # Keys hold the `id`s of constants, so the constants must stay alive.
+
+    def run(self, jaxpr: Jaxpr, depth: int, *args: Any) -> Values:
+        """`depth` counts the conditionals made from selects that lie around the jaxpr."""
+        prepared = self._prepare(jaxpr, depth)
+        if prepared is None:
+            return jaxprs.run(jaxpr, *args)
+        return interpreter.run(prepared, args, functools.partial(self._rule, depth))
+
+    def _key(self, jaxpr: Jaxpr, depth: int) -> Hashable:
+        self._kept.append(jaxpr)
+        return jaxpr.jaxpr, depth, *map(id, jaxpr.consts)
+
+    def _prepare(self, jaxpr: Jaxpr, depth: int) -> Jaxpr | None:
+        """The jaxpr with its selects grouped, or None if nothing in it is to change."""
+        key = self._key(jaxpr, depth)
+        if key not in self._prepared:
+            grouped = selects.as_conditionals(jaxpr, self._survey) if depth < _DEEPEST else jaxpr
+            changes = any(self._is_site(eqn) or self._holds_site(eqn, depth) for eqn in grouped.eqns)
+            self._prepared[key] = grouped if changes else None
+        return self._prepared[key]
+
+    def _is_site(self, eqn: Eqn) -> bool:
+        if eqn.primitive is selects.selected_p or equinox_loops.is_mask(eqn):
+            return True
+        kind = table.kind(eqn)
+        if kind not in (Kind.COND, Kind.WHILE) or not interpreter.can_open(eqn) or interpreter.is_batched_loop(eqn):
+            return False
+        return self._survey.is_site(eqn)
+
+    def _holds_site(self, eqn: Eqn, depth: int) -> bool:
+        bodies = jaxprs.children(eqn) if interpreter.can_open(eqn) else []
+        return any(self._prepare(body, depth) is not None for body in bodies)
+
+    def _rule(self, depth: int, eqn: Eqn, values: Values) -> Values | None:
+        is_site = self._is_site(eqn)
+        if not is_site and not self._holds_site(eqn, depth):
+            return None
+        with source.called_from(eqn):
+            if not is_site:
+                results = self._around(eqn, values, depth)
+            elif equinox_loops.is_mask(eqn):
+                results = equinox_loops.plain_mask(eqn, values)
+            elif table.kind(eqn) is Kind.WHILE:
+                results = self._loop(eqn, values, depth)
+            else:
+                results = self._conditional(eqn, values, depth)
+        # What follows was traced for these very types, weak ones too.
+        return arrays.conform_all(results, list(map(jax_core.aval_of, eqn.outvars)))
+
+    def _opener(self, depth: int) -> interpreter.Opener:
+        return lambda body: functools.partial(self.run, body, depth)
+
+    def _around(self, eqn: Eqn, values: Values, depth: int) -> Values:
+        def beside_rule(body: Jaxpr, *args: Any) -> Values:
+            return axes.batched_like(body, args, self.run(body, depth, *args))
+
+        if table.kind(eqn) in table.CUSTOM_RULES:
+            return interpreter.reopen(eqn, values, lambda body: functools.partial(beside_rule, body))
+        if table.kind(eqn) is not Kind.CALL:
+            return interpreter.reopen(eqn, values, self._opener(depth))
+
+        def rewritten(body: Jaxpr) -> Jaxpr:
+            """Calls that shared a body still do, so it is traced, batched and lowered once."""
+            key = self._key(body, depth)
+            if key not in self._jitted:
+                self._jitted[key] = jax_core.trace(self._opener(depth)(body), body.in_avals)
+            return self._jitted[key]
+
+        return interpreter.bind(interpreter.with_bodies(eqn, rewritten), values)
+
+    def _loop(self, eqn: Eqn, values: Values, depth: int) -> Values:
+        parts = interpreter.loop_parts(equinox_loops.with_own_ends(eqn), values, self._opener(depth))
+        return loops.while_loop(*parts, name=_name(eqn, "while"))
+
+    def _conditional(self, eqn: Eqn, values: Values, depth: int) -> Values:
+        from_selects = eqn.primitive is selects.selected_p
+        avals = list(map(jax_core.aval_of, eqn.outvars))
+        index, *operands = values
+        index = jnp.reshape(index, ())
+
+        def branch(body: Jaxpr) -> Values:
+            return arrays.conform_all(self.run(body, depth + from_selects, *operands), avals)
+
+        branches = [functools.partial(branch, body) for body in eqn.params["branches"]]
+        return conditionals.switch(index, branches, name=_name(eqn, "select" if from_selects else "cond"))
+
+
+def _name(eqn: Eqn, kind: str) -> str:
+    """Such as "Env.step/select". It has no line number, so a plan outlasts edits elsewhere in the file."""
+    nested = (jax_binding.function_at(eqn, source.of(eqn)) or "").split(".<locals>.")
+    named = [name for name in nested if name and not name.startswith("<")]
+    return f"{named[-1] if named else 'rewrite'}/{kind}"

@@ -1,0 +1,142 @@
+"""Makes traced branches into one conditional, over just the leaves on which they differ."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from statefx import _cond
+from statefx._api.arguments import Call
+from statefx._compat import jax_core, jax_settings
+from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._cond.conditional import Conditional
+from statefx._cond.primitive import prune
+from statefx._cost.steering import CallSite, digest, steering
+from statefx._jaxpr import analysis, arrays, fragments, jaxprs, source
+from statefx._mesh import casts, collectives, devices
+from statefx._state import types
+from statefx._state.traces import Computed, Flat, Traced
+
+
+class Result(NamedTuple):
+    """The output, or one piece of state: its tree in each branch, all of one structure."""
+
+    stem: str
+    values: Sequence[Flat]
+    before: Flat | None
+    names: Sequence[str] | None = None
+
+    def labels(self) -> Sequence[str]:
+        return self.names or self.values[0].labels(self.stem)
+
+
+class _Slot(NamedTuple):
+    """A leaf that depends on the branch."""
+
+    entry: int
+    leaf: int
+    values: Sequence[Any]
+    aval: Aval
+
+
+def join(
+    call: Call, branches: Sequence[Traced], entries: Sequence[Result], names: Callable[[], Iterator[tuple[str, Any]]]
+) -> list[Flat]:
+    """The value of each entry after the conditional."""
+    results = [Flat(list(entry.values[0].leaves), entry.values[0].treedef) for entry in entries]
+    slots = [slot for e, entry in enumerate(entries) for slot in _slots(call, e, entry)]
+    axes, differing = jax_core.varying(jax.typeof(call.index)), devices.differing_axes(call.index)
+    reads = [[*branch.consts, *_handed_on(slots, b)] for b, branch in enumerate(branches)]
+    inputs = list({id(x): x for own in reads for x in own}.values())
+    operands = [x if isinstance(x, jax.Ref) else arrays.vary(x, axes) for x in inputs]
+    in_avals, identities = list(map(jax.typeof, operands)), list(map(id, inputs))
+
+    def run(b: int, used: Sequence[bool], *args: Any) -> list[Any]:
+        given = dict(zip(arrays.pick(identities, used), args))
+        consts = (casts.retype(given[id(x)], jax.typeof(x)) for x in branches[b].consts)
+        outs = jaxprs.run(branches[b].jaxpr, *consts)
+
+        def value(x: Any, aval: Aval) -> Any:
+            if types.is_scalar(x):
+                x = types.as_dtype(x, aval.dtype)
+            else:
+                x = outs[x.position] if isinstance(x, Computed) else given[id(x)]
+            return arrays.vary(arrays.conform(x, aval), axes)
+
+        return [value(slot.values[b], slot.aval) for slot in slots]
+
+    joined = []
+    for b, label in enumerate(call.labels):
+        used = list(map(set(map(id, reads[b])).__contains__, identities))
+        jaxpr = jax_core.trace(functools.partial(run, b, used), arrays.pick(in_avals, used))
+        _check(call, jaxpr, label, differing)
+        joined.append(jaxprs.widened(casts.keep_local(jaxpr, axes), used, in_avals))
+
+    if isinstance(call.index, jax.core.Tracer):
+        site = CallSite(
+            call.name,
+            call.strategy,
+            call.rates,
+            source.caller(),
+            digest("dispatch" if call.experts else "cond", joined),
+            steering.value.plan,
+            settings=jax_settings.current(joined),
+            differs_along=differing,
+        )
+        experts = call.experts
+        if experts is not None and id(call.index) in identities:
+            experts = experts._replace(operand=identities.index(id(call.index)))
+        cond = Conditional(tuple(joined), site, experts=experts)
+        if steering.value.recorder:
+            labels = [entry.labels() for entry in entries]
+            cond = _described(cond, inputs, {id(x): n for n, x in names()}, [labels[s.entry][s.leaf] for s in slots])
+        outs = _cond.bind(cond, call.index, operands)
+    else:
+        taken = joined[0 if call.experts else int(call.index)]
+        outs = list(map(jnp.asarray, jaxprs.run(fragments.with_outputs(taken, taken.jaxpr.outvars), *operands)))
+    for slot, out in zip(slots, outs):
+        results[slot.entry].leaves[slot.leaf] = out
+    return results
+
+
+def _handed_on(slots: Sequence[_Slot], b: int) -> Iterator[Any]:
+    return (x for slot in slots if not isinstance(x := slot.values[b], Computed) and not types.is_scalar(x))
+
+
+def _slots(call: Call, e: int, entry: Result) -> Iterator[_Slot]:
+    same_tree = entry.before is not None and entry.before.treedef == entry.values[0].treedef
+    for i, values in enumerate(zip(*(value.leaves for value in entry.values))):
+        first = values[0]
+        before = entry.before.leaves[i] if entry.before is not None and same_tree else None
+        if all(x is first for x in values) and (first is before or isinstance(first, jax.Array)):
+            continue
+        label = functools.partial(lambda i: entry.labels()[i], i)
+        if all(map(types.is_array, values)):
+            yield _Slot(e, i, values, types.join(values, before, call.labels, label))
+            continue
+        for x, branch in zip(values, call.labels):
+            if x is not first and (types.is_array(x) or types.is_array(first) or (x == first) is not True):
+                raise TypeError(
+                    f"The branches give {label()} different values: {types.show(first)} in {call.labels[0]}, but "
+                    f"{types.show(x)} in {branch}. Only arrays and numbers can depend on the predicate."
+                )
+
+
+def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:
+    collectives.refuse_between_devices(jaxpr, axes, label, "the predicate")
+    # Other hazards are not the user's to see, so lowering skips such a branch and says why.
+    if call.strategy == "select" and (hazard := analysis.visible_hazard(jaxpr)):
+        raise ValueError(
+            f"strategy='select' runs every branch, but {label} has {hazard}, which must run only when that "
+            "branch is taken. Use strategy='cond' or 'auto'."
+        )
+
+
+def _described(cond: Conditional, inputs: Sequence[Any], names: dict[int, str], writes: Sequence[str]) -> Conditional:
+    """Names what is read and written. That walks the model, so it is done only for a report."""
+    _, used = prune(cond, [True] * len(writes))
+    reads = tuple(names.get(id(x)) or jax.typeof(x).str_short() for x in arrays.pick(inputs, used))
+    return cond.replace(site=dataclasses.replace(cond.site, reads=reads, writes=tuple(writes)))

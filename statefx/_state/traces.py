@@ -1,0 +1,132 @@
+"""Traces one branch, keeping apart what it computes and what it only hands on."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from statefx._compat import jax_core, jax_tracers
+from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._state.store import Key, Updates
+
+# The results of a trace have keys of the form `(kind, key)`. These kinds hold the updates to a store.
+WRITTEN, CREATED = "written", "created"
+
+
+@dataclasses.dataclass(frozen=True)
+class Computed:
+    """Stands for an output of a branch's jaxpr."""
+
+    position: int
+    aval: Aval
+    known: Any = dataclasses.field(default=None, compare=False)  # Its `known_value`, if it is weakly typed.
+
+
+def known_value(x: Any) -> Any:
+    """An array's values, or the one value that fills it, if that is plain while tracing. Otherwise None."""
+    return jax_tracers.traced_value(x) if isinstance(x, jax.core.Tracer) else x
+
+
+class Flat(NamedTuple):
+    """A flattened pytree."""
+
+    leaves: list[Any]
+    treedef: Any
+
+    def tree(self) -> Any:
+        """The pytree, in new containers."""
+        return self.treedef.unflatten(self.leaves)
+
+    def is_same(self, other: "Flat") -> bool:
+        return self.treedef == other.treedef and all(x is y for x, y in zip(self.leaves, other.leaves))
+
+    def objects(self, is_object: Callable[[Any], bool]) -> set[tuple[str, int]]:
+        """The path and the identity of each leaf that is an object."""
+        if not any(map(is_object, self.leaves)):
+            return set()
+        return {(path, id(leaf)) for path, leaf in zip(_paths(self.treedef), self.leaves) if is_object(leaf)}
+
+    def labels(self, stem: str) -> list[str]:
+        """A name for each leaf."""
+        return [stem + path for path in _paths(self.treedef)]
+
+
+def _paths(treedef: Any) -> list[str]:
+    try:
+        tree = treedef.unflatten([object()] * treedef.num_leaves)
+        return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    except Exception:  # Some classes check their fields.
+        return [f"<leaf {i}>" for i in range(treedef.num_leaves)]
+
+
+@dataclasses.dataclass
+class Traced:
+    jaxpr: Jaxpr
+    consts: list[Any]  # What the branch closes over: the jaxpr's inputs.
+    trees: dict[Key, Flat]  # Each leaf is Computed, or a value from outside the branch.
+
+    def keys(self, kind: str) -> list[Key]:
+        return [key for own, key in self.trees if own == kind]
+
+    def part(self, kind: str, keys: Iterable[Key]) -> Jaxpr:
+        """The part of the jaxpr that computes some of the results."""
+        leaves = (leaf for key in keys for leaf in self.trees[kind, key].leaves)
+        return jaxprs.only(self.jaxpr, [leaf.position for leaf in leaves if isinstance(leaf, Computed)])
+
+    def hoist(self, kind: str, keys: list[Key]) -> dict[Key, Any]:
+        """Computes some of the results here, outside the conditional."""
+        if not keys:
+            return {}
+        outs = iter(jaxprs.run(self.part(kind, keys), *self.consts))
+        return {key: _built(self.trees[kind, key], lambda _: next(outs)) for key in keys}
+
+    def replay(self) -> dict[Key, Any]:
+        """Computes all of the results here."""
+        outs = jaxprs.run(self.jaxpr, *self.consts)
+        return {key: _built(flat, lambda leaf: outs[leaf.position]) for key, flat in self.trees.items()}
+
+
+def _built(flat: Flat, value_of: Callable[[Computed], Any]) -> Any:
+    def array(leaf: Any) -> Any:
+        # JAX keeps the constants of a jaxpr in types of its own, which are not `jax.Array`s.
+        if isinstance(leaf, Computed):
+            value = value_of(leaf)
+            return value if isinstance(value, jax.Array | jax.Ref) else arrays.conform(jnp.asarray(value), leaf.aval)
+        return jnp.asarray(leaf) if jax_core.is_literal_array(leaf) else leaf
+
+    return flat.treedef.unflatten(list(map(array, flat.leaves)))
+
+
+def keyed(updates: Updates) -> dict[Key, Any]:
+    """A store's updates, as results of a trace."""
+    written = {(WRITTEN, key): value for key, value in updates.written.items()}
+    return written | {(CREATED, key): value for key, value in updates.created.items()}
+
+
+def trace(body: Callable[[], dict[Key, Any]], is_object: Callable[[Any], bool], label: str) -> Traced:
+    """`body` gives pytrees by key."""
+    trees: dict[Key, Flat] = {}
+
+    def flat() -> list[Any]:
+        outs: list[Any] = []
+        for key, value in body().items():
+            leaves, treedef = jax.tree.flatten(value, is_object)
+            for i, leaf in enumerate(leaves):
+                if isinstance(leaf, jax.core.Tracer):
+                    aval = jax.typeof(leaf)
+                    is_weak = isinstance(aval, jax.core.ShapedArray) and aval.weak_type
+                    leaves[i] = Computed(len(outs), aval, known_value(leaf) if is_weak else None)
+                    outs.append(leaf)
+            trees[key] = Flat(leaves, treedef)
+        return outs
+
+    jaxpr, consts = jax_core.trace_open(flat, (), label)
+    sources = analysis.sources(jaxpr)
+    for leaves, _ in trees.values():
+        for i, leaf in enumerate(leaves):
+            if isinstance(leaf, Computed) and (source := sources[leaf.position]) is not None:
+                leaves[i] = consts[source]
+    return Traced(jaxpr, consts, trees)
