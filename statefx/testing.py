@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from statefx._explain.explanation import explain
-from statefx._explain.report import Finding, dearest_first, section
+from statefx._explain.report import Finding, most_expensive_first, section
 
 __all__ = ["assert_in_place", "assert_skips_work"]
 
@@ -71,7 +71,9 @@ def assert_skips_work(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     round_trips = [copy for copy in report.copies or [] if copy.is_waste and copy.how == "round trip"]
     _fail_on(
         {
-            "Conditionals compute every branch": [site for site in dearest_first(report.sites) if site.wastes_work],
+            "Conditionals compute every branch": [
+                site for site in most_expensive_first(report.sites) if site.wastes_work
+            ],
             "vmap turned conditionals into selects": [select for select in report.selects if select.wastes_work],
             "Skipping lanes moves more than they change": round_trips if moves_lanes else [],
         }

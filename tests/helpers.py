@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import statefx
-from statefx._cost.calibration import Constants
+from statefx._cost.platforms import Constants
 from statefx._jaxpr import jaxprs
 
 CPU = Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=5e10, flops_per_second=1.5e11)
@@ -69,7 +69,7 @@ def loop_map(fun, in_axes=0):
 
 def conditionals(fun, *args):
     eqns = jaxprs.walk(jax.make_jaxpr(fun)(*args))
-    return [eqn for eqn in eqns if eqn.primitive.name == "statefx_branch"]
+    return [eqn for eqn in eqns if eqn.primitive.name in ("statefx_branch", "statefx_dispatch")]
 
 
 def lowerings(fun, *args):
@@ -97,14 +97,14 @@ def normal(seed, *shape):
 @contextlib.contextmanager
 def forced(lowering):
     """Makes every automatic conditional or loop over lanes use this lowering, and fails if one cannot."""
-    from statefx._cost.steering import Steering, steering
+    from statefx._cost.overrides import Overrides, overrides
 
     class Forcing:
         def lowering_for(self, occurrence, candidates):
             assert lowering in candidates or not occurrence.op.lanes, f"{occurrence.key} can only be {candidates}"
             return lowering if lowering in candidates else None
 
-    with steering(Steering(Forcing())):
+    with overrides(Overrides(Forcing())):
         yield
 
 

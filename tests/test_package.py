@@ -8,7 +8,10 @@ from helpers import python
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
-LAYERS = ["_jaxpr", "_xla", "_cost", "_lanes", "_cond", "_loop", "_state", "_rewrite", "_explain", "_tune"]
+LAYERS = [
+    *("_compat", "_jaxpr", "_hlo", "_cost", "_mesh", "_lanes", "_cond", "_loop", "_experts"),
+    *("_objects", "_state", "_api", "_rewrite", "_explain", "_tune"),
+]
 
 
 def test_importing_loads_no_framework_and_touches_nothing(tmp_path):
@@ -53,5 +56,5 @@ def test_imports_point_down_and_private_ones_stay_in_one_place():
             if package == "statefx":
                 assert rest.partition(".")[0] in (own, *below), (path, name)
             else:
-                assert "._" not in name or path.stem.startswith(("compat", "_compat", "_modules")), (path, name)
+                assert "._" not in name or "_compat" in (own, path.stem), (path, name)
                 assert own not in LAYERS or package not in ("haiku", "flax", "optax"), (path, name)

@@ -3,32 +3,20 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statefx._cond.conditional import Experts
-from statefx._cost import choice
+from statefx._experts.dispatch import Dispatch
+from statefx._lanes import lowering
+from statefx._loop.builder import Options
+from statefx._state.call import Call, unchanged
+from statefx._state.types import numeric
 
 NO_OPERAND: Any = object()
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """`index` picks one of `funs`, which are all different."""
-
-    index: Any
-    funs: Sequence[Callable[..., Any]]
-    labels: Sequence[str]
-    source_order: Sequence[int]  # The positions of `funs`, in the order in which the user wrote them.
-    rates: tuple[float, ...]
-    strategy: str
-    name: str | None
-    repeated: frozenset[int] = frozenset()  # The positions of the `funs` that the user gave more than once.
-    experts: Experts | None = None  # For `dispatch`, whose index picks one of these and not a function.
 
 
 def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
@@ -50,13 +38,6 @@ def for_when(pred: Any, fun: Any, strategy: str, rate: float | None, name: str |
     check_callable({"fun": fun})
     call = for_cond(pred, fun, unchanged, strategy, rate, name)
     return dataclasses.replace(call, labels=["the implicit else", "fun"])
-
-
-def unchanged(*operands: Any) -> Any:
-    """The `else` of `when`: one operand as itself, several as a tuple, none as None."""
-    if len(operands) == 1:
-        return operands[0]
-    return operands or None
 
 
 def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] | None, name: str | None) -> Call:
@@ -84,23 +65,37 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
 
 
 def for_dispatch(
-    index: Any, fun: Any, experts: Experts, strategy: str, rates: Sequence[float] | None, name: str | None
+    index: Any,
+    fun: Any,
+    experts: int,
+    expert_bytes: int,
+    strategy: str,
+    rates: Sequence[float] | None,
+    name: str | None,
 ) -> Call:
     check_options(strategy, name)
-    if rates is not None:
-        experts = experts._replace(largest_share=max(_shares(rates, experts.number)))
-    return Call(_clamped(index, experts.number), [fun], ["fun"], [0], (1.0,), strategy, name, experts=experts)
+    largest_share = None if rates is None else max(_shares(rates, experts))
+    fields = {"experts": experts, "expert_bytes": expert_bytes, "largest_share": largest_share}
+    return Call(
+        _clamped(index, experts), [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields
+    )
 
 
-class _OperandError(TypeError, ValueError):
-    """`lax.cond` raises the one, and `hk.cond` the other."""
+def for_loop(cond_fun: Any, body_fun: Any, max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> Options:
+    check_options(strategy, name)
+    for label, fun in (("cond_fun", cond_fun), ("body_fun", body_fun)):
+        if not callable(fun):
+            raise TypeError(f"{label} must be a function of the carry, but is of type {type(fun).__name__}.")
+    return Options(
+        count(max_steps, "max_steps", 0, "trips"), count(checkpoints, "checkpoints", 1, "carries"), strategy, name
+    )
 
 
 def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
     if keyword is NO_OPERAND:
         return positional
     if positional:
-        raise _OperandError("Operands were passed both by position and as operand=. Pass them all by position.")
+        raise TypeError("Operands were passed both by position and as operand=. Pass them all by position.")
     return (keyword,)
 
 
@@ -113,28 +108,11 @@ def modern_form(true_fun: Any, false_fun: Any, operands: tuple[Any, ...]) -> tup
 
 
 def check_options(strategy: Any, name: Any) -> None:
-    if not isinstance(strategy, str) or strategy not in choice.STRATEGIES:
-        raise ValueError(
-            f"Unknown strategy {strategy!r}. Use 'auto', 'cond' or 'select', or under vmap also 'gather' or 'loop'."
-        )
+    if not isinstance(strategy, str) or strategy not in ("auto", *lowering.names()):
+        raise ValueError(f"Unknown strategy {strategy!r}. Use 'auto' or one of {lowering.names()}.")
     if name is not None and not (isinstance(name, str) and name):
         raise TypeError(f"name must be a non-empty string or None, but is {name!r}.")
-    choice.default_strategy()
-
-
-def numeric(value: Any, what: str, kinds: str, wanted: str) -> Any:
-    """`value` as a tracer, or as an array that stays concrete under `jit`."""
-    array: Any = value
-    if not isinstance(value, jax.Array):
-        try:
-            array = np.asarray(value.__jax_array__() if hasattr(value, "__jax_array__") else value)
-        except jax.errors.TracerArrayConversionError:
-            array = jnp.asarray(value)
-    kind = "f" if jnp.issubdtype(array.dtype, jnp.floating) else getattr(array.dtype, "kind", "?")
-    if kind not in kinds:
-        shown = f"an array of {array.dtype}" if hasattr(value, "dtype") else repr(value)
-        raise TypeError(f"{what} must be {wanted}, but is {shown}.")
-    return array
+    lowering.default_strategy()
 
 
 def on_host(x: Any) -> Any:
@@ -161,6 +139,20 @@ def period(every: Any, *, traced: bool) -> Any:
     return int(value)
 
 
+def count(value: Any, what: str, least: int, unit: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, jax.core.Tracer):
+        remedy = "Compare a counter with it in cond_fun" if what == "max_steps" else "Pass a Python integer"
+        raise TypeError(f"{what} is traced, but must be known before tracing. {remedy}.")
+    is_whole = isinstance(value, numbers.Integral) or (
+        getattr(value, "shape", None) == () and jnp.issubdtype(value.dtype, jnp.integer)
+    )
+    if isinstance(value, bool) or not is_whole or not least <= value < 2**31:
+        raise ValueError(f"{what} must be None or a whole number of {unit} from {least} to 2**31 - 1, not {value!r}.")
+    return int(value)
+
+
 def check_callable(funs: dict[str, Any]) -> None:
     for label, fun in funs.items():
         if not callable(fun):
@@ -179,23 +171,23 @@ def _share(rate: Any, what: str) -> float:
     return float(rate)
 
 
-def _shares(rates: Any, count: int) -> list[float]:
+def _shares(rates: Any, number: int) -> list[float]:
     if rates is None:
-        return [1 / count] * count
-    if not hasattr(rates, "__len__") or len(rates) != count:
-        raise ValueError(f"rates must have one number for each of the {count} branches, but is {rates!r}.")
+        return [1 / number] * number
+    if not hasattr(rates, "__len__") or len(rates) != number:
+        raise ValueError(f"rates must have one number for each of the {number} branches, but is {rates!r}.")
     shares = [_share(rate, f"rates[{i}]") for i, rate in enumerate(rates)]
     if abs(sum(shares) - 1) > 0.05:
         raise ValueError(f"rates must add up to 1, but add up to {sum(shares):.3g}. Divide them by their sum.")
     return [share / sum(shares) for share in shares]
 
 
-def _clamped(index: Any, count: int) -> Any:
+def _clamped(index: Any, number: int) -> Any:
     index = on_host(numeric(index, "index", "biu", "an integer"))
     if index.ndim:
         raise TypeError(f"index must be a scalar, but has shape {index.shape}. For a choice in each row, use jax.vmap.")
     if not isinstance(index, jax.Array):
-        return np.int32(min(max(int(index), 0), count - 1))
+        return np.int32(min(max(int(index), 0), number - 1))
     if index.dtype == bool:
-        return (index if count > 1 else jnp.zeros_like(index)).astype(jnp.int32)
-    return jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
+        return (index if number > 1 else jnp.zeros_like(index)).astype(jnp.int32)
+    return jnp.clip(index, 0, min(number - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)

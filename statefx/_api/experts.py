@@ -9,10 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
-from statefx._cond.conditional import Experts
 from statefx._jaxpr import arrays
 from statefx._state import types
-from statefx._state.calls import on_copies
+from statefx._state.caller import on_copies
 from statefx._state.purity import Pure
 from statefx._state.router import route
 
@@ -63,7 +62,7 @@ def dispatch(
 
     given = stacked
     arguments.check_callable({"fun": fun})
-    call = arguments.for_dispatch(index, one_expert, Experts(count, bytes_each, None), strategy, rates, name)
+    call = arguments.for_dispatch(index, one_expert, count, bytes_each, strategy, rates, name)
     return route(call, (stacked, *operands), Pure())
 
 

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._api.initial_values import Initial, at_each_leaf, checked, filled, in_device_memory, initial_leaves
 from statefx._jaxpr import arrays
 from statefx._state import types
 from statefx._state.purity import Pure
@@ -98,7 +99,7 @@ def periodic_reset(
         ValueError: If `every` is not a whole number of steps, and as for `reset_if`.
     """
     period = arguments.period(every, traced=True)
-    count = arguments.on_host(arguments.numeric(step, "step", "iu", "an integer"))
+    count = arguments.on_host(types.numeric(step, "step", "iu", "an integer"))
     if isinstance(period, int):
         in_range = period <= np.iinfo(count.dtype).max
         fires = (count > 0) & (count % period == 0) if in_range else count != count  # False, in its type and layout.
@@ -107,15 +108,6 @@ def periodic_reset(
         fires = (count > 0) & (period > 0) & (jnp.asarray(count).astype(wide) % period.astype(wide) == 0)
     rate = 1 / period if isinstance(period, int) else None
     return reset_if(fires, state, init, axis=axis, strategy=strategy, rate=rate, name=name)
-
-
-Initial = list[Any] | Callable[[], list[Any]]
-
-
-def initial_leaves(init: Any, state: Flat) -> Initial:
-    """An initial value for each leaf, or a function that gives them."""
-    is_function = callable(init) and (jax.tree_util.all_leaves([init]) or isinstance(init, jax.tree_util.Partial))
-    return (lambda: _expand(init(), state, "init")) if is_function else _expand(init, state, "init")
 
 
 def reset_leaves(
@@ -130,14 +122,14 @@ def reset_leaves(
     if pred.ndim:
         axes = _row_axes(pred, axis, state, names)
         # JAX cannot index an array in host memory.
-        outs = [x if a is None else _in_device_memory(x) for x, a in zip(leaves, axes)]
+        outs = [x if a is None else in_device_memory(x) for x, a in zip(leaves, axes)]
         # One vmap for each way in which explicit mesh axes split the rows.
         splits = [None if a is None else jax.typeof(x).sharding.spec[a] for x, a in zip(leaves, axes)]
         for split in dict.fromkeys(split for split, a in zip(splits, axes) if a is not None):
             own = [a if other == split else None for a, other in zip(axes, splits)]
             outs = _reset_rows(pred, outs, names, initial, own, options)
     else:
-        outs = _choose(pred, leaves, names, lambda xs: list(map(_fill, values(), xs, names)), options)
+        outs = _choose(pred, leaves, names, lambda xs: list(map(filled, values(), xs, names)), options)
     return list(map(_placed_like, outs, leaves))
 
 
@@ -164,12 +156,12 @@ def _reset_rows(
 ) -> list[Any]:
     rows = [axis is not None for axis in axes]
     wholes, labels, positions = arrays.pick(leaves, rows), arrays.pick(names, rows), arrays.pick(axes, rows)
-    known = [] if callable(initial) else list(map(_checked, arrays.pick(initial, rows), wholes, labels))
+    known = [] if callable(initial) else list(map(checked, arrays.pick(initial, rows), wholes, labels))
     # Known initial rows are batched like the state; a function's are looked up when a row fires.
-    known = [_fill(x, whole, label) if x.ndim else x for x, whole, label in zip(known, wholes, labels)]
+    known = [filled(x, whole, label) if x.ndim else x for x, whole, label in zip(known, wholes, labels)]
 
     def row_of(value: Any, whole: Any, label: str, axis: Any, row: Any) -> Any:
-        value = _checked(value, whole, label)
+        value = checked(value, whole, label)
         return lax.dynamic_index_in_dim(jnp.broadcast_to(value, whole.shape), row, axis, False) if value.ndim else value
 
     def one(fires: Any, row: Any, xs: list[Any], own: list[Any]) -> list[Any]:
@@ -177,7 +169,7 @@ def _reset_rows(
             values = own
             if callable(initial):
                 values = [row_of(*each, row) for each in zip(arrays.pick(initial(), rows), wholes, labels, positions)]
-            return list(map(_fill, values, xs, labels))
+            return list(map(filled, values, xs, labels))
 
         return _choose(fires, xs, labels, fresh, options)
 
@@ -208,7 +200,7 @@ def _row_axes(pred: Any, axis: Any, state: Flat, names: Sequence[str]) -> list[i
             "they lie, for instance axis=0."
         )
     axes: list[int | None] = []
-    for position, leaf, label in zip(_expand(axis, state, "axis"), state.leaves, names):
+    for position, leaf, label in zip(at_each_leaf(axis, state, "axis"), state.leaves, names):
         shape = np.shape(leaf)
         if position is not None and (isinstance(position, bool) or not isinstance(position, int | np.integer)):
             raise TypeError(f"axis must be an int or None for each leaf, but is {position!r} for {label}.")
@@ -219,61 +211,6 @@ def _row_axes(pred: Any, axis: Any, state: Flat, names: Sequence[str]) -> list[i
             )
         axes.append(None if position is None else int(position) % len(shape))
     return axes
-
-
-def _expand(prefix: Any, state: Flat, what: str) -> list[Any]:
-    """The value of a tree prefix at each leaf of the state."""
-    values, treedef = jax.tree.flatten(prefix, lambda x: x is None)
-    if treedef.num_nodes == len(values) == 1:
-        return values * len(state.leaves)
-    try:
-        subtrees = treedef.flatten_up_to(state.treedef.unflatten(state.leaves))
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"{what} must be one value or a tree prefix of the state, but has the structure {treedef}, "
-            f"while the state has {state.treedef}."
-        ) from error
-    return [value for value, subtree in zip(values, subtrees) for _ in jax.tree.leaves(subtree)]
-
-
-def _checked(value: Any, leaf: jax.Array, label: str) -> Any:
-    """`value` in the dtype of `leaf`, to whose shape it can be broadcast."""
-    if value is None:
-        if arrays.is_key(leaf):
-            raise TypeError(f"{label} is a PRNG key, which has no zero. Pass init= with a key for it.")
-        value = 0
-    fits = types.is_array(value)
-    if types.is_scalar(value):
-        if types.holds(leaf.dtype, value):
-            return types.as_dtype(value, leaf.dtype)
-        fits = False
-    elif fits:
-        aval = types.type_of(value)
-        keys = arrays.is_key(leaf) or arrays.is_key(aval)
-        fits = aval.dtype == leaf.dtype if keys else types.rank(aval.dtype) <= types.rank(leaf.dtype)
-        fits &= aval.ndim <= leaf.ndim and all(a in (1, b) for a, b in zip(aval.shape[::-1], leaf.shape[::-1]))
-        fits = fits and (keys or types.holds_all(leaf.dtype, value))
-    if not fits:
-        raise TypeError(
-            f"init gives {types.show(value)} for {label}, which is {types.show(leaf)}. "
-            "Give it a value of that shape, or a scalar, that this dtype can hold. Cast a traced value of a wider "
-            "range yourself, with .astype()."
-        )
-    return value if arrays.is_key(leaf) else _in_device_memory(jnp.asarray(value)).astype(leaf.dtype)
-
-
-def _fill(value: Any, leaf: jax.Array, label: str) -> jax.Array:
-    value, aval = _checked(value, leaf, label), jax.typeof(leaf)
-    placed = aval.sharding if any(aval.sharding.spec) else None
-    dims = range(leaf.ndim - value.ndim, leaf.ndim)
-    return arrays.conform(lax.broadcast_in_dim(value, leaf.shape, tuple(dims), out_sharding=placed), aval)
-
-
-def _in_device_memory(x: Any) -> Any:
-    if jax.typeof(x).memory_space == jax.memory.Space.Device:
-        return x
-    place = jax.memory.Space.Device if isinstance(x, jax.core.Tracer) else x.sharding.with_memory_kind("device")
-    return jax.device_put(x, place)
 
 
 def _placed_like(new: Any, old: Any) -> Any:

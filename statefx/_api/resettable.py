@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from statefx._api import arguments, resets
+from statefx._api import arguments, initial_values, resets
 from statefx._compat import jax_core
 from statefx._jaxpr import analysis, arrays
 from statefx._state.store import Key
@@ -109,7 +109,7 @@ class Policy:
         labels = ["/".join(map(str, path)) for path in paths]
         names = [name for flat, label in zip(flats, labels) for name in flat.labels(label)]
         tree = Flat(*jax.tree.flatten(_nested(state)))
-        given = resets.initial_leaves(self.init, tree)
+        given = initial_values.initial_leaves(self.init, tree)
 
         def completed(values: list[Any]) -> list[Any]:
             rest, full = iter(values), []

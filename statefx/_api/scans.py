@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from statefx import _loop
-from statefx._api import loops
+from statefx._api import arguments
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval
 from statefx._jaxpr import arrays, jaxprs, scan_guard
 from statefx._lanes import batch_axes
+from statefx._loop import builder
+from statefx._loop.builder import Options
 from statefx._state import carries, types
 from statefx._state.carries import Carry
 from statefx._state.purity import Pure
@@ -63,13 +64,13 @@ def scan(
         TypeError: If `f` does not return a pair, or changes the structure or a type of the carry.
         ValueError: If `checkpoints` is not a positive integer, or the lengths disagree.
     """
-    slots = loops.options(None, checkpoints, "auto", None).checkpoints
+    slots = arguments.count(checkpoints, "checkpoints", 1, "carries")
     if slots is None or (steps := _length(xs, length)) == 0:
         with Pure(repeats=True).branch():
             return _plain(functools.partial(lax.scan, f, init, xs, length, reverse, unroll), init)
-    options = _loop.Options(checkpoints=slots)
+    options = Options(checkpoints=slots)
     if isinstance(steps, int):  # An export may leave it open.
-        options = _loop.Options(checkpoints=min(slots, steps), length=steps)
+        options = Options(checkpoints=min(slots, steps), length=steps)
     with Pure(repeats=True).branch():
         return _as_loop(functools.partial(Pure().call, f), init, xs, steps, reverse, options)
 
@@ -84,9 +85,7 @@ def _plain(run: Callable[[], tuple[T, Any]], init: T) -> tuple[T, Any]:
     return carry, outputs
 
 
-def _as_loop(
-    f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool, options: _loop.Options
-) -> tuple[T, Any]:
+def _as_loop(f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool, options: Options) -> tuple[T, Any]:
     """A loop that carries a counter and the stacked outputs, and has `xs` among its constants."""
     inputs, x_tree = jax.tree.flatten(jax.tree.map(jnp.asarray, xs))
     output = Flat([], None)
@@ -126,7 +125,7 @@ def _as_loop(
 
     start = [jnp.int32(0), *stacks, *body.init]
     jaxpr, consts = jax_core.trace_open(trip, list(map(jax.typeof, start)), "f")
-    _, *results = _loop.bind(jaxpr, jnp.asarray(steps) > 0, consts, start, options)
+    _, *results = builder.bind(jaxpr, jnp.asarray(steps) > 0, consts, start, options)
     return carry.treedef.unflatten(results[count:]), output.treedef.unflatten(map(batch_axes.stacked, results[:count]))
 
 

@@ -11,6 +11,7 @@ from jax._src import core as private_core
 from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.lax import _convert_element_type
+from jax._src.state import discharge
 from jax._src.state.types import RefEffect
 from jax.extend import core, linear_util
 
@@ -18,6 +19,8 @@ Jaxpr: TypeAlias = core.ClosedJaxpr  # A jaxpr with its constants. JAX 0.12 make
 Eqn: TypeAlias = core.JaxprEqn
 Atom: TypeAlias = core.Var | core.Literal
 Aval: TypeAlias = jax.core.ShapedArray  # A Ref's type, the one other that statefx meets, has the same attributes.
+
+HAS_LOCAL_REFS = private_core.internal_mutable_array_effect  # The effect of a jaxpr that makes a Ref.
 
 # Older XLA copies a buffer that a conditional updates in place, unless the conditional has
 # two branches and the first leaves the buffer alone.
@@ -85,10 +88,14 @@ def dce(jaxpr: Jaxpr, outputs: Sequence[bool], keep: bool | Sequence[bool]) -> t
     return core.ClosedJaxpr(pruned, jaxpr.consts), used
 
 
-def unzip(jaxpr: Jaxpr, late_in: Sequence[bool], late_out: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:
-    """Splits a jaxpr into `early(inputs) -> outputs, residuals` and `late(residuals, inputs)`."""
-    early, late, _, _ = pe.partial_eval_jaxpr_nounits(jaxpr, list(late_in), list(late_out))
-    return early, late
+def unzip(jaxpr: Jaxpr, unknown_in: Sequence[bool], unknown_out: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:
+    """Splits a jaxpr into `known inputs -> known outputs, residuals` and `residuals, unknown inputs -> the rest`."""
+    return pe.partial_eval_jaxpr_nounits(jaxpr, list(unknown_in), list(unknown_out))[:2]
+
+
+def discharged(jaxpr: Jaxpr, *, inputs: bool) -> Jaxpr:
+    """The jaxpr with values in place of the Refs that it makes, and of its Ref `inputs`, whose last values it gives."""
+    return discharge.discharge_state(jaxpr, should_discharge=inputs)
 
 
 def batch(jaxpr: Jaxpr, axis: Any, in_axes: Sequence[Any], out_axes: Sequence[Any] | None = None) -> Any:
@@ -116,7 +123,7 @@ def caller_effects(branches: Sequence[Jaxpr]) -> set[Any]:
     """The effects of a conditional whose index precedes the branches' operands."""
     effects = {effect for branch in branches for effect in private_core.positional_effects(branch)}
     # Refs that live and die in a branch are discharged when it is lowered.
-    effects.discard(private_core.internal_mutable_array_effect)
+    effects.discard(HAS_LOCAL_REFS)
     return {e.replace(e.input + 1) if isinstance(e, RefEffect) else e for e in effects}
 
 

@@ -1,7 +1,7 @@
 """What a lowering rule can learn about its module, its devices and the other processes."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 from jax._src import distributed, sharding_impls
@@ -9,6 +9,8 @@ from jax._src.interpreters import mlir
 
 from statefx._compat import jax_binding
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
+
+T = TypeVar("T")
 
 
 def lower_jaxpr(ctx: mlir.LoweringRuleContext, *args: Any, body: Jaxpr) -> Any:
@@ -32,9 +34,16 @@ def lower_jaxpr(ctx: mlir.LoweringRuleContext, *args: Any, body: Jaxpr) -> Any:
     return outs
 
 
-def module_store(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
-    """A dict that lives as long as the module that is being lowered."""
-    return ctx.module_context.cached_primitive_lowerings.setdefault("statefx", {})
+def of_module(ctx: mlir.LoweringRuleContext, kind: Callable[[], T]) -> T:
+    """The one `kind()` of the module that is being lowered, through which one rule tells a later one something.
+
+    JAX gives a rule no place of its own for that. This cache lives just as long as the lowering does. A global table
+    could not know when to let the module go.
+    """
+    cache: dict[Any, Any] = ctx.module_context.cached_primitive_lowerings
+    if kind not in cache:
+        cache[kind] = kind()
+    return cache[kind]
 
 
 def is_export(ctx: mlir.LoweringRuleContext) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import checkify
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, remat
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import discharge
 from jax.experimental.key_reuse import _core as key_reuse
@@ -17,7 +17,6 @@ from jax.extend import core
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, caller_effects, is_ref_effect
 from statefx._compat.jax_transforms import HAS_STRUCTURED_RESIDUALS
-from statefx._jaxpr import jaxprs
 
 _cond_p = core.primitives.cond_p
 
@@ -43,11 +42,14 @@ def borrow_cond_rules(primitive: Any) -> None:
     rules[primitive] = _as_cond(rules[_cond_p])
     key_reuse.key_reuse_signatures[primitive] = key_reuse.key_reuse_signatures[_cond_p]
 
-    def to_lojax(*args: Any, branches: Sequence[Jaxpr], **params: Any) -> Any:
-        return primitive.bind(*args, branches=tuple(map(pe.lower_jaxpr2, branches)), **params)
 
-    # JAX expands its "hijax" primitives before lowering, and looks for them only where it is told to.
-    primitive.is_high = lambda *_, branches, **__: any(branch.jaxpr.is_high for branch in branches)
+def register_hijax(primitive: Any, param: str) -> None:
+    """JAX expands its "hijax" primitives before lowering, and looks in the jaxprs of `param` only if told to."""
+
+    def to_lojax(*args: Any, **params: Any) -> Any:
+        return primitive.bind(*args, **params | {param: jax.tree.map(pe.lower_jaxpr2, params[param])})
+
+    primitive.is_high = lambda *_, **params: any(body.jaxpr.is_high for body in jax.tree.leaves(params[param]))
     primitive.to_lojax = to_lojax
 
 
@@ -89,23 +91,71 @@ def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Cal
     ad.primitive_linearizations[primitive] = linearize_rule
 
 
+def register_reverse_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(has_tangent, *primals, **params)` gives outputs, their `has_tangent`, residuals and a linear function.
+
+    It is used where JAX promises to transpose that function. `jax.linearize` goes through the JVP rule.
+    """
+
+    def linearize(is_vjp: bool, has_tangent: Sequence[bool], *primals: Any, **params: Any) -> Any:
+        if not is_vjp:
+            return ad.fallback_linearize_rule(primitive, is_vjp, has_tangent, *primals, **params)
+        outs, moved, residuals, linear = rule(has_tangent, *primals, **params)
+        if HAS_STRUCTURED_RESIDUALS:
+            return outs, moved, residuals, None, lambda own, _, *tangents: linear(own, *tangents)
+        return outs, moved, residuals, linear
+
+    ad.primitive_linearizations[primitive] = linearize
+
+
+def register_staging(
+    primitive: core.Primitive,
+    partial_eval: Callable[..., Any],
+    by_policy: Callable[..., Any],
+    rematerialize: Callable[..., Any],
+) -> None:
+    def partial_eval_rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        known = [tracer.pval.get_known() if tracer.is_known() else None for tracer in tracers]
+        stage = lambda args, params: trace.default_process_primitive(primitive, args, params)
+        return partial_eval(known, tracers, stage, **params)
+
+    def remat_rule(context: Any, *args: Any, **params: Any) -> Any:
+        if HAS_STRUCTURED_RESIDUALS:
+            unzip = lambda jaxpr: remat.remat_jaxpr(jaxpr, context.policy, context.custom_vjp_rules, False)[:2]
+            return rematerialize(unzip, *args, **params)
+        old_remat_jaxpr: Any = remat.remat_jaxpr
+        outs, saved, recompute = rematerialize(lambda jaxpr: old_remat_jaxpr(jaxpr, context)[:2], *args, **params)
+        return outs, lambda *args: recompute(saved, *args)
+
+    pe.custom_partial_eval_rules[primitive] = partial_eval_rule
+    pe.partial_eval_jaxpr_custom_rules[primitive] = by_policy
+    remat.rules[primitive] = remat_rule
+
+
 def new_eqn(old: Eqn, args: Sequence[Any], results: Sequence[Any], params: dict[str, Any], effects: set[Any]) -> Eqn:
     """Unlike `old.replace`, this turns effects that number an operand into ones that name it."""
     return core.new_jaxpr_eqn(list(args), list(results), old.primitive, params, effects, old.source_info, old.ctx)
 
 
-def register_sparse(primitive: Any, rule: Callable[..., Any]) -> None:
-    """Gives `jax.experimental.sparse.sparsify` a rule, if the program has loaded it: importing it is slow.
+_SPARSE_RULES: dict[Any, Callable[..., Any]] = {}  # Those not yet handed to JAX.
 
-    `rule(sparsified, *args, **params)` gets and returns sparse arrays, and `sparsified(jaxpr)` is a function of those.
-    """
-    transform = sys.modules.get("jax.experimental.sparse.transform")
-    if transform is None or primitive in transform.sparse_rules_bcoo:
+
+def register_sparse(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(sparsified, *args, **params)` gets and gives sparse arrays. `sparsified(jaxpr)` is a function of those."""
+    _SPARSE_RULES[primitive] = rule
+
+
+def offer_sparse_rules() -> None:
+    """Hands the rules to `jax.experimental.sparse` once the program has loaded it: importing it is slow."""
+    if (transform := sys.modules.get("jax.experimental.sparse.transform")) is None:
         return
 
-    def on_values(env: Any, *values: Any, **params: Any) -> Any:
-        sparsified = lambda jaxpr: transform.sparsify(functools.partial(jaxprs.run, jaxpr))
-        outs = rule(sparsified, *transform.spvalues_to_arrays(env, values), **params)
-        return transform.arrays_to_spvalues(env, outs)
+    def on_values(rule: Callable[..., Any], env: Any, *values: Any, **params: Any) -> Any:
+        sparsified = lambda jaxpr: transform.sparsify(core.jaxpr_as_fun(jaxpr))
+        return transform.arrays_to_spvalues(env, rule(sparsified, *transform.spvalues_to_arrays(env, values), **params))
 
-    transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = on_values
+    while _SPARSE_RULES:
+        primitive, rule = _SPARSE_RULES.popitem()
+        transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = functools.partial(
+            on_values, rule
+        )

@@ -5,13 +5,10 @@ around the call has ended, so each of those rules puts the settings back.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from jax._src import config
-
-from statefx._compat.jax_core import Jaxpr
-from statefx._jaxpr import jaxprs
 
 Settings: TypeAlias = tuple[Any, ...]  # A value for each of `_STATES`.
 
@@ -34,12 +31,12 @@ _STATES = [
 ]
 
 
-def current(bodies: Sequence[Jaxpr]) -> Settings:
-    """The settings under which to trace these bodies again."""
-    if not config.enable_x64.value and any(map(_has_64_bits, bodies)):
-        # A body has switched them on for itself. Tracing again must not narrow its types.
+def current(has_64_bits: Callable[[], bool]) -> Settings:
+    """The settings under which to trace some code again, given whether it has values of 64 bits."""
+    if not config.enable_x64.value and has_64_bits():
+        # The code has switched them on for itself. Tracing again must not narrow its types.
         with config.explicit_x64_dtypes(config.ExplicitX64Mode.ALLOW):
-            return current(())
+            return current(lambda: False)
     return tuple(state.value for state in _STATES)
 
 
@@ -50,9 +47,3 @@ def restored(settings: Settings) -> Iterator[None]:
             if state.value != value:
                 stack.enter_context(state(value))
         yield
-
-
-def _has_64_bits(body: Jaxpr) -> bool:
-    avals = [*body.in_avals, *(var.aval for eqn in jaxprs.distinct_eqns(body) for var in eqn.outvars)]
-    dtypes = {getattr(aval, "dtype", None) for aval in avals}
-    return not {"float64", "int64", "uint64", "complex128"}.isdisjoint(map(str, dtypes))

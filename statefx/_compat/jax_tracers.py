@@ -10,9 +10,6 @@ from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
 
-from statefx._jaxpr import table
-from statefx._jaxpr.table import Kind
-
 CONSTANT, UNKNOWN = object(), object()
 
 
@@ -68,7 +65,7 @@ def traced_fill(x: Any) -> Any:
             for dtype in reversed(dtypes):
                 value = value.astype(dtype)
             return None if value.ndim else value
-        if x.parent is None or table.named(x.parent.primitive.name).kind not in (Kind.BROADCAST, Kind.CONVERT):
+        if x.parent is None or x.parent.primitive not in (jax.lax.broadcast_in_dim_p, jax.lax.convert_element_type_p):
             break
         x = x.parent.in_tracers[0]
     return None

@@ -1,50 +1,52 @@
-"""JAX's private ways to take a jaxpr apart for reverse mode and for `jax.checkpoint`."""
+"""JAX's private transformations of a jaxpr: its derivatives, and its halves under `jax.checkpoint`."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src.interpreters import ad, remat
+from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Jaxpr
-from statefx._jaxpr import jaxprs
+from statefx._compat.jax_core import Aval, Jaxpr
 
 # From here on JAX has a second kind of residual, which keeps its pytree structure, and its rules pass those too.
 HAS_STRUCTURED_RESIDUALS = jax.__version_info__ >= (0, 11)
 
 
 def linearize(
-    jaxpr: Jaxpr, moving: Sequence[bool], is_vjp: bool, wanted: Sequence[bool] | bool = False
+    jaxpr: Jaxpr, has_tangent: Sequence[bool], is_vjp: bool, wanted: Sequence[bool] | bool = False
 ) -> tuple[Jaxpr, Jaxpr, Sequence[bool]]:
     """`inputs -> outputs, residuals`, `residuals, tangents -> tangents`, and which outputs have a tangent.
 
     The `wanted` outputs get one even if it is zero.
     """
-    early, out_tree, has_tangent, _, late = ad.linearize_jaxpr(jaxpr, moving, wanted, allow_fwds=False, is_vjp=is_vjp)
+    primal, out_tree, out_flags, _, linear = ad.linearize_jaxpr(
+        jaxpr, has_tangent, wanted, allow_fwds=False, is_vjp=is_vjp
+    )
     if HAS_STRUCTURED_RESIDUALS:
         _, plain, _ = out_tree.unpack()
-        inputs, end = late.jaxpr.invars, len(plain) + sum(moving)
-        late = jax_core.with_inputs(late, [*inputs[: len(plain)], *inputs[end:], *inputs[len(plain) : end]])
-    return early, late, has_tangent
+        inputs, end = linear.jaxpr.invars, len(plain) + sum(has_tangent)
+        linear = jax_core.with_inputs(linear, [*inputs[: len(plain)], *inputs[end:], *inputs[len(plain) : end]])
+    return primal, linear, out_flags
 
 
-def waiting(jaxpr: Jaxpr, unknown: Sequence[bool]) -> list[bool]:
+def unknown_outputs(jaxpr: Jaxpr, unknown: Sequence[bool]) -> list[bool]:
     """Which outputs cannot be computed without the `unknown` inputs."""
     return pe.partial_eval_jaxpr_nounits(jaxpr, list(unknown), False)[2]
 
 
 def unzip_by_policy(
-    jaxpr: Jaxpr, unknown: Sequence[bool], waits: Sequence[bool], policy: Any
+    jaxpr: Jaxpr, unknown: Sequence[bool], unknown_out: Sequence[bool], policy: Any
 ) -> tuple[Jaxpr, Jaxpr, Sequence[bool]]:
     """`known inputs -> known outputs, saved`, `saved, all inputs -> all outputs`, and which outputs are unknown."""
     consts = list(jaxpr.consts)
     body = pe.convert_constvars_jaxpr(jaxpr.jaxpr)  # JAX splits only a jaxpr with no constants.
     known_consts = [False] * len(consts)
-    early, late, waits, _, count = pe.partial_eval_jaxpr_custom(
-        body, [*known_consts, *unknown], True, list(waits), True, policy
+    first, second, unknown_out, _, count = pe.partial_eval_jaxpr_custom(
+        body, [*known_consts, *unknown], True, list(unknown_out), True, policy
     )
 
     def with_consts(open_jaxpr: Any, at: int) -> Jaxpr:
@@ -52,30 +54,57 @@ def unzip_by_policy(
         if not consts:
             return half
         avals = [*half.in_avals[:at], *half.in_avals[at + len(consts) :]]
-        return jax_core.trace(lambda *args: jaxprs.run(half, *args[:at], *consts, *args[at:]), avals)
+        return jax_core.trace(lambda *args: core.jaxpr_as_fun(half)(*args[:at], *consts, *args[at:]), avals)
 
-    return with_consts(early, 0), with_consts(late, count), waits
+    return with_consts(first, 0), with_consts(second, count), unknown_out
 
 
-def register_staging(
-    primitive: core.Primitive,
-    partial_eval: Callable[..., Any],
-    by_policy: Callable[..., Any],
-    rematerialize: Callable[..., Any],
-) -> None:
-    def partial_eval_rule(trace: Any, *tracers: Any, **params: Any) -> Any:
-        known = [tracer.pval.get_known() if tracer.is_known() else None for tracer in tracers]
-        stage = lambda args, params: trace.default_process_primitive(primitive, args, params)
-        return partial_eval(known, tracers, stage, **params)
+def jvp(jaxpr: Jaxpr, has_tangent_in: Sequence[bool], wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """Tangents follow the inputs and the outputs: those that are `wanted` or not zero, as the list says."""
+    pushed, has_tangent = ad.jvp_jaxpr(jaxpr, list(has_tangent_in), list(wanted))
+    return pushed, list(has_tangent)
 
-    def remat_rule(context: Any, *args: Any, **params: Any) -> Any:
-        if HAS_STRUCTURED_RESIDUALS:
-            unzip = lambda jaxpr: remat.remat_jaxpr(jaxpr, context.policy, context.custom_vjp_rules, False)[:2]
-            return rematerialize(unzip, *args, **params)
-        old_remat_jaxpr: Any = remat.remat_jaxpr
-        outs, saved, recompute = rematerialize(lambda jaxpr: old_remat_jaxpr(jaxpr, context)[:2], *args, **params)
-        return outs, lambda *args: recompute(saved, *args)
 
-    pe.custom_partial_eval_rules[primitive] = partial_eval_rule
-    pe.partial_eval_jaxpr_custom_rules[primitive] = by_policy
-    remat.rules[primitive] = remat_rule
+def transposed(linear: Jaxpr, fixed: int, given: Sequence[bool], wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """Transposes a jaxpr that is linear in all but its first `fixed` inputs.
+
+    The result takes those inputs, then the cotangents of the `given` outputs. It returns the cotangents
+    that are `wanted` or not zero, and the list says which these are.
+    """
+    # Outputs with no cotangent are cut off: JAX 0.10's scan fails on a symbolic zero for what it stacks.
+    linear, _ = jax_core.dce(linear, given, keep=True)
+    ct_avals = [aval.to_ct_aval() for aval in linear.out_avals]
+    reached: list[bool] = []
+
+    def pull(*args: Any) -> list[Any]:
+        inputs = [*args[:fixed], *map(ad.UndefinedPrimal, linear.in_avals[fixed:])]
+        results = backward_pass(linear, inputs, args[fixed:])[fixed:]
+        reached.extend(flag or type(ct) is not ad.Zero for ct, flag in zip(results, wanted, strict=True))
+        return [ad.instantiate_zeros(ct) for ct in itertools.compress(results, reached)]
+
+    return jax_core.trace(pull, [*linear.in_avals[:fixed], *ct_avals]), reached
+
+
+def backward_pass(jaxpr: Jaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangents of those `args` that are undefined primals."""
+    return ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, args, cotangents)
+
+
+def to_be_transposed(
+    pull_back: Callable[[Any, Sequence[Any]], list[Any]], residuals: Any, tangents: list[Any], out_avals: list[Aval]
+) -> list[Any]:
+    """Stands for a linear function of `tangents`, whose transpose is `pull_back(residuals, cotangents)`."""
+    leaves, treedef = jax.tree.flatten(residuals)
+    return _linear_p.bind(*leaves, *tangents, pull_back=pull_back, treedef=treedef, out_avals=tuple(out_avals))
+
+
+def _transpose_linear(cotangents: Sequence[Any], *args: Any, pull_back: Any, treedef: Any, **_: Any) -> list[Any]:
+    count = treedef.num_leaves
+    results = pull_back(treedef.unflatten(args[:count]), cotangents)
+    return [None] * count + [ct if ad.is_undefined_primal(x) else None for ct, x in zip(results, args[count:])]
+
+
+_linear_p = core.Primitive("statefx_pullback")
+_linear_p.multiple_results = True
+_linear_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
+ad.primitive_transposes[_linear_p] = _transpose_linear

@@ -1,27 +1,7 @@
-"""One conditional, carried through `vmap` and autodiff until shapes and device are final."""
+"""The conditional: one primitive, carried through `vmap` and autodiff until shapes and device are final."""
 
-# Importing these registers their rules.
-from statefx._cond import (
-    batching_rule,
-    eager_rule,
-    jvp_rules,
-    lowering_rule,
-    partial_eval_rules,
-    reopening,
-    sum_rule,
-    transpose_rule,
-)
-from statefx._cond.primitive import bind, branch_p
+from statefx._cond import eager_rule, rules
+from statefx._cond.conditional import Conditional
+from statefx._cond.lowerings import LOWERINGS
 
-__all__ = [
-    "autodiff",
-    "batching",
-    "bind",
-    "branch_p",
-    "compiling",
-    "eager",
-    "nesting",
-    "partial_eval",
-    "reopening",
-    "transposing",
-]
+rules.register(Conditional, LOWERINGS, eager_rule.branch_by_branch)

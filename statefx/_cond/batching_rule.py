@@ -7,22 +7,19 @@ from jax.interpreters import batching
 
 from statefx._compat import jax_core
 from statefx._cond.conditional import Conditional
-from statefx._cond.primitive import branch_p
 from statefx._lanes import batch_axes
-from statefx._lanes.operation import Axes, Level, in_call_context, name_of
+from statefx._lanes.operation import Axes, Level, name_of
 
 
-@in_call_context
-def _batch(axis: Any, args: Sequence[Any], dims: Axes, **params: Any) -> tuple[list[Any], Axes]:
-    cond = Conditional(**params)
+def batch(cond: Conditional, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
     args, dims = batch_axes.before_moves(args, dims)
     if dims[0] is not None:
         _refuse_unbatchable(cond)
         return batch_axes.at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
     if all(dim is None for dim in dims) and not batch_axes.is_used(axis, cond.branches):
-        return branch_p.bind(*args, **params), [None] * len(cond.out_avals)
+        return cond.apply(args[0], args[1:]), [None] * len(cond.out_avals)
     cond, own_dims = _into_branches(cond, axis, dims[1:])
-    return batch_axes.at_front(branch_p.bind(*args, **vars(cond)), own_dims)
+    return batch_axes.at_front(cond.apply(args[0], args[1:]), own_dims)
 
 
 def with_level(
@@ -34,12 +31,12 @@ def with_level(
     out_dims = [None if is_sum else dim for dim, is_sum in zip(kept, summed)]
     level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis, name_of(axis))
     index = batching.bdim_at_front(args[0], dims[0], axis.size, axis.explicit_mesh_axis)
-    return branch_p.bind(index, *args[1:], **vars(cond.replace(lanes=(level, *cond.lanes)))), out_dims
+    return cond.replace(lanes=(level, *cond.lanes)).apply(index, args[1:]), out_dims
 
 
 def _refuse_unbatchable(cond: Conditional) -> None:
     where = f"The conditional at {cond.site.source} has a predicate that is batched by vmap, and a branch"
-    effects = jax_core.caller_effects(cond.branches)
+    effects = cond.effects()
     if any(map(jax_core.is_ref_effect, effects)):
         raise ValueError(f"{where} uses a Ref. Read the Ref before the conditional and write its result after it.")
     if any(map(jax_core.is_check_effect, effects)):
@@ -66,6 +63,3 @@ def _into_branches(cond: Conditional, axis: Any, dims: Axes) -> tuple[Conditiona
         lanes[i] = level._replace(out_axes=tuple(shifted))
     branches = tuple(jax_core.batch(branch, axis, inner, out_dims)[0] for branch in cond.branches)
     return cond.replace(branches=branches, lanes=tuple(lanes)), out_dims
-
-
-batching.fancy_primitive_batchers[branch_p] = _batch

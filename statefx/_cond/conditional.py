@@ -3,25 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
-from statefx._compat import jax_core
+from statefx._compat import jax_core, jax_rules
 from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._cost.steering import CallSite
+from statefx._cost import work
 from statefx._jaxpr import analysis, arrays, jaxprs
-from statefx._lanes import totals
-from statefx._lanes.operation import Batched
-
-
-class Experts(NamedTuple):
-    """Makes a conditional a `dispatch`: the index picks an expert, and the first branch serves them all."""
-
-    number: int
-    bytes_each: int
-    operand: int | None  # The operand that is the index again, by which the branch finds its weights.
-    largest_share: float | None = None
+from statefx._lanes import buffers, passes, totals
+from statefx._lanes.operation import Operation
 
 
 class Port(NamedTuple):
@@ -29,11 +22,16 @@ class Port(NamedTuple):
 
     aval: Aval
     axes: tuple[int | None, ...]
-    is_index: bool = False
+    is_index: bool = False  # It is the index again, so all lanes of a pass have one value of it.
 
     @property
     def is_mapped(self) -> bool:
         return any(axis is not None for axis in self.axes)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether what is computed from it is computed anew for each lane of a pass. With no lanes, all is."""
+        return not self.axes or (self.is_mapped and not self.is_index)
 
     def tangent(self) -> "Port":
         return Port(self.aval.to_tangent_aval(), self.axes)
@@ -42,20 +40,27 @@ class Port(NamedTuple):
         return Port(self.aval.to_ct_aval(), self.axes)
 
 
-@dataclasses.dataclass(frozen=True)
-class Conditional(Batched):
-    """The parameters of the branch primitive. Each branch computes one lane, and takes all the operands."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conditional(Operation, primitive="statefx_branch"):
+    """Each branch computes one lane, and takes all the operands."""
+
+    kind = "cond"
+    bodies_field = "branches"
+    words = "A branch of the conditional", "the predicate"
 
     branches: tuple[Jaxpr, ...]
-    site: CallSite
-    role: str = "forward"  # Or the derivatives taken so far: "tangent", "backward", "backward.tangent"...
-    experts: Experts | None = None
     # This many last results are saved for a backward pass. Lanes whose branch gives zeros there never read them.
     saved: int = 0
 
-    @property
-    def in_avals(self) -> list[Aval]:
-        return self.branches[0].in_avals
+    def bind(self, index: Any, operands: Sequence[Any]) -> list[Any]:
+        """Applies the conditional to those operands that some branch reads."""
+        jax_rules.offer_sparse_rules()
+        if not self.out_avals and not any(map(jax_core.is_observable, self.effects())):
+            return []
+        cond, used = self.pruned([True] * len(self.out_avals))
+        return cond.apply(index, arrays.pick(operands, used))
+
+    # Its operands and results.
 
     @property
     def out_avals(self) -> list[Aval]:
@@ -63,68 +68,11 @@ class Conditional(Batched):
 
     @property
     def inputs(self) -> list[Port]:
-        index = self.experts and self.experts.operand
-        return [
-            Port(aval, tuple(level.in_axes[i] for level in self.lanes), i == index)
-            for i, aval in enumerate(self.in_avals)
-        ]
+        return [Port(aval, tuple(level.in_axes[i] for level in self.lanes)) for i, aval in enumerate(self.in_avals)]
 
     @property
     def outputs(self) -> list[Port]:
         return [Port(aval, tuple(level.out_axes[j] for level in self.lanes)) for j, aval in enumerate(self.out_avals)]
-
-    def rewired(self, branches: Sequence[Jaxpr], inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
-        """The conditional on the same index, with other branches, operands and results."""
-        lanes = tuple(
-            level._replace(in_axes=tuple(p.axes[n] for p in inputs), out_axes=tuple(p.axes[n] for p in outputs))
-            for n, level in enumerate(self.lanes)
-        )
-        index = next((i for i, port in enumerate(inputs) if port.is_index), None)
-        experts = self.experts and self.experts._replace(operand=index)
-        return self.replace(branches=tuple(branches), lanes=lanes, experts=experts)
-
-    def with_wide_sums(self, summed: Sequence[bool]) -> Self:
-        """The conditional with its `summed` results in a dtype in which many lanes can be added."""
-        avals = [totals.accumulator(aval) if flag else aval for aval, flag in zip(self.out_avals, summed)]
-        if avals == self.out_avals:
-            return self
-
-        def widened(branch: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
-            return arrays.conform_all(jaxprs.run(branch, *operands), avals)
-
-        branches = (jax_core.trace(functools.partial(widened, branch), self.in_avals) for branch in self.branches)
-        return self.replace(branches=tuple(branches))
-
-    @property
-    def rates(self) -> tuple[float, ...]:
-        """How often each branch is taken. Lowering may add a branch for the padding of an outer pass."""
-        return self.site.rates + (0.0,) * (len(self.branches) - len(self.site.rates))
-
-    @property
-    def has_uneven_rates(self) -> bool:
-        """Even rates are the default, and say nothing about the share of lanes that take a branch."""
-        return max(self.site.rates) - min(self.site.rates) > 1e-6
-
-    def branch_of(self, index: jax.Array) -> jax.Array:
-        """In a `dispatch`, an index past the experts picks the branch of zeros that `nesting` adds for padding."""
-        return index if self.experts is None else index >= self.experts.number
-
-    def role_after(self, step: str) -> str:
-        if step == "backward" and self.role.endswith("tangent"):
-            return self.role.removesuffix("tangent") + step
-        return step if self.role == "forward" else f"{self.role}.{step}"
-
-    @property
-    def primal_role(self) -> str:
-        """The role of the part that needs no tangents."""
-        return "forward" if self.role == "tangent" else self.role.removesuffix(".tangent")
-
-    def hazard(self) -> str | None:
-        return next(filter(None, map(analysis.hazard, self.branches)), None)
-
-    def routes_gradients(self) -> bool:
-        """Whether this is the gradient of a reset: each branch hands cotangents on, or drops them."""
-        return self.role.endswith("backward") and all(map(analysis.only_routes, self.branches))
 
     def aliases(self) -> list[int | None]:
         """For each output, an operand that it may overwrite: one that some branch keeps or updates in place."""
@@ -139,3 +87,95 @@ class Conditional(Batched):
                     aliases[j] = i
                     taken.add(i)
         return aliases
+
+    def written_aliases(self) -> list[int | None]:
+        """The aliases that some branch writes a part of. For the others, a plain select fuses best."""
+        aliases = self.aliases()
+        written = zip(*(buffers.written(branch, aliases) for branch in self.branches))
+        return [i if any(flags) else None for i, flags in zip(aliases, written)]
+
+    def starting_outputs(self, aliases: buffers.Aliases, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """The outputs before any lane has run."""
+        return passes.starting_outputs(
+            self.result_avals(), [None in port.axes for port in self.outputs], aliases, operands
+        )
+
+    # Its branches.
+
+    def branch_of(self, index: jax.Array) -> jax.Array:
+        return index
+
+    def takes(self, index: jax.Array, branch: int) -> jax.Array:
+        """Which lanes take a branch."""
+        index = self.branch_of(index)
+        if index.dtype == jnp.bool_:
+            return index if branch else ~index
+        return index == branch
+
+    def run(self, branch: int, *operands: jax.Array) -> list[jax.Array]:
+        """One lane's results."""
+        return arrays.conform_all(jaxprs.run(self.branches[branch], *operands), self.out_avals)
+
+    def as_written(self, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """One lane's results, from a plain `lax.switch`."""
+        funs = [functools.partial(self.run, b) for b in range(len(self.branches))]
+        return lax.switch(self.branch_of(index).astype(jnp.int32), funs, *operands)
+
+    @property
+    def rates(self) -> tuple[float, ...]:
+        """How often each branch is taken. Lowering may add a branch for the padding of an outer pass."""
+        return self.site.rates + (0.0,) * (len(self.branches) - len(self.site.rates))
+
+    @property
+    def has_uneven_rates(self) -> bool:
+        """Even rates are the default, and say nothing about the share of lanes that take a branch."""
+        return max(self.site.rates) - min(self.site.rates) > 1e-6
+
+    def untaken_work(self) -> list[work.Work]:
+        """What one lane may compute in vain, if nothing is skipped."""
+        return [work.of_jaxpr(branch) for branch, rate in zip(self.branches, self.rates) if rate < 1]
+
+    def routes_gradients(self) -> bool:
+        """Whether this is the gradient of a reset: each branch hands cotangents on, or drops them."""
+        return self.role.endswith("backward") and all(map(analysis.only_routes, self.branches))
+
+    # Other conditionals on the same index.
+
+    def rewired(self, branches: Sequence[Jaxpr], inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
+        """The conditional with other branches, operands and results."""
+        lanes = tuple(
+            level._replace(in_axes=tuple(p.axes[n] for p in inputs), out_axes=tuple(p.axes[n] for p in outputs))
+            for n, level in enumerate(self.lanes)
+        )
+        return self.replace(branches=tuple(branches), lanes=lanes)
+
+    def pruned(self, wanted: Sequence[bool]) -> tuple[Self, list[bool]]:
+        """The conditional with only the wanted outputs, and which operands that needs."""
+        used = [any(flags) for flags in zip(*(jax_core.dce(b, wanted, keep=False)[1] for b in self.branches))]
+        if all(used) and all(wanted):
+            return self, used
+        branches = [jax_core.dce(branch, wanted, keep=used)[0] for branch in self.branches]
+        return self.rewired(branches, arrays.pick(self.inputs, used), arrays.pick(self.outputs, wanted)), used
+
+    def with_wide_sums(self, summed: Sequence[bool]) -> Self:
+        """The conditional with its `summed` results in a dtype in which many lanes can be added."""
+        avals = [totals.accumulator(aval) if flag else aval for aval, flag in zip(self.out_avals, summed)]
+        if avals == self.out_avals:
+            return self
+
+        def widened(branch: Jaxpr) -> Jaxpr:
+            return jax_core.trace(lambda *xs: arrays.conform_all(jaxprs.run(branch, *xs), avals), self.in_avals)
+
+        return self.with_bodies(widened)
+
+    def with_idle_branch(self) -> tuple[Self, int]:
+        """The conditional with a last branch that gives zeros, and the index that picks it."""
+        zeros = jax_core.trace(lambda: list(map(functools.cache(arrays.zeros), self.out_avals)), [])
+        idle = jaxprs.widened(zeros, [False] * len(self.in_avals), self.in_avals)
+        return self.replace(branches=(*self.branches, idle)), len(self.branches)
+
+    def role_after(self, step: str) -> str:
+        """Transposing turns the tangent conditional into the backward one, and adds none."""
+        if step == "backward" and self.role.endswith("tangent"):
+            return self.role.removesuffix("tangent") + step
+        return super().role_after(step)

@@ -1,31 +1,36 @@
 """A conditional outside `jit`. The index is known, so Python branches and nothing new is compiled."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from statefx._cond import batched, experts
 from statefx._cond.conditional import Conditional
-from statefx._cond.primitive import branch_p
-from statefx._jaxpr import analysis, jaxprs
-from statefx._lanes import draws, levels
-from statefx._lanes.operation import in_call_context
+from statefx._cond.lowerings import loop
+from statefx._jaxpr import arrays, jaxprs
+from statefx._lanes import draws, levels, passes
+from statefx._lanes.operation import Emitter
 
 
-@in_call_context
-def _evaluate(index: Any, *operands: Any, **params: Any) -> list[Any]:
-    cond = Conditional(**params)
+def evaluate(cond: Conditional, index: Any, *operands: Any, lanes: Emitter) -> list[Any]:
     if any(level.mesh_axis for level in cond.lanes):
-        return jax.jit(functools.partial(branch_p.bind, **params))(index, *operands)
-    lanes = experts.eagerly if cond.experts else batched.eagerly
-    if any(analysis.calls_out(branch) or draws.depend_on_batch(branch) for branch in cond.branches):
-        lanes = batched.loop
+        return jax.jit(lambda *args: cond.apply(*args))(index, operands)
+    if cond.calls_out() or any(map(draws.depend_on_batch, cond.branches)):
+        lanes = loop.emit
     with jax.disable_jit():
         outs = levels.nested(lanes, _one_lane)(cond, jnp.asarray(index), list(map(_as_array, operands)))
     return list(map(_as_array, outs))
+
+
+def branch_by_branch(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Each branch that some lane takes runs on all. Shapes do not depend on the index, so nothing compiles twice."""
+    (level,), aliases = cond.lanes, cond.aliases()
+    outs = cond.starting_outputs(aliases, operands)
+    for b, branch in enumerate(cond.branches):
+        if (live := cond.takes(index, b)).any():
+            outs = passes.task(branch, level, aliases).on_all_padded(live, operands, outs)
+    return arrays.conform_all(outs, cond.result_avals())
 
 
 def _one_lane(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> list[Any]:
@@ -34,6 +39,3 @@ def _one_lane(cond: Conditional, index: jax.Array, operands: Sequence[Any]) -> l
 
 def _as_array(x: Any) -> Any:
     return x if isinstance(x, jax.Ref) else jnp.asarray(x)
-
-
-branch_p.def_impl(_evaluate)

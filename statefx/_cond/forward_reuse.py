@@ -4,6 +4,8 @@ Differentiation cannot tell whether a `scan` will come, in which saved values pi
 Lowering can tell. If both passes land in one block, the forward conditional is emitted again, now also with
 the products that the backward one would recompute. XLA merges those with the branch's own, and drops the
 first conditional.
+
+On a CPU, the gradient of four 512 x 512 layers in a branch takes 1.15 to 1.35 times as long without this.
 """
 
 import functools
@@ -19,15 +21,14 @@ from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cond import branch_parts, residuals
 from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional
-from statefx._cost import schedule, work
+from statefx._cost import platforms, work
+from statefx._cost.call_sites import CallSite
 from statefx._cost.work import Work
 from statefx._hlo import edits_allowed
 from statefx._hlo.links import Relinkable
 from statefx._jaxpr import analysis, arrays, fragments, jaxprs, table
 
 Emit = Callable[[Conditional, Sequence[ir.Value]], list[ir.Value]]  # Lowers a conditional on the index at hand.
-
-_LEAST_FLOPS = 1e6
 
 
 class _Forward(NamedTuple):
@@ -36,6 +37,10 @@ class _Forward(NamedTuple):
     index: ir.Value
     operands: Sequence[ir.Value]
     results: Relinkable
+
+
+class _Forwards(dict[CallSite, _Forward]):
+    """The forward conditionals of one module whose backward ones have not come yet."""
 
 
 def emit_reusing(
@@ -48,7 +53,7 @@ def emit_reusing(
     skips: bool,
 ) -> list[ir.Value]:
     """Emits a conditional. One that selects and so `skips` nothing needs no help: XLA merges what it recomputes."""
-    forwards = jax_lowering.module_store(ctx).setdefault("forwards", {})
+    forwards = jax_lowering.of_module(ctx, _Forwards)
     if cond.role == "forward" and edits_allowed() and not jax_lowering.is_export(ctx) and _is_candidate(cond):
         results = Relinkable(emit(cond, operands))
         forwards[cond.site] = _Forward(cond, emit, index, operands, results)
@@ -60,32 +65,32 @@ def emit_reusing(
     split = _split(forward.cond, cond, positions, jax_core.varying(jax_lowering.operand_avals(ctx)[0]))
     if split is None:
         return emit(cond, operands)
-    early = split.early.replace(saved=len(split.early.out_avals) - len(forward.cond.out_avals))
-    saved = forward.results.emit_again(lambda: forward.emit(early, forward.operands))
-    late = [x for x, i in zip(operands, positions) if i is None]
-    return emit(split.late.replace(role=cond.role), [*forward.operands, *late, *saved])
+    saving = split.first.replace(saved=len(split.first.out_avals) - len(forward.cond.out_avals))
+    saved = forward.results.emit_again(lambda: forward.emit(saving, forward.operands))
+    backward_only = [x for x, i in zip(operands, positions) if i is None]
+    return emit(split.second.replace(role=cond.role), [*forward.operands, *backward_only, *saved])
 
 
 def _is_candidate(cond: Conditional) -> bool:
     flops = max(work.of_jaxpr(branch).flops for branch in cond.branches)
-    if not cond.out_avals or not isinstance(cond.lane_count, int) or flops * cond.lane_count < _LEAST_FLOPS:
+    if not cond.out_avals or cond.has_symbolic_lanes or flops * cond.lane_count < platforms.NOMINAL.expensive_flops:
         return False
     # A write in place is ordered after the reads so far, and a second emission would see later ones too.
     writes = (analysis.sources(branch, updated=True) != analysis.sources(branch) for branch in cond.branches)
-    return not any(writes) and not any(map(analysis.calls_out, cond.branches))
+    return not any(writes) and not cond.calls_out()
 
 
 def _split(
     forward: Conditional, backward: Conditional, positions: Sequence[int | None], varying: frozenset[Any]
-) -> residuals.EarlyAndLate | None:
+) -> residuals.Pair | None:
     """`positions` says which of the forward operands each backward one is."""
-    if len(forward.branches) != len(backward.branches) or any(map(analysis.calls_out, backward.branches)):
+    if len(forward.branches) != len(backward.branches) or backward.calls_out():
         return None
     if any(i is not None and forward.inputs[i] != port for i, port in zip(positions, backward.inputs)):
         return None
-    late_inputs = [*forward.inputs, *(port for port, i in zip(backward.inputs, positions) if i is None)]
-    later = iter(range(len(forward.inputs), len(late_inputs)))
-    reads = [next(later) if i is None else i for i in positions]
+    inputs = [*forward.inputs, *(port for port, i in zip(backward.inputs, positions) if i is None)]
+    new_positions = iter(range(len(forward.inputs), len(inputs)))
+    reads = [next(new_positions) if i is None else i for i in positions]
     halves, spared, saved_bytes = [], 0.0, 0
     for first, second, rate in zip(forward.branches, backward.branches, forward.rates):
         second = fragments.inlined(second, lambda eqn: analysis.contains(jaxprs.children(eqn)[0], table.PRODUCTS))
@@ -94,34 +99,38 @@ def _split(
         _, recompute = fragments.without(second, saved, lambda _: False)
         both = jax_core.trace(functools.partial(_both, first, recompute, positions), forward.in_avals)
         both = fragments.without_repeated_slices(both)
-        early = branch_parts.own_part(both)._replace(gives=range(len(forward.out_avals)))
-        halves.append(residuals.Halves(early, Part(rest, reads, range(len(backward.out_avals)))))
+        saving = branch_parts.own_part(both)._replace(gives=range(len(forward.out_avals)))
+        halves.append(residuals.Halves(saving, Part(rest, reads, range(len(backward.out_avals)))))
         spared += rate * sum(work.of_eqn(eqn).effort for eqn in products)
         saved_bytes = max(saved_bytes, sum(arrays.local_nbytes(var.aval) for var in saved))
     # Whichever branch is taken writes all that is saved, if only as zeros.
-    device = schedule.NOMINAL
-    if not saved_bytes or device.seconds(Work(effort=spared)) < 2 * device.seconds(Work(bytes=saved_bytes)):
+    platform = platforms.NOMINAL
+    writing = Work(bytes=saved_bytes).seconds(platform)
+    if not saved_bytes or Work(effort=spared).seconds(platform) < platform.reuse_gain * writing:
         return None
     everything = lambda part: set(part.jaxpr.eqns)
-    return residuals.split(forward, halves, forward.outputs, late_inputs, backward.outputs, everything, varying)
+    return residuals.split(forward, halves, forward.outputs, inputs, backward.outputs, everything, varying)
 
 
 def _recomputed_products(branch: Jaxpr, backward: Conditional, positions: Sequence[int | None]) -> set[Eqn]:
     """The products in a backward branch that need only forward operands, and that each lane has for itself."""
-    is_own = [not backward.lanes or (port.is_mapped and not port.is_index) for port in backward.inputs]
-    own = analysis.dependents(branch, is_own)
-    late = {var for var, i in zip(branch.jaxpr.invars, positions) if i is None}
+    own = analysis.dependents(branch, [port.is_own for port in backward.inputs])
+    backward_only = {var for var, i in zip(branch.jaxpr.invars, positions) if i is None}
     products = set()
     for eqn in branch.eqns:
         # XLA would run both copies of a loop.
         is_merged = table.CONTROL_FLOW.isdisjoint(map(table.kind, jaxprs.with_inner(eqn)))
-        if not is_merged or not analysis.is_repeatable(eqn) or not late.isdisjoint(jaxprs.variables(eqn.invars)):
-            late.update(eqn.outvars)
+        if (
+            not is_merged
+            or not analysis.is_repeatable(eqn)
+            or not backward_only.isdisjoint(jaxprs.variables(eqn.invars))
+        ):
+            backward_only.update(eqn.outvars)
         elif table.kind(eqn) in table.PRODUCTS and not own.isdisjoint(eqn.outvars):
             products.add(eqn)
     return products
 
 
 def _both(branch: Jaxpr, recompute: Jaxpr, positions: Sequence[int | None], *operands: jax.Array) -> list[jax.Array]:
-    args = [None if i is None else operands[i] for i in positions]  # It does not read the late ones.
+    args = [None if i is None else operands[i] for i in positions]  # It does not read the backward pass's own.
     return [*jaxprs.run(branch, *operands), *jaxprs.run(recompute, *args)]

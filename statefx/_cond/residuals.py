@@ -2,8 +2,8 @@
 
 JAX would save every intermediate value of every branch. Here a branch such as
 
-    mask = bernoulli(rbg_key)            early:  out, mask = f(x, w, rbg_key)
-    hidden = tanh(x @ w)           ->    late:   hidden = tanh(x @ w), again; then use hidden and mask
+    mask = bernoulli(rbg_key)            first:   out, mask = f(x, w, rbg_key)
+    hidden = tanh(x @ w)           ->    second:  hidden = tanh(x @ w), again; then use hidden and mask
     out = hidden * mask
 
 saves only `mask`, which a second run might not repeat. So a long scan saves nothing for an untaken branch, and
@@ -19,49 +19,47 @@ from statefx._compat.jax_core import Aval, Eqn, Jaxpr
 from statefx._cond import branch_parts
 from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional, Port
-from statefx._cost import work
+from statefx._cost import platforms, work
 from statefx._jaxpr import analysis, arrays, fragments, jaxprs, table
 
-_FEW = 64  # Rows are few if their array is this many times larger.
-
-# From the early half of a branch, to the equations whose results are worth saving though they could be repeated.
+# From the first half of a branch, to the equations whose results are worth saving though they could be repeated.
 Saves = Callable[[Part], set[Eqn]]
 
 
 class Halves(NamedTuple):
-    """One branch in two parts. The residuals end the outputs of `early`, and lead the inputs of `late`."""
+    """One branch in two parts. The residuals end the outputs of `first`, and lead the inputs of `second`."""
 
-    early: Part
-    late: Part
+    first: Part
+    second: Part
 
 
-class EarlyAndLate(NamedTuple):
-    early: Conditional  # From the operands, to the early outputs and what is saved.
-    late: Conditional  # From the operands, any late ones and what is saved, to the late outputs.
+class Pair(NamedTuple):
+    first: Conditional  # From the operands, to its outputs and what is saved.
+    second: Conditional  # From the operands, any further ones and what is saved, to its outputs.
 
 
 def split(
     cond: Conditional,
     halves: Sequence[Halves],
-    early_outputs: Sequence[Port],
-    late_inputs: Sequence[Port],
-    late_outputs: Sequence[Port],
+    first_outputs: Sequence[Port],
+    second_inputs: Sequence[Port],
+    second_outputs: Sequence[Port],
     saves: Saves,
     varying: frozenset[Any],
-) -> EarlyAndLate:
-    """`late_inputs` begins with the operands of `cond`. `varying` has the `shard_map` axes of the index."""
+) -> Pair:
+    """`second_inputs` begins with the operands of `cond`. `varying` has the `shard_map` axes of the index."""
     slots = _Slots(varying)
-    early_parts, late_parts = [], []
-    for early, late in halves:
-        early, recompute, saved = _recomputing(early, saves)
+    first_parts, second_parts = [], []
+    for first, second in halves:
+        first, recompute, saved = _recomputing(first, saves)
         places = slots.take(saved)
-        early_parts.append(early._replace(gives=[*early.gives, *(len(early_outputs) + p for p in places)]))
-        reads = [*(len(late_inputs) + p for p in places), *early.reads, *late.reads]
-        late_parts.append(Part(fragments.feeding(recompute, late.jaxpr), reads, late.gives))
+        first_parts.append(first._replace(gives=[*first.gives, *(len(first_outputs) + p for p in places)]))
+        reads = [*(len(second_inputs) + p for p in places), *first.reads, *second.reads]
+        second_parts.append(Part(fragments.feeding(recompute, second.jaxpr), reads, second.gives))
     ports = [Port(aval, (0,) * len(cond.lanes)) for aval in slots.avals]
-    return EarlyAndLate(
-        branch_parts.assemble(cond, early_parts, cond.inputs, [*early_outputs, *ports]),
-        branch_parts.assemble(cond, late_parts, [*late_inputs, *ports], late_outputs),
+    return Pair(
+        branch_parts.assemble(cond, first_parts, cond.inputs, [*first_outputs, *ports]),
+        branch_parts.assemble(cond, second_parts, [*second_inputs, *ports], second_outputs),
     )
 
 
@@ -85,15 +83,16 @@ class _Slots:
         return places
 
 
-def _recomputing(early: Part, saves: Saves) -> tuple[Part, Jaxpr, list[Aval]]:
-    """`early` with what it saves in place of its residuals, `(*saved, *operands) -> residuals`, and the saved types."""
-    # Or one dropout in a jitted block would have all of the block saved.
-    jaxpr = fragments.inlined(early.jaxpr, lambda eqn: not analysis.is_repeatable(eqn))
-    chosen = saves(early._replace(jaxpr=jaxpr))
-    outs, residuals = jaxpr.jaxpr.outvars[: len(early.gives)], jaxpr.jaxpr.outvars[len(early.gives) :]
+def _recomputing(first: Part, saves: Saves) -> tuple[Part, Jaxpr, list[Aval]]:
+    """`first` with what it saves in place of its residuals, `(*saved, *operands) -> residuals`, and the saved types."""
+    # A call with an unrepeatable equation in it is unrepeatable as a whole, and all its results would be saved.
+    # Inlining it leaves just that equation to save.
+    jaxpr = fragments.inlined(first.jaxpr, lambda eqn: not analysis.is_repeatable(eqn))
+    chosen = saves(first._replace(jaxpr=jaxpr))
+    outs, residuals = jaxpr.jaxpr.outvars[: len(first.gives)], jaxpr.jaxpr.outvars[len(first.gives) :]
     saved, recompute = fragments.without(jaxpr, residuals, lambda eqn: eqn in chosen or not analysis.is_repeatable(eqn))
     jaxpr = fragments.with_outputs(jaxpr, [*outs, *saved])
-    return early._replace(jaxpr=jaxpr), recompute, list(map(jax_core.aval_of, saved))
+    return first._replace(jaxpr=jaxpr), recompute, list(map(jax_core.aval_of, saved))
 
 
 def nothing(_: Part) -> set[Eqn]:
@@ -102,7 +101,7 @@ def nothing(_: Part) -> set[Eqn]:
 
 def of_each_lane(cond: Conditional) -> Saves:
     """All but what the lanes share, since each of them would save a copy."""
-    own = [not cond.lanes or (port.is_mapped and not port.is_index) for port in cond.inputs]
+    own = [port.is_own for port in cond.inputs]
 
     def saves(part: Part) -> set[Eqn]:
         if not cond.lanes:
@@ -113,30 +112,27 @@ def of_each_lane(cond: Conditional) -> Saves:
     return saves
 
 
-def looked_up_rows(cond: Conditional, moving: Sequence[bool]) -> Saves:
+def looked_up_rows(cond: Conditional, has_tangent: Sequence[bool]) -> Saves:
     """A few rows that are looked up, at a computed place, in a large operand with no tangent.
 
     Looking them up again would keep the whole operand: a copy if it is written later, and in a scan one for
     each step.
     """
-    is_large = [arrays.nbytes(aval) >= work.LARGE for aval in cond.in_avals]
-    steers = [
-        not large and not port.is_index and (port.is_mapped or not cond.lanes)
-        for port, large in zip(cond.inputs, is_large)
-    ]
+    is_large = [work.is_large(aval) for aval in cond.in_avals]
+    steers = [not large and not port.is_index and port.is_own for port, large in zip(cond.inputs, is_large)]
 
     def saves(part: Part) -> set[Eqn]:
-        tables = {var for var, i in zip(part.jaxpr.jaxpr.invars, part.reads) if is_large[i] and not moving[i]}
+        tables = {var for var, i in zip(part.jaxpr.jaxpr.invars, part.reads) if is_large[i] and not has_tangent[i]}
         if not tables:
             return set()
-        moved = analysis.dependents(part.jaxpr, [moving[i] for i in part.reads])
+        perturbed = analysis.dependents(part.jaxpr, [has_tangent[i] for i in part.reads])
         computed = analysis.dependents(part.jaxpr, [steers[i] for i in part.reads])
 
         def is_lookup(eqn: Eqn) -> bool:
             inputs = set(jaxprs.variables(eqn.invars))
             size = max((arrays.nbytes(var.aval) for var in inputs & tables), default=0)
-            is_small = sum(arrays.nbytes(var.aval) for var in eqn.outvars) * _FEW <= size
-            return bool(size and is_small and inputs & computed) and moved.isdisjoint(inputs)
+            is_small = sum(arrays.nbytes(var.aval) for var in eqn.outvars) * platforms.NOMINAL.lookup_ratio <= size
+            return bool(size and is_small and inputs & computed) and perturbed.isdisjoint(inputs)
 
         return {eqn for eqn in part.jaxpr.eqns if table.kind(eqn) not in table.WRITES and is_lookup(eqn)}
 

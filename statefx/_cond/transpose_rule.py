@@ -1,6 +1,6 @@
 """The transpose of a tangent conditional is a conditional on the same index.
 
-An operand that the lanes share becomes a result with no lane axis, which `_lanes.sums` adds up.
+An operand that the lanes share becomes a result with no lane axis, which `_lanes/sums.py` adds up.
 """
 
 import functools
@@ -15,16 +15,12 @@ from statefx._compat.jax_core import Jaxpr
 from statefx._cond import branch_parts
 from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional
-from statefx._cond.primitive import bind, branch_p
 from statefx._jaxpr import arrays, jaxprs
 from statefx._jaxpr.arrays import pick, place
-from statefx._lanes.operation import in_call_context
 from statefx._mesh import casts, partial_sums
 
 
-@in_call_context
-def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: Any) -> list[Any]:
-    cond = Conditional(**params)
+def transpose(cond: Conditional, cotangents: Sequence[Any], index: Any, *operands: Any) -> list[Any]:
     linear = [ad.is_undefined_primal(x) for x in operands]
     fixed = [not flag for flag in linear]
     given = [type(ct) is not ad.Zero for ct in cotangents]
@@ -45,7 +41,7 @@ def _transpose(cotangents: Sequence[Any], index: Any, *operands: Any, **params: 
     outputs = [port.cotangent() for port in pick(cond.inputs, reached)]
     backward = branch_parts.assemble(cond, parts, inputs, outputs).replace(role=cond.role_after("backward"))
     wide = backward.with_wide_sums([None in port.axes for port in outputs])
-    outs = bind(wide, index, [*pick(operands, fixed), *pick(cotangents, given)])
+    outs = wide.bind(index, [*pick(operands, fixed), *pick(cotangents, given)])
     outs = arrays.conform_all(outs, backward.result_avals())
     return [None, *place(outs, reached, [None] * len(reached))]
 
@@ -60,6 +56,3 @@ def _pull(branch: Jaxpr, linear: Sequence[bool], given: Sequence[bool], *args: A
 
     transposed = jax.linear_transpose(of_linear, *map(arrays.zeros, pick(branch.in_avals, linear)))
     return list(transposed(list(args[count:])))
-
-
-ad.primitive_transposes[branch_p] = _transpose

@@ -14,8 +14,8 @@ import platformdirs
 
 from statefx._compat import jax_lowering
 from statefx._cost import calibration
-from statefx._cost.calibration import Constants
 from statefx._cost.files import write_atomically
+from statefx._cost.platforms import Constants
 
 FORMAT = 1
 

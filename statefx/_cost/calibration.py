@@ -5,7 +5,6 @@ counts with its best time: even on a busy machine, some turn has the device to i
 """
 
 import concurrent.futures
-import dataclasses
 import math
 import threading
 import time
@@ -17,35 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._cost.work import Work
+from statefx._cost.platforms import Constants
 
 _TURNS = 20
 _CALLS = 4  # In a turn. The first finds the caches cold.
 _TRIPS = 256
 _LEAST_LAUNCHES = 10  # A probe that takes less than this many empty calls would mostly time the launch.
 _SPIN_SECONDS = 0.04  # Several of the scheduler's time slices.
-
-
-@dataclasses.dataclass(frozen=True)
-class Constants:
-    """What `auto` knows about a device."""
-
-    branch_seconds: float  # To take one branch, or one trip of a loop, on a value from the device.
-    lane_seconds: float  # To sort one lane by its branch, fetch it and put it back.
-    bytes_per_second: float
-    flops_per_second: float
-
-    def seconds(self, work: Work) -> float:
-        return work.effort / self.flops_per_second + work.bytes / self.bytes_per_second
-
-    def is_plausible(self) -> bool:
-        """Whether some device could have these. Each range is far wider than from a slow CPU to an accelerator."""
-        return (
-            1e-10 <= self.branch_seconds <= 1e-2
-            and 1e-12 <= self.lane_seconds <= 1e-3
-            and 1e7 <= self.bytes_per_second <= 1e15
-            and 1e7 <= self.flops_per_second <= 1e18
-        )
 
 
 class Probe(NamedTuple):
@@ -108,7 +85,7 @@ def measure(device: jax.Device) -> Constants:
         # Not an executor, which takes no work once the main thread has ended.
         threading.Thread(target=run, name="statefx calibration").start()
     except RuntimeError:  # Python is shutting down, or the process may have no more threads.
-        with jax.core.eval_context(), jax.set_mesh(None):
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             return _measure(device)
     return result.result()
 

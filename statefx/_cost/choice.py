@@ -1,41 +1,40 @@
-"""The strategies that a user may ask for, and the record of a chosen lowering."""
+"""The price of a lowering, and which of several prices wins."""
 
-import os
-from collections.abc import Callable
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from statefx._cost.calibration import Constants
-
-STRATEGIES = ("auto", "cond", "select", "gather", "loop")
-LOWERINGS = ("cond", "select", "gather", "loop")
+from statefx._cost.platforms import Platform
 
 
-class Target(NamedTuple):
-    """What lowering knows about where a conditional will run."""
+class Price(NamedTuple):
+    """Seconds for one call of a conditional, or for one trip of a loop."""
 
-    constants: Callable[[], Constants] | None = None  # None without a device to measure.
-    hides_shardings: bool = False
-    shards: int | None = 1  # Devices that split the lanes; None if they cannot work apart.
-    fuses: bool = False  # The large operands exist only as expressions, unless a conditional needs them.
-
-
-class Choice(NamedTuple):
-    lowering: str
-    reason: str
-    candidates: tuple[str, ...] = ()  # What a plan may pick from; empty if the strategy was forced.
+    usual: float
+    worst: float  # On the least favourable input: as a rule, one that leaves nothing to skip.
+    # A cost that is not in these seconds, such as data that moves between devices. It loses to any price with none.
+    drawback: str | None = None
+    note: str | None = None  # Why the price is what it is, where that would surprise.
 
 
-# Given the candidates, returns a plan's choice among them if there is one.
-Planned = Callable[[tuple[str, ...]], str | None]
+def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platform) -> tuple[str, str]:
+    """The winner and the reason. Prices are in the order of preference, and a later one must be clearly lower.
 
-
-def strategy_in_force(strategy: str) -> tuple[str, str]:
-    """A call's strategy, and where it comes from: the environment may replace "auto"."""
-    return (default_strategy(), "STATEFX_STRATEGY") if strategy == "auto" else (strategy, "strategy")
-
-
-def default_strategy() -> str:
-    strategy = os.environ.get("STATEFX_STRATEGY") or "auto"
-    if strategy not in STRATEGIES:
-        raise ValueError(f"STATEFX_STRATEGY is {strategy!r}. Set it to one of {STRATEGIES}, or unset it.")
-    return strategy
+    `baseline` skips nothing, as the user's code would without statefx. No later price may risk losing much to it.
+    """
+    sound = {name: price for name, price in prices.items() if price.drawback is None} or prices
+    remarks = [price.drawback for name, price in prices.items() if name not in sound]
+    limit = platform.worst_case * sound[baseline].worst if baseline and baseline in sound else math.inf
+    best, *others = sound
+    for name in others:
+        if platform.margin * sound[name].usual >= sound[best].usual:
+            continue
+        if sound[name].worst > limit:
+            remarks.append("skipping would lose if little could be skipped, and no rate says that much can")
+        else:
+            best = name
+    if best != baseline and len(sound) == len(prices):
+        remarks = []
+    estimates = "estimated " + ", ".join(f"{name} {price.usual * 1e6:.3g} us" for name, price in sound.items())
+    shown = [sound[best].note or (estimates if len(sound) > 1 else None), *dict.fromkeys(remarks)]
+    return best, "; ".join(filter(None, shown))

@@ -5,24 +5,13 @@ size serves, repeated as needed. With heavy ones, every pass pays for reading th
 of sizes, and a call makes a single pass, the smallest that holds its lanes.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from statefx._cost.calibration import Constants
-
-# Sizes passes where there is no device to ask: in exports. Never picks a lowering.
-NOMINAL = Constants(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
+from statefx._cost.platforms import Platform
 
 SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Of live lanes, when nothing is known about them.
-# Passes over some lanes must look this much faster than one over all. Prices are rough, and a pass that is short,
-# in branches, has too little work to spread over the cores.
-_DOUBT, _DOUBT_IF_SHORT, _SHORT = 1.4, 2.8, 600
-_HEAVY = 0.12  # A ladder pays if the fixed cost is this much of a pass over all lanes.
-PASS_KERNELS = 8  # What a pass over some lanes starts beside its own code, each at the cost of a branch.
-_RUNGS = 3
-_LONG_ENOUGH = 200  # Times the cost of a branch. Shorter code gains too little from a ladder to compile one.
 
 
 class Profile(NamedTuple):
@@ -32,19 +21,14 @@ class Profile(NamedTuple):
     per_lane: float
     fetching: float = 0.0  # To fetch a lane and put it back, in a pass over some lanes.
     merging: float = 0.0  # To choose between a lane's new and old outputs, in a pass over all.
-    shared_flops: float = 0.0  # What the fixed part computes, and does not only read.
-
-    @property
-    def has_shared_work(self) -> bool:
-        """Whether work on shared values is worth doing once, before the passes."""
-        return self.shared_flops > 1e4
+    has_shared_work: bool = False  # Whether work on shared values is worth doing once, before the passes.
 
     def over_all(self, lanes: int) -> float:
         return self.fixed + lanes * self.per_lane
 
-    def over_some(self, lanes: int, device: Constants) -> float:
-        each = self.per_lane + self.fetching + device.lane_seconds / 2
-        return self.fixed + PASS_KERNELS * device.branch_seconds + lanes * each
+    def over_some(self, lanes: int, platform: Platform) -> float:
+        each = self.per_lane + self.fetching + platform.fetch_seconds
+        return self.fixed + platform.pass_branches * platform.branch_seconds + lanes * each
 
 
 class Pass(NamedTuple):
@@ -59,57 +43,54 @@ class Schedule(NamedTuple):
     def is_crowded(self, live: float) -> bool:
         return self.whole_above is not None and live > self.whole_above
 
-    def seconds(self, live: float, lanes: int, cost: Profile, device: Constants) -> float:
+    def seconds(self, live: float, lanes: int, cost: Profile, platform: Platform) -> float:
         if self.is_crowded(live):
             return cost.over_all(lanes) + 2 * lanes * cost.merging
-        total = lanes * device.lane_seconds / 4  # The sort.
+        total = lanes * platform.sort_seconds
         for size, above in self.passes:
             count = max(math.ceil((live - above) / size), 0)
-            total += count * cost.over_some(size, device)
+            total += count * cost.over_some(size, platform)
             live -= count * size
         return total
 
 
-def uncached(device: Constants) -> Constants:
-    """The constants for a batch too large for the caches. The probe of a CPU's bandwidth fits in them."""
-    return dataclasses.replace(device, bytes_per_second=min(device.bytes_per_second, device.flops_per_second / 8))
-
-
-def for_branch(cost: Profile, lanes: int, device: Constants, *, share: float | None, one_size: bool) -> Schedule:
+def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | None, one_size: bool) -> Schedule:
     """`share` is how many of the lanes are live as a rule, if that is known."""
     whole = cost.over_all(lanes) + lanes * cost.merging
-    if not one_size and cost.fixed >= _HEAVY * whole and whole >= _LONG_ENOUGH * device.branch_seconds:
-        halves = [-(-lanes // 2**k) for k in range(1, _RUNGS + 1)]
-        sizes = sorted({size for size in halves if cost.over_some(size, device) * 1.1 < whole}, reverse=True)
-        if sizes:
+    is_long = whole >= platform.ladder_branches * platform.branch_seconds
+    if not one_size and is_long and cost.fixed >= platform.ladder_fixed_share * whole:
+        halves = [-(-lanes // 2**k) for k in range(1, platform.ladder_rungs + 1)]
+        gaining = {size for size in halves if cost.over_some(size, platform) * platform.rung_gain < whole}
+        if sizes := sorted(gaining, reverse=True):
             return Schedule(tuple(map(Pass, sizes, [*sizes[1:], 0])), whole_above=sizes[0])
     shares = SHARES if share is None else (share / 2, share, min(2 * share, 1))
 
     def mean_log_seconds(size: int) -> float:
         # Half a pass of padding on average, so that no size wins by dividing these very counts.
-        times = (max(lanes * each / size + 0.5, 1) * cost.over_some(size, device) for each in shares)
-        limit = math.inf if one_size else whole / _DOUBT_IF_SHORT
+        times = (max(lanes * each / size + 0.5, 1) * cost.over_some(size, platform) for each in shares)
+        limit = math.inf if one_size else whole / platform.short_pass_gain
         return sum(math.log(min(time, limit) + 1e-15) for time in times)  # A branch may be free.
 
     size = min(_sizes(lanes), key=mean_log_seconds)
     if one_size:
         return Schedule((Pass(size, 0),))
-    each = cost.over_some(size, device)
-    worthwhile = int(whole / (each * (_DOUBT_IF_SHORT if each < _SHORT * device.branch_seconds else _DOUBT)))
+    each = cost.over_some(size, platform)
+    is_short = each < platform.short_pass_branches * platform.branch_seconds
+    worthwhile = int(whole / (each * (platform.short_pass_gain if is_short else platform.pass_gain)))
     return Schedule((Pass(size, 0),), whole_above=min(worthwhile * size, lanes * 3 // 4))
 
 
-def for_groups(cost: Profile, lanes: int, groups: int, device: Constants, largest_share: float | None) -> Schedule:
+def for_groups(cost: Profile, lanes: int, groups: int, platform: Platform, largest_share: float | None) -> Schedule:
     """For many groups with weights of their own. A small pass holds a usual group; a large one, a crowded one."""
     # A pass of this many lanes takes twice as long as an empty one.
-    balanced = cost.over_some(0, device) / max(cost.per_lane + cost.fetching, 1e-12)
+    balanced = cost.over_some(0, platform) / max(cost.per_lane + cost.fetching, 1e-12)
     usual = lanes / groups
-    small = _nearest(min(max(1.4 * usual, balanced / 8), balanced), lanes)
-    crowded = lanes if largest_share is None else 1.4 * largest_share * lanes
+    small = _nearest(min(max(platform.group_headroom * usual, balanced / 8), balanced), lanes)
+    crowded = lanes if largest_share is None else platform.group_headroom * largest_share * lanes
     large = _nearest(min(max(4 * small, 2 * balanced), crowded), lanes)
     if large < 2 * small:
         return Schedule((Pass(small, 0),))
-    instead = int(cost.over_some(large, device) / cost.over_some(small, device))
+    instead = int(cost.over_some(large, platform) / cost.over_some(small, platform))
     return Schedule((Pass(large, min(instead * small, large - 1)), Pass(small, 0)))
 
 

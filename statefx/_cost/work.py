@@ -5,22 +5,13 @@ import math
 
 from statefx._compat import jax_lowering
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
-from statefx._jaxpr import jaxprs, table
+from statefx._cost import platforms
+from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.arrays import local_nbytes as nbytes
 from statefx._jaxpr.arrays import local_size as size
 from statefx._jaxpr.table import Kind
 
-# Below this, an array is not worth a finding or a change of plan.
-LARGE = 1 << 20
-# From this size on, a copy costs more than the means of avoiding it.
-IN_PLACE = 1 << 16
-# Up to this, a value shared by some lanes of nested vmaps is cheap to copy to each.
-SPREADABLE = 1 << 11
-
-FLOPS_FOR_A_BYTE = 4  # About what a CPU computes while it moves one. For ranking work where no device is known.
 WHILE_TRIPS = 16  # A guess: the count is known only at run time.
-_ELEMENTWISE = 8  # An elementwise operation takes as long as this many FLOPs of a matrix product.
-_FACTORING = 16  # A factorisation of an n x n matrix takes as long as this many n**3 FLOPs of a product.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +28,23 @@ class Work:
 
     @property
     def is_expensive(self) -> bool:
-        return self.flops >= 1e6 or self.bytes >= LARGE
+        return self.flops >= platforms.NOMINAL.expensive_flops or self.bytes >= platforms.NOMINAL.large_bytes
+
+    @property
+    def rank(self) -> float:
+        """One number, in FLOPs of a product, by which to compare work where no device is known."""
+        return self.effort + platforms.NOMINAL.byte_flops * self.bytes
+
+    def seconds(self, device: platforms.Constants) -> float:
+        return self.effort / device.flops_per_second + self.bytes / device.bytes_per_second
+
+
+def is_large(aval: Aval) -> bool:
+    return arrays.nbytes(aval) >= platforms.NOMINAL.large_bytes
+
+
+def is_worth_keeping_in_place(aval: Aval) -> bool:
+    return arrays.nbytes(aval) >= platforms.NOMINAL.in_place_bytes
 
 
 def of_jaxpr(jaxpr: Jaxpr) -> Work:
@@ -91,7 +98,7 @@ def of_eqn(eqn: Eqn) -> Work:
         flops = _product_flops(eqn, ins, outs[0]) if row.kind in table.PRODUCTS else _unlisted_flops(eqn, ins)
         return Work(flops, flops, sum(map(nbytes, ins + outs)))
     elements = max(map(size, ins + outs))
-    return Work(elements, elements * _ELEMENTWISE * (row.effort or 1))
+    return Work(elements, elements * platforms.NOMINAL.elementwise_flops * (row.effort or 1))
 
 
 def _product_flops(eqn: Eqn, ins: list[Aval], out: Aval) -> float:
@@ -110,4 +117,4 @@ def _unlisted_flops(eqn: Eqn, ins: list[Aval]) -> float:
     if counted := jax_lowering.counted_flops(eqn):
         return counted
     side = min(largest.shape[-2:]) if table.kind(eqn) is not Kind.UNKNOWN and largest.ndim > 1 else 1
-    return _FACTORING * size(largest) * side
+    return platforms.NOMINAL.factoring_flops * size(largest) * side

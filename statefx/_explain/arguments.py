@@ -9,7 +9,7 @@ import jax
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._cost import work
+from statefx._cost import platforms, work
 from statefx._explain import lineage, report
 from statefx._explain.findings import shape_of
 from statefx._explain.staged_step import Staged
@@ -46,7 +46,7 @@ def large_arguments(
     staged: Staged, jitted: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[LargeArgument]:
     avals, names = staged.jaxpr.in_avals, jax_core.argument_names(staged.jaxpr)
-    large = [i for i, aval in enumerate(avals) if arrays.nbytes(aval) >= work.LARGE]
+    large = [i for i, aval in enumerate(avals) if work.is_large(aval)]
     paths = _callers_paths({i: names[i] for i in large}, avals, _given(jitted, args, kwargs))
     infos = jax.tree.leaves(staged.lowered.args_info)
     # A Ref is updated in place without being donated.
@@ -72,14 +72,16 @@ def copies(
     executable: Any = compiled.runtime_executable()
     is_cpu = all(device.platform == "cpu" for device in executable.local_devices())
     # The text shows one device's share, which may be small though the argument is large.
-    found = compiled_copies.copies(compiled.as_text(), work.LARGE // jax.device_count(), is_cpu=is_cpu)
+    found = compiled_copies.copies(
+        compiled.as_text(), platforms.NOMINAL.large_bytes // jax.device_count(), is_cpu=is_cpu
+    )
     if found is None:
         return None
     by_name = {argument.name: argument for argument in arguments}
     listed = []
     for copy in found:
         argument = by_name.get(copy.argument or "")
-        if (argument is None and copy.bytes < work.LARGE) or (copy.how == "fetch" and not has_lanes):
+        if (argument is None and copy.bytes < platforms.NOMINAL.large_bytes) or (copy.how == "fetch" and not has_lanes):
             continue
         is_state = argument is not None and argument.is_state
         # In a batch, some lane takes the branch on nearly every step.

@@ -4,16 +4,14 @@ import jax
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._cond.conditional import Conditional
-from statefx._jaxpr import jaxprs, table
-from statefx._jaxpr.table import Kind
+from statefx._jaxpr import jaxprs
+from statefx._lanes import operation
 from statefx._lanes.operation import LANES
-from statefx._loop.loop import Loop
 
 
 def on_all_lanes(eqn: Eqn) -> list[Jaxpr]:
     """Each jaxpr of one of statefx's equations, as plain `vmap` would run it."""
-    op = Loop(**eqn.params) if table.kind(eqn) is Kind.LOOP else Conditional(**eqn.params)
+    op = operation.of(eqn)
 
     def batched(body: Jaxpr) -> Jaxpr:
         fun = lambda *xs: jaxprs.run(body, *xs)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from statefx._cost.steering import steering
+from statefx._cost.overrides import overrides
 from statefx._explain import arguments, findings, report, sites, skippable, staged_step
 
 
@@ -33,12 +33,12 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
         TypeError: If `jitted` is not callable.
     """
     jitted = staged_step.as_jitted(jitted)
-    staged = staged_step.stage(jitted, args, kwargs, plan=steering.value.plan)
+    staged = staged_step.stage(jitted, args, kwargs, plan=overrides.value.plan)
     compiled = staged.lowered.compile()
     memory = compiled.memory_analysis()
     large = arguments.large_arguments(staged, jitted, args, kwargs)
-    with_lanes = [decision for decision in staged.decisions if decision.occurrence.op.lanes]
-    vectorised = {decision.occurrence.op.site for decision in with_lanes if decision.choice.lowering != "loop"}
+    with_lanes = [decision for decision in staged.decisions if decision.op.lanes]
+    vectorised = {decision.op.site for decision in with_lanes if decision.choice.lowering.vectorises}
     return report.Report(
         sites=sites.describe(staged),
         selects=findings.selects(staged.jaxpr, vectorised),

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
-from statefx._cost import work
-from statefx._cost.steering import CallSite, site_of
+from statefx._cost import platforms, work
+from statefx._cost.call_sites import CallSite, site_of
 from statefx._explain import batched_bodies, report
 from statefx._jaxpr import arrays, jaxprs, source, table
 from statefx._jaxpr.table import Kind
@@ -33,7 +33,9 @@ def large_array(line: str, aval: Aval, remedy: str) -> report.LargeArray:
 
 def wastes_work(total: work.Work, lanes: int) -> bool:
     """Whether skipping would pay: much work in all, and more than a few operations for each lane."""
-    return total.is_expensive and (total.flops >= 256 * lanes or total.bytes >= 4096 * lanes)
+    limits = platforms.NOMINAL
+    is_heavy = total.flops >= limits.skippable_lane_flops * lanes or total.bytes >= limits.skippable_lane_bytes * lanes
+    return total.is_expensive and is_heavy
 
 
 def _all_jaxprs(jaxpr: Jaxpr, batched: Collection[CallSite] = (), repeats: float = 1) -> Iterator[tuple[Jaxpr, float]]:
@@ -48,7 +50,7 @@ def _all_jaxprs(jaxpr: Jaxpr, batched: Collection[CallSite] = (), repeats: float
 
 
 def selects(jaxpr: Jaxpr, batched: Collection[CallSite]) -> list[report.Select]:
-    """The plain conditionals that `vmap` made compute every branch, dearest first.
+    """The plain conditionals that `vmap` made compute every branch, most expensive first.
 
     JAX compares the index with each branch's number, runs the branch, and at the end selects by the index:
 
@@ -86,7 +88,7 @@ def constants(jaxpr: Jaxpr) -> list[report.LargeArray]:
     found = {}
     for body, _ in _all_jaxprs(jaxpr):
         for var, value in zip(body.jaxpr.constvars, body.consts):
-            if isinstance(var.aval, jax.core.ShapedArray) and arrays.nbytes(var.aval) >= work.LARGE:
+            if isinstance(var.aval, jax.core.ShapedArray) and work.is_large(var.aval):
                 users = (eqn for eqn in body.eqns if any(operand is var for operand in eqn.invars))
                 found[id(value)] = large_array(next(map(source.of, users), "unknown"), var.aval, _HOIST)
     return sorted(found.values(), key=lambda array: -array.bytes)
@@ -104,7 +106,7 @@ def residuals(jaxpr: Jaxpr) -> list[report.LargeArray]:
             _, carries = jax_core.scan_counts(scan)
             producers = jaxprs.producers(step)
             for stacked, one in zip(scan.outvars[carries:], step.jaxpr.outvars[carries:]):
-                if stacked in consumed and arrays.nbytes(stacked.aval) >= work.IN_PLACE:
+                if stacked in consumed and work.is_worth_keeping_in_place(aval_of(stacked)):
                     maker = producers.get(one, scan) if jaxprs.variables([one]) else scan
                     found.append(large_array(source.of(maker), aval_of(stacked), _CHECKPOINT))
     return sorted(found, key=lambda array: -array.bytes)

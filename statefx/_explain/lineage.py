@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 import jax
+from jax.extend.core import Literal
 
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr, aval_of
 from statefx._jaxpr import arrays, jaxprs, table
@@ -30,7 +31,7 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[Shares]) -> list[Shares]:
     known = dict(zip(jaxpr.jaxpr.invars, inputs))
 
     def read(atom: Atom) -> Shares:
-        return known.get(atom, {}) if jaxprs.variables([atom]) else {}
+        return {} if isinstance(atom, Literal) else known.get(atom, {})
 
     for eqn in jaxpr.eqns:
         if any(operands := list(map(read, eqn.invars))):

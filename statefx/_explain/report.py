@@ -5,7 +5,7 @@ import html
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from statefx._cost.work import FLOPS_FOR_A_BYTE
+from statefx._cost.work import Work
 from statefx._explain import text
 
 _MOST = 4  # Of each kind of finding but conditionals and loops, in a terminal.
@@ -37,7 +37,7 @@ class LoweredSite:
         wastes_work: Whether it computes an expensive branch that is not taken.
         remedy: What to do about that.
         kind: "conditional" or "loop".
-        flops: A rough count for one step in which every lane takes the dearest branch. A loop of unknown
+        flops: A rough count for one step in which every lane takes the most expensive branch. A loop of unknown
             length counts 16 trips.
         bytes: What that step reads and writes, each lane counted apart.
     """
@@ -198,7 +198,7 @@ class Report:
     """What `explain` found. Print it, show it in a notebook, or read its fields.
 
     Attributes:
-        sites: statefx's conditionals and loops, in the order of the program. They print dearest first.
+        sites: statefx's conditionals and loops, in the order of the program. They print most expensive first.
         selects: Plain conditionals that `vmap` turned into selects.
         copies: Large copies in the compiled program, statefx's own too; None if its text could not be read.
         undonated: State that is not donated.
@@ -230,7 +230,7 @@ class Report:
     def _sections(self) -> list[tuple[str, Sequence[Finding]]]:
         ranked = {finding.source for finding in self.skippable}
         sections: list[tuple[str, Sequence[Finding]]] = [
-            ("Conditionals and loops, dearest first", dearest_first(self.sites)),
+            ("Conditionals and loops, most expensive first", most_expensive_first(self.sites)),
             ("Work that could be skipped, most first", self.skippable),
             ("Plain conditionals that vmap turned into selects", [x for x in self.selects if x.source not in ranked]),
             ("Large copies", self.copies or []),
@@ -257,8 +257,8 @@ class Report:
         return f"<div>{''.join(tables)}<p>{html.escape(self._summary())}</p></div>"
 
 
-def dearest_first(sites: Sequence[LoweredSite]) -> list[LoweredSite]:
-    return sorted(sites, key=lambda site: -(site.flops + FLOPS_FOR_A_BYTE * site.bytes))
+def most_expensive_first(sites: Sequence[LoweredSite]) -> list[LoweredSite]:
+    return sorted(sites, key=lambda site: -Work(effort=site.flops, bytes=site.bytes).rank)
 
 
 def section(title: str, findings: Sequence[Finding]) -> str:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from statefx._compat.jax_core import Jaxpr
-from statefx._cond import pricing
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
-from statefx._cost.steering import CallSite, site_of
+from statefx._cost.call_sites import CallSite, site_of
 from statefx._explain import findings, report
 from statefx._explain.staged_step import Staged
-from statefx._jaxpr import arrays, jaxprs, table
+from statefx._jaxpr import jaxprs, table
 from statefx._lanes.lowering_rule import Decision
 
 _SKIP = (
@@ -37,7 +36,7 @@ def describe(staged: Staged) -> list[report.LoweredSite]:
         calls[site, role] = call if earlier is None else call._replace(work=earlier.work + call.work)
     described = []
     for decision in staged.decisions:
-        op = decision.occurrence.op
+        op = decision.op
         call = calls.get((op.site, op.role)) or calls.get((op.site, None)) or _SiteWork(False, work.Work())
         described.append(_describe(decision, call))
     return described
@@ -52,7 +51,7 @@ def _calls(jaxpr: Jaxpr, repeats: float) -> Iterator[tuple[CallSite, str | None,
 
 
 def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
-    op = decision.occurrence.op
+    op = decision.op
     wastes_work = _wastes_work(decision)
     return report.LoweredSite(
         key=decision.occurrence.key,
@@ -62,7 +61,7 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
         reads=op.site.reads,
         writes=op.site.writes,
         lanes=op.lane_count if op.lanes else None,
-        lowering=decision.choice.lowering,
+        lowering=decision.choice.lowering.name,
         reason=decision.choice.reason,
         wastes_work=wastes_work,
         remedy=_SKIP if wastes_work else None,
@@ -74,16 +73,10 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
 
 def _wastes_work(decision: Decision) -> bool:
     """Whether an expensive branch runs where it is not taken."""
-    cond = decision.occurrence.op
-    if not isinstance(cond, Conditional) or decision.choice.lowering != "select" or decision.target.fuses:
+    cond = decision.op
+    if not isinstance(cond, Conditional) or decision.choice.lowering.skips or decision.target.fuses:
         return False
-    lanes = cond.lane_count
-    if cond.experts:
-        runs_every_expert = bool(cond.lanes) and not pricing.has_tiny_experts(cond)
-        others = work.of_jaxpr(cond.branches[0]) * (lanes * (cond.experts.number - 1))
-        return runs_every_expert and findings.wastes_work(others, lanes)
-    not_always_taken = (branch for branch, rate in zip(cond.branches, cond.rates) if rate < 1)
-    return any(findings.wastes_work(work.of_jaxpr(branch) * lanes, lanes) for branch in not_always_taken)
+    return any(findings.wastes_work(each * cond.lane_count, cond.lane_count) for each in cond.untaken_work())
 
 
 def dense_gradients(staged: Staged) -> list[report.LargeArray]:
@@ -91,8 +84,8 @@ def dense_gradients(staged: Staged) -> list[report.LargeArray]:
     found = []
     for occurrence, choice, target in staged.decisions:
         cond = occurrence.op
-        is_fused_away = target.fuses and choice.lowering == "select"
+        is_fused_away = target.fuses and not choice.lowering.skips
         if isinstance(cond, Conditional) and cond.routes_gradients() and not is_fused_away:
-            large = (aval for aval in cond.result_avals() if arrays.nbytes(aval) >= work.LARGE)
+            large = (aval for aval in cond.result_avals() if work.is_large(aval))
             found += [findings.large_array(cond.site.source, aval, _DENSE) for aval in large]
     return found

@@ -13,15 +13,12 @@ from jax.extend.core import Var
 
 from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
-from statefx._cost import work
+from statefx._cost import platforms, work
 from statefx._cost.work import Work
 from statefx._explain import report
 from statefx._jaxpr import arrays, interpreter, jaxprs, source, table
 from statefx._jaxpr.table import Kind
 from statefx._rewrite import equinox_loops, needs, opened_calls, predicates, survey, wrapper
-
-# Moving a lane to where it can be skipped costs about this many FLOPs of a matrix product.
-_LEAST_IN_A_LANE = 1 << 12
 
 _USE = "Use statefx.{}. If the code is not yours, wrap the function in statefx.rewrite, inside any vmap."
 _MOVE = (
@@ -49,7 +46,7 @@ class _Context:
             if scope == jax_binding.VMAP_SCOPE:
                 vmaps += 1
                 in_rewrite = None if in_rewrite is None else in_rewrite + 1
-            elif scope == f"jit({wrapping.JIT_NAME})":
+            elif scope == f"jit({wrapper.JIT_NAME})":
                 in_rewrite = 0
         return dataclasses.replace(self, vmaps=vmaps, vmaps_in_rewrite=in_rewrite)
 
@@ -103,10 +100,10 @@ def _selects(flat: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_
         eqn = predicates.largest(eqns)
         sides = (one_sided.get(needs.Side(predicate, value), Work()) for value in range(len(eqn.invars) - 1))
         # Some side has to run, so at best it is the cheapest.
-        skippable = sum(sorted(sides, key=survey.effort)[1:], Work())
+        skippable = sum(sorted(sides, key=lambda side: side.rank)[1:], Work())
         lanes, here = arrays.size(aval_of(predicate)), context.at(eqn)
         total = skippable * here.repeats
-        if not survey.is_worth_skipping(total) or survey.effort(skippable) < _LEAST_IN_A_LANE * lanes:
+        if not survey.is_worth_skipping(total) or skippable.rank < platforms.NOMINAL.lane_move_flops * lanes:
             continue
         if source.is_ours(eqn):
             continue

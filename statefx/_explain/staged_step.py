@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from statefx._compat.jax_core import Jaxpr
-from statefx._cost.steering import AnyPlan, Recorder, steering
+from statefx._cost.call_sites import AnyPlan
+from statefx._cost.overrides import Recorder, overrides
 from statefx._lanes.lowering_rule import Decision
 
 
@@ -25,11 +26,11 @@ def as_jitted(fun: Callable[..., Any]) -> Any:
 
 def stage(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, plan: AnyPlan | None) -> Staged:
     recorder = Recorder()
-    with steering(dataclasses.replace(steering.value, recorder=recorder, plan=plan)):
+    with overrides(dataclasses.replace(overrides.value, recorder=recorder, plan=plan)):
         traced = jitted.trace(*args, **kwargs)
         traced = getattr(traced, "traced", traced)  # NNX wraps JAX's.
         lowered = traced.lower()
     by_key: dict[str, Decision] = {}
-    for occurrence, choice, target in recorder.choices:
-        by_key.setdefault(occurrence.key, Decision(occurrence, choice, target))
+    for decision in recorder.decisions:
+        by_key.setdefault(decision.occurrence.key, decision)
     return Staged(traced.jaxpr, lowered, list(by_key.values()))

@@ -24,13 +24,13 @@ class Line:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class VmapReport:
-    """A call costs `once_flops + lanes * per_lane_flops`. A conditional counts as its dearest branch.
+    """A call costs `once_flops + lanes * per_lane_flops`. A conditional counts as its most expensive branch.
 
     Attributes:
         lanes: The size of the mapped axis.
         once_flops: What is computed once for all lanes.
         per_lane_flops: What is computed for each.
-        lines: The same for each line of source, with its `source`, dearest first.
+        lines: The same for each line of source, with its `source`, most expensive first.
     """
 
     lanes: int

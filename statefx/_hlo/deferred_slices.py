@@ -9,11 +9,14 @@ that is skipped still has its weights copied. The edit turns
 
 On its way a slice may pass reshapes and casts, which move with it, the barrier of `jax.checkpoint`, and
 calls: JAX 0.10 makes the body of a `scan` a function. Only data that nothing overwrites is sliced later, or
-XLA would have to keep a copy of all of it.
+XLA would have to keep a copy of all of it. A conditional of the user's own is left as it is.
+
+On a CPU, a `scan` that runs 2 of its 12 layers takes 3 times as long without this. It needs the finished module: a
+lowering rule cannot see yet whether the loop overwrites the data, nor on JAX 0.10 the slice at all.
 """
 
 import collections
-import math
+import functools
 from collections.abc import Iterator, Sequence
 
 from jax.extend.mlir import ir, passmanager
@@ -25,17 +28,18 @@ from statefx._hlo import module_hook, read_order
 _SLICES = frozenset({"stablehlo.dynamic_slice", "stablehlo.slice"})
 _VIEWS = _SLICES | {"stablehlo.reshape", "stablehlo.transpose", "stablehlo.convert"}
 _CALL, _CASE, _BARRIER = "func.call", "stablehlo.case", "stablehlo.optimization_barrier"
-_LEAST_ELEMENTS = 1 << 12  # A smaller slice costs about as much as the conditional itself.
+
+OWN_SCOPE = "statefx_own"  # The name scope right around each conditional that statefx emits.
 
 
-def slice_in_branches(module: ir.Module, operands: Sequence[ir.Value]) -> None:
+def request(module: ir.Module, operands: Sequence[ir.Value], least_elements: int) -> None:
     """Asks for the edit, if one of a conditional's operands is large enough to gain by it."""
-    if any(map(_is_large, operands)):
-        module_hook.when_finished(module, _edit)
+    if any(read_order.size(operand) >= least_elements for operand in operands):
+        module_hook.when_finished(module, functools.partial(_edit, least_elements=least_elements))
 
 
-def _edit(module: ir.Module) -> None:
-    program = _Program(module)
+def _edit(module: ir.Module, least_elements: int) -> None:
+    program = _Program(module, least_elements)
     # A function comes after its callers, and must be edited before they take a copy of it.
     slices = [op for op in reversed(program.operations) if program.slices_read_only_data(op)]
     for op in slices:
@@ -46,8 +50,8 @@ def _edit(module: ir.Module) -> None:
 
 
 class _Program:
-    def __init__(self, module: ir.Module) -> None:
-        self.module = module
+    def __init__(self, module: ir.Module, least_elements: int) -> None:
+        self.module, self.least_elements = module, least_elements
         self.functions = ir.SymbolTable(module.operation)
         self.has_copied_functions = False
         self.operations: list[ir.Operation] = []  # The slices and calls, as they were before any edit.
@@ -61,6 +65,9 @@ class _Program:
             self.operations.append(op)
         return ir.WalkResult.ADVANCE
 
+    def is_large(self, value: ir.Value) -> bool:
+        return read_order.size(value) >= self.least_elements
+
     def body_of(self, call: ir.Operation) -> ir.Block:
         return self.functions[call.attributes["callee"].value].regions[0].blocks[0]
 
@@ -70,10 +77,12 @@ class _Program:
             return op.name in _VIEWS
         names = (inner.operation.name for inner in self.body_of(op).operations)
         is_plain = all(name in _VIEWS or name in ("stablehlo.constant", "func.return") for name in names)
-        return is_plain and len(op.results) == 1 and len(op.operands) > 0 and not any(map(_is_large, op.operands[1:]))
+        return (
+            is_plain and len(op.results) == 1 and len(op.operands) > 0 and not any(map(self.is_large, op.operands[1:]))
+        )
 
     def slices_read_only_data(self, op: ir.Operation) -> bool:
-        if not self.is_view(op) or not _is_large(op.results[0]):
+        if not self.is_view(op) or not self.is_large(op.results[0]):
             return False
         # A view without an index is the same on every trip of a loop, and XLA would compute it before the loop.
         is_outside_loops = op.parent == self.functions["main"].operation
@@ -99,7 +108,7 @@ class _Program:
         """Whether only branches need a value. With two conditionals it would be computed twice, so it stays."""
         takers = set()
         for use, user in _uses(value):
-            if user.name == _CASE and use.owner.operation != user:
+            if _is_own_conditional(user) and use.owner.operation != user:
                 # Reusing a forward pass leaves a conditional behind that XLA will drop.
                 if _is_used(user):
                     takers.add(user)
@@ -194,9 +203,8 @@ def _is_used(op: ir.Operation) -> bool:
     return any(True for result in op.results for _ in result.uses)
 
 
-def _is_large(value: ir.Value) -> bool:
-    kind = getattr(value, "type", None)
-    return isinstance(kind, ir.RankedTensorType) and kind.has_static_shape and math.prod(kind.shape) >= _LEAST_ELEMENTS
+def _is_own_conditional(op: ir.Operation) -> bool:
+    return op.name == _CASE and f'{OWN_SCOPE}/cond"' in str(op.location)
 
 
 def _without(items: list[ir.Value], position: int) -> list[ir.Value]:

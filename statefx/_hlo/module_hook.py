@@ -29,8 +29,8 @@ _waiting = _Waiting()
 
 
 def when_finished(module: ir.Module, edit: Edit) -> None:
-    """Calls `edit(module)` at the end of lowering, once however often it is asked for."""
-    if edits_allowed() and (module, edit) not in _waiting.edits:
+    """Calls `edit(module)` at the end of lowering, unless an edit of that module is waiting already."""
+    if edits_allowed() and all(module != other for other, _ in _waiting.edits):
         _start_listening()
         _waiting.edits.append((module, edit))
 

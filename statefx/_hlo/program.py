@@ -8,6 +8,7 @@ The text is a list of computations, each a list of instructions in an order that
     }
 """
 
+import codecs
 import dataclasses
 import math
 import re
@@ -80,7 +81,7 @@ class Instruction:
     def origin(self) -> str | None:
         """JAX's name for an argument, or the name scopes of an operation."""
         match = re.search(r'op_name="((?:[^"\\]|\\.)*)"', self.attributes)
-        return match[1].encode("latin-1", "backslashreplace").decode("unicode_escape") if match else None
+        return codecs.escape_decode(match[1])[0].decode() if match else None
 
 
 class Program:

@@ -37,7 +37,7 @@ def after_reads(buffers: Sequence[ir.Value], *, partitioned: bool) -> ir.Value |
     block = ir.InsertionPoint.current.block
     flag = None
     for buffer in buffers:
-        for read, whole in list(_reads(buffer, _size(buffer), block, set(), _DEPTH)):
+        for read, whole in list(_reads(buffer, size(buffer), block, set(), _DEPTH)):
             if whole and not partitioned and read.owner.name in _SLICES:
                 read = _pin(read)
             total = _total(read if whole else _first(read))
@@ -72,7 +72,7 @@ def is_sparse(value: ir.Value, depth: int = _DEPTH) -> bool:
         return False
     name, operands = value.owner.name, value.owner.operands
     if name in ("stablehlo.broadcast_in_dim", "stablehlo.pad"):
-        return _size(operands[0]) * _SMALL <= _size(value) or is_sparse(operands[0], depth - 1)
+        return size(operands[0]) * _SMALL <= size(value) or is_sparse(operands[0], depth - 1)
     if name in ("stablehlo.dynamic_update_slice", "stablehlo.reshape", "stablehlo.transpose", "stablehlo.convert"):
         return is_sparse(operands[0], depth - 1)
     if name in ("stablehlo.add", "stablehlo.select"):
@@ -81,7 +81,7 @@ def is_sparse(value: ir.Value, depth: int = _DEPTH) -> bool:
 
 
 def _reads(
-    value: ir.Value, size: int, block: ir.Block, seen: set[ir.Operation], depth: int
+    value: ir.Value, elements: int, block: ir.Block, seen: set[ir.Operation], depth: int
 ) -> Iterator[tuple[ir.Value, bool]]:
     """Results that depend on `value`, each with whether all of it must be waited for."""
     for use in list(value.uses):
@@ -90,14 +90,14 @@ def _reads(
             continue
         seen.add(op)
         for result in op.results:
-            if not (count := _size(result)):
+            if not (count := size(result)):
                 continue
-            if count * _SMALL <= size:
+            if count * _SMALL <= elements:
                 yield result, True
             elif op.name in _MATERIALISED:
                 yield result, False
             elif depth:
-                yield from _reads(result, size, block, seen, depth - 1)
+                yield from _reads(result, elements, block, seen, depth - 1)
 
 
 def ancestor_in(block: ir.Block, op: ir.Operation) -> ir.Operation | None:
@@ -144,7 +144,8 @@ def _pin(read: ir.Value) -> ir.Value:
     return pinned
 
 
-def _size(value: ir.Value) -> int:
+def size(value: ir.Value) -> int:
+    """The number of elements, or 0 if that is not fixed."""
     kind = value.type
     return math.prod(kind.shape) if isinstance(kind, ir.RankedTensorType) and kind.has_static_shape else 0
 

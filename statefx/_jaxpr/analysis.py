@@ -9,7 +9,7 @@ from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import arrays, interpreter, jaxprs, table
+from statefx._jaxpr import arrays, fixed_points, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 
@@ -84,12 +84,13 @@ def _reached_results(eqn: Eqn, flags: list[bool]) -> list[bool]:
 
 def scan_dependents(eqn: Eqn, flags: Sequence[bool]) -> list[bool]:
     """The inputs of a scan's body that its flagged operands reach, in any number of steps."""
-    (body,), (fixed, carried), flags = jaxprs.children(eqn), jax_core.scan_counts(eqn), list(flags)
-    while True:
-        carry = [old or new for old, new in zip(flags[fixed : fixed + carried], _reached_outputs(body, flags))]
-        if carry == flags[fixed : fixed + carried]:
-            return flags
-        flags[fixed : fixed + carried] = carry
+    (body,), (fixed, carried) = jaxprs.children(eqn), jax_core.scan_counts(eqn)
+
+    def step(carry: list[bool]) -> tuple[list[bool], list[bool]]:
+        inputs = [*flags[:fixed], *carry, *flags[fixed + carried :]]
+        return _reached_outputs(body, inputs)[:carried], inputs
+
+    return fixed_points.over_trips(flags[fixed : fixed + carried], step)[1]
 
 
 def zero_values(jaxpr: Jaxpr) -> set[Var]:
@@ -155,6 +156,12 @@ def calls_out(jaxpr: Jaxpr) -> bool:
 
 def contains(jaxpr: Jaxpr, kinds: Collection[Kind]) -> bool:
     return any(table.kind(eqn) in kinds for eqn in jaxprs.distinct_eqns(jaxpr))
+
+
+def has_64_bits(jaxpr: Jaxpr) -> bool:
+    avals = [*jaxpr.in_avals, *(var.aval for eqn in jaxprs.distinct_eqns(jaxpr) for var in eqn.outvars)]
+    dtypes = {getattr(aval, "dtype", None) for aval in avals}
+    return not {"float64", "int64", "uint64", "complex128"}.isdisjoint(map(str, dtypes))
 
 
 def hazard(jaxpr: Jaxpr) -> str | None:

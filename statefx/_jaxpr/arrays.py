@@ -27,6 +27,10 @@ def place(chosen: Iterable[Any], mask: Iterable[Any], others: Iterable[Any]) -> 
     return [next(rest) if take else other for take, other in zip(mask, others, strict=True)]
 
 
+def positions(mask: Iterable[Any]) -> list[int]:
+    return [i for i, flag in enumerate(mask) if flag]
+
+
 def size(aval: AbstractValue) -> int:
     """The number of elements; a symbolic dimension counts as one."""
     return math.prod(d for d in getattr(aval, "shape", ()) if isinstance(d, int))

@@ -8,27 +8,23 @@ that JAX cannot open, and put back afterwards.
 import dataclasses
 from typing import Any
 
-from jax._src import core as private_core
-from jax._src.state import discharge
 from jax.extend.core import Primitive
 
-from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._compat.jax_core import HAS_LOCAL_REFS, Eqn, Jaxpr, discharged
 from statefx._jaxpr import interpreter, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-
-_HAS_LOCAL_REFS = private_core.internal_mutable_array_effect
 
 
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:
     """The jaxpr with values in place of its Ref inputs. Their last values follow its outputs."""
-    return _unsealed(discharge.discharge_state(interpreter.edit(jaxpr, _seal)))
+    return _unsealed(discharged(interpreter.edit(jaxpr, _seal), inputs=True))
 
 
 def without_local_refs(jaxpr: Jaxpr) -> Jaxpr:
     """The same function, with the Refs that live and die in it turned into values."""
-    if _HAS_LOCAL_REFS not in jaxpr.effects:
+    if HAS_LOCAL_REFS not in jaxpr.effects:
         return jaxpr
-    return _unsealed(discharge.discharge_state(interpreter.edit(jaxpr, _seal), should_discharge=False))
+    return _unsealed(discharged(interpreter.edit(jaxpr, _seal), inputs=False))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,11 +40,11 @@ def _seal(eqn: Eqn) -> list[Eqn]:
             "Ref, and statefx would lose its rule. Read the Ref before the call and write it afterwards."
         )
     # Under `jax_custom_jvp3` and `jax_custom_vjp3`, a custom rule is a primitive that the table does not know.
-    may_hide_rule = table.kind(eqn) is Kind.UNKNOWN and _HAS_LOCAL_REFS not in eqn.effects
+    may_hide_rule = table.kind(eqn) is Kind.UNKNOWN and HAS_LOCAL_REFS not in eqn.effects
     if takes_ref or not (table.kind(eqn) in table.CUSTOM_RULES or may_hide_rule):
         return [eqn]
     eqn = interpreter.with_bodies(eqn, lambda body: without_local_refs(_unsealed(body)))
-    eqn = eqn.replace(effects=eqn.effects - {_HAS_LOCAL_REFS})
+    eqn = eqn.replace(effects=eqn.effects - {HAS_LOCAL_REFS})
     return [eqn.replace(primitive=_sealed_p, params={"sealed": _Sealed(eqn)})]
 
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax._src.interpreters import ad
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-from statefx._compat import jax_binding, jax_core, jax_loops, jax_rules
+from statefx._compat import jax_binding, jax_core, jax_rules, jax_transforms
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
@@ -55,7 +54,7 @@ def _run(*args: Any, call: Jaxpr) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Jaxpr) -> tuple[list[Any], list[Any]]:
     given = [type(tangent) is not ad.Zero for tangent in tangents]
-    pushed, has_tangent = jax_loops.jvp(call, given, [False] * len(call.out_avals))
+    pushed, has_tangent = jax_transforms.jvp(call, given, [False] * len(call.out_avals))
     results = jaxprs.run(_guarded(pushed), *primals, *arrays.pick(tangents, given))
     count, zeros = len(has_tangent), [ad.Zero(aval.to_tangent_aval()) for aval in call.out_avals]
     return results[:count], arrays.place(results[count:], has_tangent, zeros)
@@ -65,7 +64,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Jaxpr) -> list[Any]:
     """A rule has applied its function to tangents. Being linear, the function needs no rule any more."""
     (eqn,) = call.eqns
     (body,) = jaxprs.children(eqn)
-    return ad.backward_pass(body.jaxpr, False, body.consts, args, cotangents)
+    return jax_transforms.backward_pass(body, args, cotangents)
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: Jaxpr) -> tuple[list[Any], Any]:

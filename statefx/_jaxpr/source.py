@@ -1,7 +1,5 @@
 """The user's line behind a call or an equation."""
 
-import contextlib
-import contextvars
 import inspect
 import os
 import sys
@@ -10,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from statefx._compat import jax_core
 
 _LIBRARIES = ("statefx", "jax", "haiku", "flax", "optax")
-
-_replayed_line: contextvars.ContextVar[str | None] = contextvars.ContextVar("line", default=None)
 
 
 def _folders() -> tuple[str, ...]:
@@ -34,7 +30,7 @@ def caller() -> str:
             yield frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
 
-    return _replayed_line.get() or _first_outside_libraries(stack()) or "unknown"
+    return _first_outside_libraries(stack()) or "unknown"
 
 
 def of(eqn: jax_core.Eqn, default: str = "unknown") -> str:
@@ -46,13 +42,3 @@ def is_ours(eqn: jax_core.Eqn) -> bool:
     """Whether statefx's own code made an equation."""
     ours, of_jax = _folders()[:2]
     return next((file for file, _ in jax_core.frames(eqn) if not file.startswith(of_jax)), "").startswith(ours)
-
-
-@contextlib.contextmanager
-def called_from(eqn: jax_core.Eqn) -> Iterator[None]:
-    """Makes `caller` give an equation's line, if it has one, while the equation is built again."""
-    token = _replayed_line.set(of(eqn, default="") or _replayed_line.get())
-    try:
-        yield
-    finally:
-        _replayed_line.reset(token)

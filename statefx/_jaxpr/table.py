@@ -1,4 +1,4 @@
-"""All that statefx knows about each primitive. Outside `compat*.py`, no other file names one.
+"""All that statefx knows about each primitive. Outside `_compat`, no other file names one.
 
 Running a branch on lanes that did not take it, computing it a second time, and moving a sum over lanes
 through it are each right only for some primitives. A row here is the proof. A primitive with no row is
@@ -58,7 +58,7 @@ class Kind(enum.Enum):
     SCAN = enum.auto()
     WHILE = enum.auto()
     COND = enum.auto()
-    BRANCH = enum.auto()  # statefx's conditional.
+    BRANCH = enum.auto()  # statefx's conditional, or its `dispatch`.
     LOOP = enum.auto()  # statefx's loop.
     OTHER = enum.auto()
     UNKNOWN = enum.auto()
@@ -107,8 +107,8 @@ CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
 # The parameters by which a cast, a product or a multiplication names the dtype of its result.
 RESULT_DTYPE = ("new_dtype", "preferred_element_type", "out_dtype")
-# These wrap or tag an equation and compute nothing, so they are no part of a site's structure.
-MARKERS = frozenset({"statefx_stacked", "statefx_custom_jvp"})
+# What saved plans call these primitives in the digest of a site. None leaves out one that only wraps or tags another.
+NAMES_IN_DIGESTS = {"statefx_dispatch": "statefx_branch", "statefx_stacked": None, "statefx_custom_jvp": None}
 DEVICE_PUT, TRANSPOSE = "device_put", "transpose"
 # What JAX adds two cotangents with. Code that people write uses "add".
 ADD_COTANGENTS = "add_any"
@@ -222,7 +222,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.SHARD_MAP), "shard_map"),
     (Row(Kind.SCAN), "scan"),
     (Row(Kind.COND), "cond"),
-    # Rounding can change the number of trips, and a loop is dear, so its results are saved.
+    # Rounding can change the number of trips, and a loop is expensive, so its results are saved.
     (Row(Kind.WHILE, hazard="a while loop", repeatable=False), "while"),
     (Row(Kind.OTHER), "composite custom_linear_solve program_order run_state statefx_custom_jvp xla_metadata_call"),
     # Equinox's, which Diffrax, Lineax and Optimistix are built from.
@@ -232,7 +232,7 @@ _ROWS: list[tuple[Row, str]] = [
     ),
     (Row(Kind.OTHER, effort=0), f"{EQUINOX_SAME_IN_ALL_LANES} nondifferentiable nondifferentiable_backward"),
     # statefx's own.
-    (Row(Kind.BRANCH), "statefx_branch"),
+    (Row(Kind.BRANCH), "statefx_branch statefx_dispatch"),
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
     (Row(Kind.REARRANGE, Linear.FIRST, effort=0), "statefx_stacked"),

@@ -15,13 +15,11 @@ from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._cost import platforms
 from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 Aliases = Sequence[int | None]  # For each output, the operand that it may overwrite.
-
-_LEAST_BYTES = 1 << 10  # Below this, moving all of a lane's value is as quick as indexing into it.
-_PART = 4  # A read is partial if the buffer is this many times larger.
 
 
 class Use(NamedTuple):
@@ -35,7 +33,7 @@ class Use(NamedTuple):
 def is_buffer(aval: Aval) -> bool:
     """Whether one lane's value is worth indexing into. Indexing a sharded one could move it between devices."""
     is_static = all(isinstance(d, int) for d in getattr(aval, "shape", ()))
-    return is_static and arrays.nbytes(aval) >= _LEAST_BYTES and not any(aval.sharding.spec)
+    return is_static and arrays.nbytes(aval) >= platforms.NOMINAL.buffer_bytes and not any(aval.sharding.spec)
 
 
 def write_chains(jaxpr: Jaxpr, aliases: Aliases) -> set[Var]:
@@ -51,6 +49,12 @@ def in_place(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
 def written(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
     """Which outputs are their operand after one or more partial writes."""
     return [stays and source is None for stays, source in zip(in_place(jaxpr, aliases), analysis.sources(jaxpr))]
+
+
+def kept(jaxpr: Jaxpr, aliases: Aliases) -> list[bool]:
+    """Which outputs are their operand, as it was or after partial writes."""
+    unchanged = (i is not None and i == source for i, source in zip(aliases, analysis.sources(jaxpr)))
+    return [a or b for a, b in zip(unchanged, written(jaxpr, aliases))]
 
 
 def _chains(jaxpr: Jaxpr, aliases: Aliases) -> list[list[Var]]:
@@ -82,7 +86,7 @@ def inner_aliases(eqn: Eqn, chained: set[Var]) -> list[int | None]:
 def is_partial_read(eqn: Eqn) -> bool:
     if table.kind(eqn) not in table.READS:
         return False
-    return arrays.size(eqn.outvars[0].aval) * _PART <= arrays.size(eqn.invars[0].aval)
+    return arrays.size(eqn.outvars[0].aval) * platforms.NOMINAL.partial_read_ratio <= arrays.size(eqn.invars[0].aval)
 
 
 def uses(jaxpr: Jaxpr, aliases: Aliases) -> list[Use]:

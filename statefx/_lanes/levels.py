@@ -10,17 +10,15 @@ from jax import lax
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval
-from statefx._cost.work import IN_PLACE, SPREADABLE
+from statefx._cost import platforms
 from statefx._jaxpr import arrays
-from statefx._lanes.operation import LANES, Batched, Level, Lowering
-
-_FEW = 16
+from statefx._lanes.operation import LANES, Emitter, Level, Operation
 
 
-def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) -> Lowering:
-    """Extends `lowering` to any levels. If `vectorised`, it is plain array code that `vmap` handles well."""
+def nested(one_level: Emitter, one_lane: Emitter, *, vectorised: bool = False) -> Emitter:
+    """Extends `one_level` to any levels. If `vectorised`, it is plain array code that `vmap` handles well."""
 
-    def run(op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         if not op.lanes:
             return one_lane(op, index, operands)
         if op.lane_count == 0:
@@ -28,7 +26,7 @@ def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) 
         if op.lanes[0].size == 1:
             return _single(run, op, index, operands)
         if len(op.lanes) == 1:
-            return lowering(op, index, operands)
+            return one_level(op, index, operands)
         if vectorised and not _has_sums(op):
             return _vmapped(run, op, index, operands)
         if _can_merge(op):
@@ -38,19 +36,19 @@ def nested(lowering: Lowering, one_lane: Lowering, *, vectorised: bool = False) 
     return run
 
 
-def in_turn(one_lane: Lowering) -> Lowering:
+def in_turn(one_lane: Emitter) -> Emitter:
     """One lane after another, each on copies of its own values.
 
     No lowering is plainer: it runs only the user's equations, as they were written. checkify needs that.
     """
 
-    def run(op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         return _scanned(run, op, index, operands) if op.lanes else one_lane(op, index, operands)
 
     return run
 
 
-def flattened(op: Batched, lanes: int) -> Level:
+def flattened(op: Operation, lanes: int) -> Level:
     """One level that stands for all, for pricing. An ensemble's weights count as shared, and small values do not."""
 
     def axes(avals: Sequence[Aval], per_level: Sequence[Sequence[bool]]) -> tuple[int | None, ...]:
@@ -61,16 +59,16 @@ def flattened(op: Batched, lanes: int) -> Level:
     return Level(lanes, in_axes, axes(op.out_avals, [level.out_mapped for level in op.lanes]))
 
 
-def _has_sums(op: Batched) -> bool:
+def _has_sums(op: Operation) -> bool:
     return not all(op.lanes[0].out_mapped)
 
 
-def can_merge_all(op: Batched) -> bool:
+def can_merge_all(op: Operation) -> bool:
     """Whether the levels become one batch. If not, a lowering that is not vectorised loops over the outer ones."""
     return all(_can_merge(op.replace(lanes=op.lanes[i:])) for i in range(len(op.lanes) - 1))
 
 
-def _can_merge(op: Batched) -> bool:
+def _can_merge(op: Operation) -> bool:
     """Whether the first two levels can become one, by copying what only one of them maps to each lane."""
     outer, inner = op.lanes[:2]
     flags = zip(outer.in_mapped + outer.out_mapped, inner.in_mapped + inner.out_mapped)
@@ -81,25 +79,26 @@ def _can_merge(op: Batched) -> bool:
 
 def _may_spread(aval: Aval, mapped: Sequence[bool], levels: Sequence[Level]) -> bool:
     """Whether a value may be copied to the lanes that share it: it is small, or they are as few as in a top-k."""
+    limits = platforms.NOMINAL
     copies = math.prod(level.size for level, flag in zip(levels, mapped) if not flag)
-    has_few = isinstance(copies, int) and copies <= _FEW
-    return all(mapped) or arrays.nbytes(aval) <= (IN_PLACE if has_few else SPREADABLE)
+    has_few = isinstance(copies, int) and copies <= limits.spreadable_copies
+    return all(mapped) or arrays.nbytes(aval) <= (limits.in_place_bytes if has_few else limits.spreadable_bytes)
 
 
-def _single(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _single(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     level = op.lanes[0]
     args = [x if axis is None else lax.squeeze(x, [axis]) for x, axis in zip(operands, level.in_axes)]
     outs = run(op.replace(lanes=op.lanes[1:]), index[0], args)
     return [x if axis is None else lax.expand_dims(x, [axis]) for x, axis in zip(outs, level.out_axes)]
 
 
-def _vmapped(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _vmapped(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
     each = jax.vmap(lambda i, *xs: run(rest, i, xs), (0, *level.in_axes), axis_name=LANES)
     return [_leave(x, axis) for x, axis in zip(each(index, *operands), level.out_axes)]
 
 
-def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _scanned(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
     summed = [not mapped for mapped in level.out_mapped]
 
@@ -113,7 +112,7 @@ def _scanned(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[ja
     return [next(sums) if axis is None else _leave(next(stacks), axis) for axis in level.out_axes]
 
 
-def _merged(run: Lowering, op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _merged(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     outer, inner = op.lanes[:2]
     count = outer.size * inner.size
 

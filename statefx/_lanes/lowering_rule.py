@@ -1,20 +1,22 @@
-"""The steps that lowering a conditional and lowering a loop share."""
+"""The steps from an operation to StableHLO, once its shapes and its device are known: decide, then emit."""
 
-import contextlib
-import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from statefx._compat import jax_lowering
-from statefx._compat.jax_core import Jaxpr
-from statefx._cost import cache, schedule
-from statefx._cost.calibration import Constants
-from statefx._cost.choice import Choice, Planned, Target
-from statefx._cost.steering import Occurrence, call_key, inside_lanes, numbered, steering
-from statefx._lanes import shards
+from statefx._compat import jax_lowering, jax_rules
+from statefx._cost import cache
+from statefx._cost.call_sites import Numbering, Occurrence
+from statefx._cost.overrides import overrides
+from statefx._jaxpr import arrays
+from statefx._lanes import levels, lowering
+from statefx._lanes.lowering import Choice, Lowering, Target
+from statefx._lanes.operation import Emitter, Nesting, Operation
+from statefx._mesh import placement
 
 _log = logging.getLogger("statefx")
 
@@ -24,41 +26,58 @@ class Decision(NamedTuple):
     choice: Choice
     target: Target
 
-    def constants(self) -> Constants:
-        return self.target.constants() if self.target.constants else schedule.NOMINAL
-
-    @contextlib.contextmanager
-    def emitting(self) -> Iterator[None]:
-        """Tells what is lowered meanwhile whether it lies in a pass over lanes."""
-        token = inside_lanes.set(self.occurrence.nested or bool(self.occurrence.op.lanes))
-        try:
-            yield
-        finally:
-            inside_lanes.reset(token)
+    @property
+    def op(self) -> Any:
+        return self.occurrence.op
 
 
-def decide(
-    ctx: mlir.LoweringRuleContext,
-    op: Any,
-    bodies: Sequence[Jaxpr],
-    choose: Callable[[Occurrence, Target, Planned], Choice],
-    *,
-    fuses: bool = False,
-) -> Decision:
-    """Has `choose` pick a lowering for `op`, a `Batched` with a `site`, and tells the log and any report."""
-    steer = steering.value
-    device = None if jax_lowering.is_export(ctx) else jax_lowering.local_device(ctx)
-    key = call_key(ctx, op.site, bodies)
-    occurrence = numbered(ctx, Occurrence(key, op, device and cache.device_kind(device), inside_lanes.get()))
-    target = Target(
-        constants=device and functools.partial(cache.constants_for, device),
-        hides_shardings=jax_lowering.hides_shardings(ctx),
-        shards=shards.count(op, jax_lowering.operand_avals(ctx)[0]) if op.lanes else 1,
-        fuses=fuses,
+def register(
+    kind: type[Operation], lowerings: Sequence[Lowering], lower: Callable[..., Sequence[ir.Value]], as_written: Emitter
+) -> None:
+    """`lower(operation, ctx, lowerings, *args)` is the rule. `as_written` runs one lane in `lax`'s own control flow."""
+    lowering.register(lowerings)
+    # Not cached: the rule looks at the code around it, and numbers each occurrence.
+    rule = kind.rule(lambda op, ctx, *args: lower(op, ctx, lowerings, *args))
+    mlir.register_lowering(kind.primitive, rule, cacheable=False)
+    lane_by_lane = levels.in_turn(as_written)
+    jax_rules.register_checkify(
+        kind.primitive, kind.rule(lambda op, index, *operands: lane_by_lane(op, index, operands))
     )
-    plan = (steer.plan or op.site.plan) if device else None
-    chosen = choose(occurrence, target, lambda options: plan.lowering_for(occurrence, options) if plan else None)
-    _log.info("%s at %s: %s, because %s", occurrence.key, op.site.source, chosen.lowering, chosen.reason)
-    if steer.recorder:
-        steer.recorder.choices.append((occurrence, chosen, target))
-    return Decision(occurrence, chosen, target)
+
+
+def target_of(ctx: mlir.LoweringRuleContext, op: Operation, *, fuses: bool = False) -> Target:
+    device = None if jax_lowering.is_export(ctx) else jax_lowering.local_device(ctx)
+    where = placement.of(ctx, [level.mesh_axis for level in op.lanes], [*op.in_avals, *op.out_avals])
+    return Target(device, where, fuses)
+
+
+def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:
+    """Picks a lowering, and tells the log and any report. Emit the decision's own `op`."""
+    if op.lanes:  # Before pricing, so that the passes which it traces are traced once.
+        op = op.with_inner_nesting(Nesting.COPIED)
+    device = target.device and cache.device_kind(target.device)
+    occurrence = jax_lowering.of_module(ctx, Numbering).occurrence(op, device)
+    plan = (overrides.value.plan or op.site.plan) if device else None
+    choice = lowering.choose(
+        lowerings, op, target, lambda names: plan.lowering_for(occurrence, names) if plan else None
+    )
+    if op.lanes and not choice.lowering.copies_code and op.nesting is not Nesting.COPIED:
+        occurrence = occurrence._replace(op=op.with_inner_nesting(Nesting.ONCE))
+
+    decision = Decision(occurrence, choice, target)
+    _log.info("%s at %s: %s, because %s", occurrence.key, op.site.source, choice.lowering.name, choice.reason)
+    if overrides.value.recorder:
+        overrides.value.recorder.decisions.append(decision)
+    return decision
+
+
+def emit(ctx: mlir.LoweringRuleContext, op: Operation, emitter: Emitter, *args: ir.Value) -> list[ir.Value]:
+    """`args` are the index and the operands."""
+
+    def run(index: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        with jax.named_scope(f"statefx.{op.site.name or op.kind}"):
+            return arrays.conform_all(emitter(op, index, operands), op.result_avals())
+
+    # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
+    with jax.disable_jit(False):
+        return list(mlir.lower_fun(run)(ctx, *args))

@@ -1,18 +1,20 @@
-"""How the operands and results of a primitive lie in the lanes of the `vmap`s around it."""
+"""What conditionals, loops and `dispatch` have in common: code for one lane, and the `vmap`s around it."""
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
+from jax.extend.core import Primitive, Var
 
-from statefx._compat import jax_core, jax_settings
-from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._cost.steering import CallSite
-from statefx._jaxpr import arrays
+from statefx._compat import jax_core, jax_rules, jax_settings
+from statefx._compat.jax_core import Atom, Aval, Eqn, Jaxpr
+from statefx._cost.call_sites import CallSite
+from statefx._jaxpr import analysis, arrays, interpreter
 from statefx._mesh import collectives
 
 T = TypeVar("T")
@@ -21,6 +23,9 @@ T = TypeVar("T")
 LANES = "statefx_lanes"
 
 Axes = Sequence[int | None]  # For each value, where a `vmap` has its lanes. None if they share it.
+
+# Computes an operation's results in plain JAX, from the operation, its index and its operands.
+Emitter = Callable[[Any, jax.Array, Sequence[jax.Array]], list[jax.Array]]
 
 
 class Level(NamedTuple):
@@ -41,32 +46,67 @@ class Level(NamedTuple):
         return [axis is not None for axis in self.out_axes]
 
 
+class Nesting(enum.Enum):
+    """Whether an operation lies in the code of another that has lanes. The outer one fills this in as it is lowered."""
+
+    NONE = enum.auto()
+    ONCE = enum.auto()
+    COPIED = enum.auto()  # The outer code is emitted several times, so copies made here would multiply.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Batched:
+class Operation:
     """The parameters of a primitive that keeps its code as written for one lane, whatever batches it.
 
     The primitive's first argument, the index, is one scalar for each lane that steers that lane: the branch
     to take, or whether to loop. Its axes are the levels, in order. The other arguments are the operands.
     """
 
+    primitive: ClassVar[Primitive]
+    kind: ClassVar[str]  # Names it in keys and in profiles, unless the user has.
+    bodies_field: ClassVar[str]  # The field that holds its jaxpr, or a tuple of them.
+    words: ClassVar[tuple[str, str]]  # For errors: what users call its code, and its index.
+
+    site: CallSite
+    role: str = "forward"  # Or its part in a derivative: "tangent", "backward", "backward.tangent"...
     lanes: tuple[Level, ...] = ()  # Outermost first.
+    nesting: Nesting = Nesting.NONE
+
+    def __init_subclass__(cls, primitive: str) -> None:
+        cls.primitive = Primitive(primitive)
+        cls.primitive.multiple_results = True
+        cls.primitive.def_effectful_abstract_eval(lambda *_, **params: cls(**params).checked_types())
+        jax_rules.register_hijax(cls.primitive, cls.bodies_field)
+        _BY_PRIMITIVE[cls.primitive] = cls
+
+    # Its code and its types.
+
+    @property
+    def bodies(self) -> list[Jaxpr]:
+        return jax.tree.leaves(getattr(self, self.bodies_field))
 
     @property
     def in_avals(self) -> list[Aval]:
         """The types of one lane's operands."""
-        raise NotImplementedError
+        return self.bodies[0].in_avals
 
     @property
     def out_avals(self) -> list[Aval]:
         """The types of one lane's results."""
         raise NotImplementedError
 
-    def replace(self, **fields: Any) -> Self:
-        return dataclasses.replace(self, **fields)
-
     @property
     def lane_count(self) -> int:
         return math.prod(level.size for level in self.lanes)
+
+    @property
+    def has_symbolic_lanes(self) -> bool:
+        """Whether an export leaves the number of lanes open."""
+        return not isinstance(self.lane_count, int)
+
+    @property
+    def is_nested(self) -> bool:
+        return self.nesting is not Nesting.NONE
 
     def operand_avals(self) -> list[Aval]:
         return self._with_lanes(self.in_avals, [level.in_axes for level in self.lanes])
@@ -79,44 +119,90 @@ class Batched:
             avals = [arrays.with_lanes(a, level.size, i, level.mesh_axis) for a, i in zip(avals, positions)]
         return avals
 
+    def effects(self) -> set[Any]:
+        return jax_core.caller_effects(self.bodies)
 
-# Computes a primitive's results in plain JAX, from its parameters (a `Batched`), its index and its operands.
-Lowering = Callable[[Any, jax.Array, Sequence[jax.Array]], list[jax.Array]]
+    def checked_types(self) -> tuple[list[Aval], set[Any]]:
+        """Raises if only some devices or lanes would reach a collective.
+
+        Every binding of the primitive asks, so this also sees what a derivative rule adds after the user's call.
+        """
+        code, index = self.words
+        what = code if self.role == "forward" else f"The derivative of {code.lower()}"
+        names = [level.name for level in self.lanes if level.name is not None]
+        for body in self.bodies:
+            collectives.refuse_between_devices(body, self.site.differs_along, f"{what} at {self.site.source}", index)
+            collectives.refuse_between_lanes(body, names, f"{what} at {self.site.source}", index)
+        return self.result_avals(), self.effects()
+
+    def hazard(self) -> str | None:
+        """Why its code must not run on a lane that has not asked for it."""
+        return next(filter(None, map(analysis.hazard, self.bodies)), None)
+
+    def calls_out(self) -> bool:
+        return any(map(analysis.calls_out, self.bodies))
+
+    # Other operations made from it.
+
+    def replace(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
+
+    def with_bodies(self, change: Callable[[Jaxpr], Jaxpr]) -> Self:
+        return self.replace(**{self.bodies_field: jax.tree.map(change, getattr(self, self.bodies_field))})
+
+    def with_inner_nesting(self, nesting: Nesting) -> Self:
+        """The operation, with those in its code, at any depth, told how they are nested."""
+
+        def told(eqn: Eqn) -> list[Eqn]:
+            return [eqn.replace(params=eqn.params | {"nesting": nesting}) if eqn.primitive in _BY_PRIMITIVE else eqn]
+
+        return self.with_bodies(lambda body: interpreter.edit(body, told))
+
+    def role_after(self, step: str) -> str:
+        return step if self.role == "forward" else f"{self.role}.{step}"
+
+    @property
+    def primal_role(self) -> str:
+        """The role of the part that needs no tangents."""
+        return "forward" if self.role == "tangent" else self.role.removesuffix(".tangent")
+
+    # Between it and JAX.
+
+    def apply(self, index: Any, operands: Sequence[Any]) -> list[Any]:
+        return list(self.primitive.bind(index, *operands, **vars(self)))
+
+    def as_eqn(self, old: Eqn, args: Sequence[Atom], results: Sequence[Var]) -> Eqn:
+        """An equation for it, at the source line of `old`."""
+        return jax_rules.new_eqn(old, args, results, dict(vars(self)), self.effects())
+
+    @contextlib.contextmanager
+    def call_context(self) -> Iterator[None]:
+        """JAX's settings as they were at the user's call, and the axis names that one lane's code could use there."""
+        named = [(level.name, level.size) for level in self.lanes if level.name is not None]
+        with jax_settings.restored(self.site.settings), jax_core.with_axes(named):
+            yield
+
+    @classmethod
+    def rule(cls, fun: Callable[..., T]) -> Callable[..., T]:
+        """Makes `fun(operation, *args)` a rule for JAX, which passes the parameters, or else an equation last."""
+
+        @functools.wraps(fun)
+        def for_jax(*args: Any, **params: Any) -> T:
+            op = cls(**(params or args[-1].params))
+            with op.call_context():
+                return fun(op, *args)
+
+        return for_jax
+
+
+_BY_PRIMITIVE: dict[Primitive, type[Operation]] = {}
+
+
+def of(eqn: Eqn) -> Any:
+    """The `Operation` of an equation of statefx's."""
+    return _BY_PRIMITIVE[eqn.primitive](**eqn.params)
 
 
 def name_of(axis: Any) -> Hashable | None:
     """The `axis_name` that the user gave to a `vmap` that is under way."""
     return None if axis.name == LANES else jax_core.vmap_name(axis)
-
-
-@contextlib.contextmanager
-def call_context(site: CallSite, lanes: Sequence[Level]) -> Iterator[None]:
-    """JAX's settings as they were at the user's call, and the axis names that the code of one lane could use there."""
-    named = [(level.name, level.size) for level in lanes if level.name is not None]
-    with jax_settings.restored(site.settings), jax_core.with_axes(named):
-        yield
-
-
-def in_call_context(rule: Callable[..., T]) -> Callable[..., T]:
-    """Runs a rule in the `call_context` of the parameters, or of the equation, that it is given last."""
-
-    @functools.wraps(rule)
-    def wrapped(*args: Any, **params: Any) -> T:
-        own = params or args[-1].params
-        with call_context(own["site"], own["lanes"]):
-            return rule(*args, **params)
-
-    return wrapped
-
-
-def refuse_collectives(
-    bodies: Sequence[Jaxpr], site: CallSite, lanes: Sequence[Level], what: str, steering: str
-) -> None:
-    """Raises if only some devices or lanes would reach a collective.
-
-    Every binding of a primitive asks, so this also sees what a derivative rule adds after the user's call.
-    """
-    names = [level.name for level in lanes if level.name is not None]
-    for body in bodies:
-        collectives.refuse_between_devices(body, site.differs_along, f"{what} at {site.source}", steering)
-        collectives.refuse_between_lanes(body, names, f"{what} at {site.source}", steering)

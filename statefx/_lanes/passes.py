@@ -116,11 +116,11 @@ class Task:
     ) -> tuple["Task", list[Any]]:
         """Computes now what no lane's values enter, nor operand `varies`. The results become further operands."""
         own = [mapped or i == varies for i, mapped in enumerate(self.level.in_mapped)]
-        late = [True, *own, *[True] * self.level.out_mapped.count(False)]
-        once, each = jax_core.unzip(self.step, late, [True] * len(self.aliases))
+        is_unknown = [True, *own, *[True] * self.level.out_mapped.count(False)]
+        once, each = jax_core.unzip(self.step, is_unknown, [True] * len(self.aliases))
         shared = jaxprs.run(once, *(x for x, flag in zip(operands, own) if not flag))
         given, rest = each.jaxpr.invars[: len(shared)], each.jaxpr.invars[len(shared) :]
-        invars = arrays.place(rest, late, map(Var, self.step.in_avals))
+        invars = arrays.place(rest, is_unknown, map(Var, self.step.in_avals))
         step = jax_core.with_inputs(each, [*invars[: 1 + len(own)], *given, *invars[1 + len(own) :]])
         level = self.level._replace(in_axes=(*self.level.in_axes, *[None] * len(shared)))
         return dataclasses.replace(self, step=step, level=level), [*operands, *shared]

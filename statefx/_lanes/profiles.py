@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Jaxpr
 from statefx._cost import work
-from statefx._cost.calibration import Constants
-from statefx._cost.schedule import Profile, uncached
+from statefx._cost.platforms import Platform
+from statefx._cost.schedule import Profile
 from statefx._cost.work import Work
 from statefx._jaxpr import analysis, arrays
 from statefx._lanes import buffers, passes, totals
@@ -19,20 +19,20 @@ from statefx._lanes.operation import Level
 _known: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, tuple[Work, Work, int, int]]] = weakref.WeakKeyDictionary()
 
 
-def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, device: Constants) -> Profile:
+def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform) -> Profile:
     """Traces a pass over two lanes and one over four, so that `vmap` itself says what is shared."""
-    device = uncached(device)
+    platform = platform.uncached()
     known, key = _known.setdefault(jaxpr, {}), (*level.in_mapped, *level.out_mapped, *aliases)
     if key not in known:
         known[key] = _measure(jaxpr, level, aliases)
     few, more, moved, replaced = known[key]
-    per_lane = max(device.seconds(more) - device.seconds(few), 0.0) / 2
+    per_lane = max(more.seconds(platform) - few.seconds(platform), 0.0) / 2
     return Profile(
-        fixed=max(device.seconds(few) - 2 * per_lane, 0.0),
+        fixed=max(few.seconds(platform) - 2 * per_lane, 0.0),
         per_lane=per_lane,
-        fetching=device.seconds(Work(bytes=2 * moved)),
-        merging=device.seconds(Work(bytes=2 * replaced)),
-        shared_flops=2 * few.flops - more.flops,
+        fetching=Work(bytes=2 * moved).seconds(platform),
+        merging=Work(bytes=2 * replaced).seconds(platform),
+        has_shared_work=2 * few.flops - more.flops > platform.shared_work_flops,
     )
 
 

@@ -1,16 +1,15 @@
 """Runs a task on the live lanes of a batch, in the passes that a schedule gives for their number."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from statefx._cost.schedule import Profile, Schedule
 from statefx._hlo import read_order
 from statefx._jaxpr import analysis, arrays
+from statefx._lanes import control
 from statefx._lanes.passes import Task
 from statefx._lanes.queue import Queue
 
@@ -46,26 +45,11 @@ def run(
         at_once = task.on_all_padded if analysis.hazard(task.jaxpr) else task.on_all
         # Two conditionals, since XLA up to JAX 0.10 copies the buffers of one that writes them in both branches.
         is_crowded = count > schedule.whole_above
-        outs = when(is_crowded, functools.partial(at_once, live, operands), outs)
-        return when(~is_crowded, in_passes, outs)
+        outs = control.when(is_crowded, functools.partial(at_once, live, operands), outs)
+        return control.when(~is_crowded, in_passes, outs)
 
     is_free_when_empty = schedule.whole_above is None and not cost.has_shared_work and not analysis.hazard(task.jaxpr)
     if in_conditional and is_free_when_empty:
         return in_passes(outs)
     # XLA may move work on shared values out of a loop that makes no trip, but not out of a conditional.
-    return when(count > 0, at_once_or_in_passes, outs)
-
-
-def repeat(
-    count: Any, step: Callable[[jax.Array, list[jax.Array]], list[jax.Array]], values: list[jax.Array]
-) -> list[jax.Array]:
-    """`lax.fori_loop`, but never a scan: `compat.scan` says why."""
-    one_trip = lambda carry: (carry[0] + 1, step(*carry))
-    return lax.while_loop(lambda carry: carry[0] < count, one_trip, (jnp.int32(0), values))[1]
-
-
-def when(
-    pred: jax.Array, update: Callable[[list[jax.Array]], list[jax.Array]], values: list[jax.Array]
-) -> list[jax.Array]:
-    """Updates `values` in place if `pred`. The no-op comes first, which every XLA keeps free."""
-    return lax.switch(pred.astype(jnp.int32), [lambda xs: xs, update], values)
+    return control.when(count > 0, at_once_or_in_passes, outs)

@@ -12,27 +12,18 @@ from jax.interpreters import mlir
 from statefx._compat import jax_core, jax_lowering
 from statefx._compat.jax_core import Aval
 from statefx._jaxpr import arrays
-from statefx._lanes.operation import Batched, Lowering
+from statefx._lanes.operation import Emitter, Operation
+from statefx._mesh.placement import Placement
 
 
-def _split_over(op: Batched) -> set[Any]:
-    return {name for level in op.lanes for name in arrays.mesh_names(level.mesh_axis)}
+def each(lowering: Emitter, placement: Placement) -> Emitter:
+    """If one lane's values span the same devices, those cannot work apart, and each gets all the lanes."""
+    axes, apart = placement.lane_axes, not placement.spans_lane_axes
+    if not axes:
+        return lowering
 
-
-def count(op: Batched, index: Aval) -> int | None:
-    """How many devices split the lanes, or None if one lane's values span those devices too."""
-    axes = _split_over(op)
-    within = {n for aval in (*op.in_avals, *op.out_avals) for e in aval.sharding.spec for n in arrays.mesh_names(e)}
-    return math.prod(index.sharding.mesh.shape[axis] for axis in axes) if axes.isdisjoint(within) else None
-
-
-def each(lowering: Lowering) -> Lowering:
-    def run(op: Batched, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        axes = _split_over(op)
-        if not axes:
-            return lowering(op, index, operands)
+    def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         mesh = jax.typeof(index).sharding.mesh
-        apart = count(op, jax.typeof(index)) is not None
         sizes = [
             math.prod(mesh.shape[n] for n in arrays.mesh_names(level.mesh_axis)) if apart else 1 for level in op.lanes
         ]
@@ -60,7 +51,7 @@ def each(lowering: Lowering) -> Lowering:
 
         in_specs, out_specs = tuple(spec(jax.typeof(x)) for x in args), [spec(aval) for aval in results]
         return jax.shard_map(
-            on_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+            on_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=set(axes), check_vma=False
         )(*args)
 
     return run

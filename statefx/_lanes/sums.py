@@ -24,7 +24,7 @@ from jax.extend.core import Literal, Primitive, Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
+from statefx._jaxpr import analysis, arrays, fixed_points, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind, Linear
 from statefx._lanes import additions, totals, writes
 from statefx._lanes.totals import Total
@@ -183,15 +183,14 @@ class _Summation:
     def _into_scan(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
         """A carry that the body only adds to is carried as a total. So is what the body stacks."""
         (body,), (fixed, carried) = jaxprs.children(eqn), jax_core.scan_counts(eqn)
-        mapped, summed = analysis.scan_dependents(eqn, mapped), list(summed)
-        while True:
-            plan = _Summation(body, mapped, summed, hazardous=self.hazardous)
-            carries = body.jaxpr.invars[fixed : fixed + carried]
-            refused = [j for j, var in enumerate(carries) if summed[j] and var in plan.by_lane]
-            if not refused:
-                break
-            for j in refused:
-                summed[j] = False
+        mapped, stacked = analysis.scan_dependents(eqn, mapped), summed[carried:]
+
+        def one_step(by_lane: list[bool]) -> tuple[list[bool], _Summation]:
+            plan = _Summation(body, mapped, [*(not flag for flag in by_lane), *stacked], hazardous=self.hazardous)
+            return [var in plan.by_lane for var in body.jaxpr.invars[fixed : fixed + carried]], plan
+
+        _, plan = fixed_points.over_trips([not flag for flag in summed[:carried]], one_step)
+        summed = list(plan.summed)
         takes_total = [fixed <= i < fixed + carried and summed[i - fixed] for i in range(len(mapped))]
 
         def run(live: jax.Array, values: list[Any]) -> list[Any]:

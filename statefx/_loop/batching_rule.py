@@ -8,27 +8,25 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from statefx._compat import jax_core
-from statefx._jaxpr import arrays
+from statefx._jaxpr import arrays, fixed_points
 from statefx._lanes import batch_axes
-from statefx._lanes.operation import Axes, Level, in_call_context, name_of
-from statefx._loop.loop import Loop, either
-from statefx._loop.primitive import apply, loop_p
+from statefx._lanes.operation import Axes, Level, name_of
+from statefx._loop.loop import Loop
 
 
-@in_call_context
-def _batch(axis: Any, args: Sequence[jax.Array], dims: Axes, **params: Any) -> tuple[list[jax.Array], Axes]:
-    loop = Loop(**params)
+def batch(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
     if all(dim is None for dim in dims) and not batch_axes.is_used(axis, [loop.body]):
-        return apply(loop, args[0], args[1:]), [None] * len(loop.out_avals)
+        return loop.apply(args[0], args[1:]), [None] * len(loop.out_avals)
     consts, carry = loop.split([dim is not None for dim in dims[1:]])
-    ends_apart = dims[0] is not None
-    # A carry that is batched after one trip is batched in all, and may then batch others, or the flag.
-    while not ends_apart:
-        _, (ends_apart, *after) = jax_core.batch(loop.body, axis, _leading([*consts, *carry]))
-        if not ends_apart and either(carry, after) == carry:
-            return batch_axes.at_front(*_into_body(loop, axis, args, dims, [*consts, *carry]))
-        carry = either(carry, after)
-    return _add_level(loop, axis, args, dims)
+
+    def batched_after_trip(state: list[bool]) -> tuple[Sequence[bool], None]:
+        """Of the flag and the carry. Once the flag is batched, the rest no longer matters."""
+        return state if state[0] else jax_core.batch(loop.body, axis, _leading([*consts, *state[1:]]))[1], None
+
+    (ends_apart, *carry), _ = fixed_points.over_trips([dims[0] is not None, *carry], batched_after_trip)
+    if ends_apart:
+        return _add_level(loop, axis, args, dims)
+    return batch_axes.at_front(*_into_body(loop, axis, args, dims, [*consts, *carry]))
 
 
 def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
@@ -40,7 +38,7 @@ def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> 
     if level.mesh_axis:
         loop = _on_mesh(loop, next(jax.typeof(x).sharding.mesh for x, dim in zip(args, dims) if dim is not None))
         going, *operands = arrays.conform_all([going, *operands], [loop.flags_aval(), *loop.operand_avals()])
-    return apply(loop, going, operands), level.out_axes
+    return loop.apply(going, operands), level.out_axes
 
 
 def _on_mesh(loop: Loop, mesh: Any) -> Loop:
@@ -60,7 +58,7 @@ def _into_body(
             # The new axis belongs to one lane, so it follows the lane axes.
             lane_axes = sum(level.in_mapped[i] for level in loop.lanes)
             operands[i] = jnp.moveaxis(_with_axis(operands[i], dim, axis), 0, lane_axes)
-    return apply(loop.replace(body=body), going, operands), [len(loop.lanes) if flag else None for flag in carry]
+    return loop.replace(body=body).apply(going, operands), [len(loop.lanes) if flag else None for flag in carry]
 
 
 def _leading(mapped: Sequence[bool]) -> tuple[int | None, ...]:
@@ -69,6 +67,3 @@ def _leading(mapped: Sequence[bool]) -> tuple[int | None, ...]:
 
 def _with_axis(x: Any, dim: int | None, axis: Any) -> Any:
     return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
-
-
-batching.fancy_primitive_batchers[loop_p] = _batch

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from statefx._compat import jax_core, jax_settings
 from statefx._compat.jax_core import Jaxpr
-from statefx._cost.steering import CallSite, digest, steering
+from statefx._cost.call_sites import CallSite, digest
+from statefx._cost.overrides import overrides
 from statefx._cost.work import WHILE_TRIPS
 from statefx._jaxpr import analysis, arrays, jaxprs, local_refs, source
-from statefx._loop.loop import Loop, positions
-from statefx._loop.primitive import apply
+from statefx._loop.loop import Loop
 from statefx._mesh import casts, devices
 
 # Up to about 500 trips, each is then recomputed once. A larger `max_steps` adds none, since it may never be reached.
@@ -30,6 +30,7 @@ class Options:
     strategy: str = "auto"
     name: str | None = None
     length: int | None = None  # The number of trips, where it is known.
+    source: str | None = None  # The user's line, if that is not the caller's.
 
     @property
     def trips(self) -> int:
@@ -81,15 +82,15 @@ def bind(
         options.name,
         options.strategy,
         (0.5, 0.5),
-        source.caller(),
+        options.source or source.caller(),
         digest("loop", [call.body]),
-        steering.value.plan,
+        overrides.value.plan,
         writes=tuple(label for label, flag in zip(labels, changed) if flag),
-        settings=jax_settings.current([call.body]),
+        settings=jax_settings.current(lambda: analysis.has_64_bits(call.body)),
         differs_along=devices.differing_trips(call.body, call.going, [*call.consts, *call.init]),
     )
-    loop = Loop(call.body, site, options.slots, options.trips)
-    results = arrays.place(apply(loop, call.going, [*call.consts, *call.init]), changed, results)
+    loop = Loop(body=call.body, site=site, checkpoints=options.slots, trips=options.trips)
+    results = arrays.place(loop.apply(call.going, [*call.consts, *call.init]), changed, results)
 
     for ref, value, was_written in zip(refs, results[first_ref:], changed[first_ref:]):
         if was_written:
@@ -115,7 +116,7 @@ def iterate(
     loop = like.replace(body=call.body, lanes=(), role=like.role_after(role))
     if loop.is_inner_part:  # As a rule, each trip is recomputed about once.
         loop = loop.replace(trips=1)
-    return treedef.unflatten(arrays.place(apply(loop, going, [*call.consts, *call.init]), changed, init))
+    return treedef.unflatten(arrays.place(loop.apply(going, [*call.consts, *call.init]), changed, init))
 
 
 def _retraced(
@@ -159,7 +160,7 @@ def _without_unchanged(call: _LoopArguments) -> tuple[_LoopArguments, list[bool]
         return call, changed
     unchanged = [not flag for flag in changed]
     body, _ = jax_core.dce(call.body, [True, *changed], keep=True)
-    order = [*range(first), *(first + j for j in positions(unchanged) + positions(changed))]
+    order = [*range(first), *(first + j for j in arrays.positions(unchanged) + arrays.positions(changed))]
     body = jax_core.with_inputs(body, [body.jaxpr.invars[i] for i in order])
     consts = [*call.consts, *arrays.pick(call.init, unchanged)]
     return _LoopArguments(body, call.going, consts, arrays.pick(call.init, changed)), changed

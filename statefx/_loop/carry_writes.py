@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._cost.work import IN_PLACE
+from statefx._cost import work
 from statefx._hlo import read_order
 from statefx._jaxpr import arrays, fragments, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
@@ -21,10 +21,14 @@ from statefx._mesh import casts
 
 def with_reads_first(loop: Loop) -> Loop:
     """Moves each write to a large carry behind the other uses of that buffer."""
-    if not any(map(_is_large, loop.out_avals)):
+    if not any(map(work.is_worth_keeping_in_place, loop.out_avals)):
         return loop
-    body = fragments.inlined(loop.body, lambda eqn: any(_is_large(jax_core.aval_of(x)) for x in eqn.invars))
-    large = {var for var in buffers.write_chains(body, loop.aliases) if _is_large(jax_core.aval_of(var))}
+    body = fragments.inlined(
+        loop.body, lambda eqn: any(work.is_worth_keeping_in_place(jax_core.aval_of(x)) for x in eqn.invars)
+    )
+    large = {
+        var for var in buffers.write_chains(body, loop.aliases) if work.is_worth_keeping_in_place(jax_core.aval_of(var))
+    }
     return loop.replace(body=write_order.reads_first(body, large))
 
 
@@ -44,15 +48,11 @@ def trip(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
     return loop.typed(interpreter.run(loop.body, operands, rule))
 
 
-def _is_large(aval: jax_core.Aval) -> bool:
-    return arrays.nbytes(aval) >= IN_PLACE
-
-
 def _writes(loop: Loop) -> list[Eqn]:
     """The writes on the way from a large carry to its next value."""
     chained = buffers.write_chains(loop.body, loop.aliases)
     in_chain = (eqn for eqn in loop.body.eqns if table.kind(eqn) in table.WRITES and buffers.is_in_chain(eqn, chained))
-    return [eqn for eqn in in_chain if _is_large(jax_core.aval_of(eqn.invars[0]))]
+    return [eqn for eqn in in_chain if work.is_worth_keeping_in_place(jax_core.aval_of(eqn.invars[0]))]
 
 
 def _uses(eqn: Eqn, variables: set[Var]) -> bool:

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Jaxpr
-from statefx._jaxpr import analysis, arrays, effects, jaxprs
+from statefx._jaxpr import analysis, arrays, effects, fixed_points, jaxprs
 from statefx._loop.builder import Options, bind
-from statefx._loop.loop import either
 
 
 def first_flag(test: Jaxpr, consts: Sequence[Any], body: Jaxpr, operands: Sequence[Any]) -> jax.Array:
@@ -35,12 +34,12 @@ def first_flag(test: Jaxpr, consts: Sequence[Any], body: Jaxpr, operands: Sequen
 def _steering(body: Jaxpr) -> list[bool]:
     """The operands on which the number of trips depends."""
     body, count = effects.quiet(body), len(body.out_avals) - 1
-    carry = [False] * count
-    while True:
+
+    def needed(carry: list[bool]) -> tuple[list[bool], list[bool]]:
         _, used = jax_core.dce(body, [True, *carry], keep=False)
-        if either(carry, used[len(used) - count :]) == carry:
-            return used
-        carry = either(carry, used[len(used) - count :])
+        return used[len(used) - count :], used
+
+    return fixed_points.over_trips([False] * count, needed)[1]
 
 
 def _false_batched_like(x: Any) -> Any:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import jax
 
-from statefx import _cond
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cond.conditional import Conditional
@@ -41,5 +40,7 @@ def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     # Recomputing must give what the first run did.
     site = dataclasses.replace(loop.site, strategy="loop") if recomputation.depends_on_batch(loop.body) else loop.site
     lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
-    cond = Conditional((rest, go_on), site, loop.role_after("trip"), lanes=lanes)
-    return _cond.bind(cond.with_wide_sums([not own for own in lanes[0].out_mapped]), live, operands)
+    cond = Conditional(
+        branches=(rest, go_on), site=site, role=loop.role_after("trip"), lanes=lanes, nesting=loop.nesting
+    )
+    return cond.with_wide_sums([not own for own in lanes[0].out_mapped]).bind(live, operands)

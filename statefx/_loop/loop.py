@@ -14,44 +14,32 @@ from collections.abc import Sequence
 from typing import Self, TypeVar
 
 import jax
+from jax import lax
 
+from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._cost.steering import CallSite
-from statefx._jaxpr import analysis, arrays, jaxprs
-from statefx._lanes.operation import Batched
+from statefx._jaxpr import arrays, fixed_points, jaxprs
+from statefx._lanes.operation import Operation
 
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Loop(Batched):
-    """The parameters of the loop primitive. The body computes one trip of one lane.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loop(Operation, primitive="statefx_loop"):
+    """The body computes one trip of one lane. Lane axes lead, outermost first, and every carry has all of them."""
 
-    Lane axes lead, outermost first, and every carry has all of them.
-    """
+    kind = "loop"
+    bodies_field = "body"
+    words = "The body of the loop", "what cond_fun returns"
 
     body: Jaxpr
-    site: CallSite
     checkpoints: int  # How many carries reverse mode may keep.
     trips: int  # A guess at a lane's trips, for prices and reports.
-    role: str = "forward"  # Or the part that it plays in a derivative: "tangent", "record", "backward"...
-
-    def role_after(self, step: str) -> str:
-        return step if self.role == "forward" else f"{self.role}.{step}"
-
-    @property
-    def primal_role(self) -> str:
-        """The role of the part that needs no tangents."""
-        return "forward" if self.role == "tangent" else self.role.removesuffix(".tangent")
 
     @property
     def is_inner_part(self) -> bool:
         """Whether this is a loop that checkpointing runs inside its "record" or "backward" loop."""
         return self.role.endswith((".advance", ".split"))
-
-    @property
-    def in_avals(self) -> list[Aval]:
-        return self.body.in_avals
 
     @property
     def out_avals(self) -> list[Aval]:
@@ -82,8 +70,21 @@ class Loop(Batched):
         """The body's outputs in just the types that the next trip takes. A literal, for one, comes out weak."""
         return arrays.conform_all(outputs, [self.body.out_avals[0], *self.out_avals])
 
-    def hazard(self) -> str | None:
-        return analysis.hazard(self.body)
+    def as_written(self, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """One lane's last carry, from a plain `lax.while_loop`."""
+        consts, init = self.split(operands)
+        trip = lambda state: self.trip(*consts, *state[1:])
+        return lax.while_loop(lambda state: state[0], trip, self.typed([going, *init]))[1:]
+
+    def pruned(self, wanted: Sequence[bool]) -> tuple[Self, list[bool]]:
+        """The loop with only the carries that the flag and the wanted ones depend on, and which operands it takes."""
+
+        def needed(kept: list[bool]) -> tuple[list[bool], tuple[Jaxpr, list[bool]]]:
+            body, used = jax_core.dce(self.body, [True, *kept], keep=[False] * self.const_count + kept)
+            return self.split(used)[1], (body, used)
+
+        body, used = fixed_points.over_trips(wanted, needed)[1]
+        return self if all(used) else self.with_operands(body, arrays.positions(used)), used
 
     def with_operands(self, body: Jaxpr, origins: Sequence[int | None]) -> Self:
         """The loop with another body. Each of its operands lies in the lanes as `origins` does, or is shared."""
@@ -93,11 +94,3 @@ class Loop(Batched):
             for level in self.lanes
         )
         return self.replace(body=body, lanes=lanes)
-
-
-def positions(flags: Sequence[bool]) -> list[int]:
-    return [i for i, flag in enumerate(flags) if flag]
-
-
-def either(first: Sequence[bool], second: Sequence[bool]) -> list[bool]:
-    return [a or b for a, b in zip(first, second, strict=True)]

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import analysis, effects, jaxprs, source, table
+from statefx._jaxpr import analysis, arrays, effects, jaxprs, source, table
 from statefx._jaxpr.table import Kind
 from statefx._lanes import draws
-from statefx._loop.loop import Loop, positions
+from statefx._loop.loop import Loop
 
 
 def part(jaxpr: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """What a second run needs to give the wanted outputs, and which of the inputs it reads."""
-    jaxpr = jaxprs.only(effects.quiet(jaxpr), positions(wanted))
+    jaxpr = jaxprs.only(effects.quiet(jaxpr), arrays.positions(wanted))
     everything = [True] * sum(wanted)
     return jax_core.dce(jaxpr, everything, keep=True)[0], jax_core.dce(jaxpr, everything, keep=False)[1]
 

@@ -18,14 +18,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from statefx._compat import jax_core, jax_loops, jax_transforms
+from statefx._compat import jax_core, jax_transforms
 from statefx._compat.jax_core import Jaxpr
-from statefx._jaxpr import arrays, effects, jaxprs, local_refs
+from statefx._jaxpr import arrays, effects, fixed_points, jaxprs, local_refs
 from statefx._jaxpr.arrays import pick, place
-from statefx._lanes.operation import call_context, in_call_context
 from statefx._loop import checkpoints, gradient_totals, lockstep, partial_eval_rules, recomputation
-from statefx._loop.loop import Loop, either
-from statefx._loop.primitive import loop_p
+from statefx._loop.loop import Loop
 from statefx._mesh import casts, partial_sums
 
 
@@ -50,13 +48,12 @@ class _Linearised:
     @functools.cached_property
     def again(self) -> "_Again":
         """Only the carries that the residuals depend on, in this trip or a later one, are saved and recomputed."""
-        saved = [False] * len(self.loop.out_avals)
-        while True:
+
+        def needed(saved: list[bool]) -> tuple[list[bool], Jaxpr]:
             both, used = recomputation.part(self.forward, [False, *saved, *[True] * self.residual_count])
-            needed = either(saved, self.loop.split(used[1:])[1])
-            if needed == saved:
-                break
-            saved = needed
+            return self.loop.split(used[1:])[1], both
+
+        saved, both = fixed_points.over_trips([False] * len(self.loop.out_avals), needed)
         recomputation.refuse_unrepeatable(self.loop, both)
         is_carry = [i < sum(saved) for i in range(len(both.out_avals))]
         inputs = [True] * (1 + self.loop.const_count) + saved
@@ -98,12 +95,15 @@ def _pull_back(trip: _Linearised, residuals: _Residuals, cotangents: Sequence[An
     given = [type(ct) is not ad.Zero for ct in cotangents]
     varying = jax_core.varying(jax.typeof(lane_trips))
     linear = casts.keep_local(trip.linear, varying)  # A custom rule is traced after the call, with casts of its own.
-    while True:
-        pull, reached = jax_loops.transposed(linear, trip.residual_count, given, [False] * const_count + given)
-        if reached[const_count:] == given:
-            break
-        given = reached[const_count:]
-    pull = partial_sums.deferred(pull, sum(given), varying, f"The body of the loop at {trip.loop.site.source}")
+
+    def transposed(given: list[bool]) -> tuple[list[bool], tuple[Jaxpr, list[bool]]]:
+        pull, reached = jax_transforms.transposed(linear, trip.residual_count, given, [False] * const_count + given)
+        return reached[const_count:], (pull, reached)
+
+    pull, reached = fixed_points.over_trips(given, transposed)[1]
+    pull = partial_sums.deferred(
+        pull, sum(reached[const_count:]), varying, f"The body of the loop at {trip.loop.site.source}"
+    )
 
     def advance(time: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
         return jaxprs.run(trip.again.advance, time < lane_trips, *consts, *carry)
@@ -121,54 +121,46 @@ def _pull_back(trip: _Linearised, residuals: _Residuals, cotangents: Sequence[An
     return place(checkpoints.sweep(trip.loop, tape, advance, retreat, start), reached, [None] * len(reached))
 
 
-@in_call_context
-def _linearize(
-    has_tangent: Sequence[bool], going: jax.Array, *operands: Any, **params: Any
+def linearize(
+    loop: Loop, has_tangent: Sequence[bool], going: jax.Array, *operands: Any
 ) -> tuple[list[Any], list[bool], _Residuals, Callable[..., list[Any]]]:
-    loop = Loop(**params)
-    loop = loop.replace(body=local_refs.without_local_refs(loop.body))
+    loop = loop.with_bodies(local_refs.without_local_refs)
     going = jnp.asarray(going)
     step = lockstep.step(loop, jax.typeof(going))
     consts, carry = loop.split([flag and arrays.is_inexact(aval) for flag, aval in zip(has_tangent[1:], loop.in_avals)])
-    while True:
+
+    def linearised(carry: list[bool]) -> tuple[list[bool], _Linearised]:
         forward, linear, (_, *after) = jax_transforms.linearize(step, [False, *consts, *carry], True, [False, *carry])
-        if either(carry, after) == carry:
-            break
-        carry = either(carry, after)
-    trip = _Linearised(loop, forward, linear)
+        return after, _Linearised(loop, forward, linear)
+
+    carry, trip = fixed_points.over_trips(carry, linearised)
     outs, residuals = _record(trip, going, operands)
     out_avals = [aval.to_tangent_aval() for aval in loop.result_avals()]
 
     def pull_back(residuals: _Residuals, cotangents: Sequence[Any]) -> list[Any]:
-        with call_context(loop.site, loop.lanes):
+        with loop.call_context():
             return _pull_back(trip, residuals, cotangents)
 
     def tangents(residuals: _Residuals, _: Any, *dots: Any) -> list[Any]:
-        moving = map(ad.instantiate_zeros, pick(dots, [*consts, *carry]))
-        results = jax_loops.to_be_transposed(pull_back, residuals, list(moving), pick(out_avals, carry))
+        given = map(ad.instantiate_zeros, pick(dots, [*consts, *carry]))
+        results = jax_transforms.to_be_transposed(pull_back, residuals, list(given), pick(out_avals, carry))
         return place(results, carry, map(ad.Zero, out_avals))
 
     return outs, carry, residuals, tangents
 
 
-@in_call_context
-def _transpose(cotangents: Sequence[Any], going: jax.Array, *operands: Any, **params: Any) -> list[Any]:
+def transpose(joint: Loop, cotangents: Sequence[Any], going: jax.Array, *operands: Any) -> list[Any]:
     """The loop carries values and tangents together, and is linear in the tangents."""
-    joint = Loop(**params)
     undefined = [ad.is_undefined_primal(x) for x in operands]
     split = partial_eval_rules.split(joint, undefined)
     assert split is not None, "The number of trips depends on a tangent."
-    _, linear_carries = joint.split(split.is_late)
+    _, linear_carries = joint.split(split.is_unknown)
     going = jnp.asarray(going)
     step = lockstep.step(joint, jax.typeof(going))
-    forward, linear = jax_core.unzip(step, [False, *split.is_late], [False, *linear_carries])
-    trip = _Linearised(split.early(), effects.quiet(forward), linear)
+    forward, linear = jax_core.unzip(step, [False, *split.is_unknown], [False, *linear_carries])
+    trip = _Linearised(split.known_loop(), effects.quiet(forward), linear)
 
-    _, residuals = _record(trip, going, pick(operands, split.is_early))
+    _, residuals = _record(trip, going, pick(operands, split.is_known))
     pulled = _pull_back(trip, residuals, pick(cotangents, linear_carries))
-    results = place(pulled, split.is_late, [None] * len(operands))
+    results = place(pulled, split.is_unknown, [None] * len(operands))
     return [None, *(ct if flag else None for ct, flag in zip(results, undefined))]
-
-
-jax_loops.register_reverse_linearization(loop_p, _linearize)
-ad.primitive_transposes[loop_p] = _transpose

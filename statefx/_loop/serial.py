@@ -1,4 +1,4 @@
-"""Lowerings that run one lane at a time."""
+"""Runs a loop for one lane, or for one lane after another."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax import lax
 
-from statefx._cost.work import IN_PLACE
+from statefx._cost import work
 from statefx._jaxpr import arrays
-from statefx._lanes import buffers, lane_views, runner
+from statefx._lanes import buffers, control, lane_views
 from statefx._lanes.lane_views import View
 from statefx._loop import carry_writes
 from statefx._loop.loop import Loop
@@ -43,7 +43,7 @@ def in_turn(
         ]
 
     count = level.size if lanes is None else lanes
-    return runner.repeat(count, finish, arrays.conform_all(init, loop.result_avals()))
+    return control.repeat(count, finish, arrays.conform_all(init, loop.result_avals()))
 
 
 def staying(loop: Loop) -> list[bool]:
@@ -52,7 +52,7 @@ def staying(loop: Loop) -> list[bool]:
     is_written = [True] * loop.const_count + buffers.written(loop.body, loop.aliases)[1:]
     uses = buffers.uses(loop.body, loop.aliases)
     return [
-        is_mapped and flag and use == buffers.Use(partly=True) and arrays.nbytes(aval) >= IN_PLACE
+        is_mapped and flag and use == buffers.Use(partly=True) and work.is_worth_keeping_in_place(aval)
         for is_mapped, flag, use, aval in zip(level.in_mapped, is_written, uses, loop.in_avals)
     ]
 

@@ -16,17 +16,15 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._cost import platforms
 from statefx._jaxpr import arrays, table
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.table import Kind
-from statefx._lanes import cross_lane, masks, sums, totals
+from statefx._lanes import cross_lane, masks, totals
 from statefx._lanes.operation import Axes, Level
 from statefx._loop import lockstep
 from statefx._loop.builder import iterate
 from statefx._loop.loop import Loop
-from statefx._loop.primitive import loop_p
-
-_LEAST_BYTES = 1 << 12  # Smaller totals are cheap to keep for each lane.
 
 
 def _running_totals(loop: Loop, summed: Sequence[bool]) -> list[bool]:
@@ -47,17 +45,18 @@ def _is_only_added_to(body: Jaxpr, operand: int, output: int) -> bool:
         (total,) = eqn.outvars
 
 
-def _gains(eqn: Eqn, summed: Sequence[bool]) -> bool:
+def gains(eqn: Eqn, summed: Sequence[bool]) -> bool:
     """In lockstep, a lane's other carries are fetched on each trip. The totals must outweigh them."""
     loop = Loop(**eqn.params)
     sizes = list(map(arrays.nbytes, loop.out_avals))
-    return not loop.lanes and 2 * sum(pick(sizes, _running_totals(loop, summed))) > max(sum(sizes), _LEAST_BYTES)
+    in_totals = sum(pick(sizes, _running_totals(loop, summed)))
+    return not loop.lanes and 2 * in_totals > max(sum(sizes), platforms.NOMINAL.shared_total_bytes)
 
 
-def _summed(eqn: Eqn, live: jax.Array, values: Sequence[jax.Array], summed: Sequence[bool]) -> list[jax.Array]:
+def summed(eqn: Eqn, live: jax.Array, values: Sequence[jax.Array], is_summed: Sequence[bool]) -> list[jax.Array]:
     loop, (going, *operands) = Loop(**eqn.params), values
     operands = arrays.conform_all(operands, loop.in_avals)
-    is_total = _running_totals(loop, summed)
+    is_total = _running_totals(loop, is_summed)
 
     def rule(axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[Sequence[jax.Array], Axes]:
         return _in_lockstep(loop, is_total, axis, args, dims), [None if flag else 0 for flag in is_total]
@@ -68,7 +67,7 @@ def _summed(eqn: Eqn, live: jax.Array, values: Sequence[jax.Array], summed: Sequ
     for j, start in enumerate(loop.split(operands)[1]):
         if is_total[j]:
             results[j] = results[j] + _sum_of(live, start)
-        elif summed[j]:
+        elif is_summed[j]:
             results[j] = totals.over_lanes(live, results[j]).dense()
     return results
 
@@ -105,6 +104,3 @@ def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[jax
     start = going, pick(init, is_own), list(map(totals.widened, zeros))
     _, own, so_far = iterate(loop, "sum", lambda going, *_: going.any(), trip, start)
     return place(so_far, is_total, place(own, is_own, init))
-
-
-sums.register(loop_p, _summed, _gains)

@@ -18,7 +18,7 @@ from jax.extend.core import Literal
 
 from statefx._compat import jax_core, jax_tracers
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import jaxprs, table
+from statefx._jaxpr import fixed_points, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 MeshAxes = frozenset[Hashable]
@@ -40,12 +40,12 @@ def differing_trips(body: Jaxpr, going: Any, operands: Sequence[Any]) -> MeshAxe
     def flag_may_differ(axis: Hashable) -> bool:
         inputs = [_value_may_differ(x, axis) for x in operands]
         first_carry = len(inputs) - (len(body.out_avals) - 1)
-        while True:
-            flag, *after = _outputs_may_differ(body, inputs, axis)
-            carry = [old or new for old, new in zip(inputs[first_carry:], after)]
-            if flag or carry == inputs[first_carry:]:
-                return flag
-            inputs[first_carry:] = carry
+
+        def trip(carry: list[bool]) -> tuple[list[bool], bool]:
+            flag, *after = _outputs_may_differ(body, [*inputs[:first_carry], *carry], axis)
+            return after, flag
+
+        return fixed_points.over_trips(inputs[first_carry:], trip)[1]
 
     return differing_axes(going) | jax_core.varying(body.out_avals[0]) | set(filter(flag_may_differ, untracked_axes()))
 

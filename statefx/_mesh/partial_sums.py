@@ -15,7 +15,7 @@ from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import analysis, arrays, jaxprs, source, table
+from statefx._jaxpr import analysis, arrays, fixed_points, jaxprs, source, table
 from statefx._jaxpr.table import Kind, Linear
 from statefx._mesh import casts, collectives
 
@@ -94,14 +94,16 @@ class _Flow:
 
     def _repeated(self, body: Jaxpr, inputs: list[_Role], carry_in: slice, carry_out: slice) -> list[_Role]:
         known = len(self.misuses)
-        while True:
+
+        def trip(carry: list[_Role]) -> tuple[list[_Role], list[_Role]]:
             del self.misuses[known:]  # Only the last round knows all that is partial.
-            outputs = self.through(body, inputs)
-            carry = list(map(max, inputs[carry_in], outputs[carry_out]))
-            if carry == inputs[carry_in]:
-                outputs[carry_out] = carry
-                return outputs
             inputs[carry_in] = carry
+            outputs = self.through(body, inputs)
+            return outputs[carry_out], outputs
+
+        carry, outputs = fixed_points.over_trips(inputs[carry_in], trip)
+        outputs[carry_out] = carry
+        return outputs
 
     def _is_linear(self, eqn: Eqn, partial: list[bool], zeros: set[Var]) -> bool:
         kind, linear = table.kind(eqn), table.of(eqn).linear

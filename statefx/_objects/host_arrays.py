@@ -6,9 +6,9 @@ Large arrays are mostly loaded weights, so they are copied only on a second try,
 """
 
 import contextlib
-import contextvars
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,11 +17,15 @@ from statefx._objects.containers import Items
 from statefx._objects.search import NUMPY, Search
 from statefx._objects.snapshot import Snapshot
 
-T = TypeVar("T")
-
 _SMALL = 1 << 20  # Bytes.
-_COPIES_ALL = contextvars.ContextVar("statefx_copies_all", default=False)
-_NEEDS_COPIES = "_statefx_needs_copies"  # Marks an error that a large array may have caused.
+
+
+@dataclasses.dataclass
+class Copying:
+    """Whether a branch gets copies of large arrays too, and whether it may have failed for want of one."""
+
+    takes_large: bool = False
+    may_have_missed: bool = False
 
 
 class _Swap(NamedTuple):
@@ -33,25 +37,12 @@ class _Swap(NamedTuple):
     new: Any
 
 
-def retried(run: Callable[[], T]) -> T:
-    """`run()`, which undoes its work if it fails; and again with copies, if it may have written a large array."""
-    try:
-        return run()
-    except ValueError as error:
-        if not vars(error).pop(_NEEDS_COPIES, False):
-            raise
-    token = _COPIES_ALL.set(True)
-    try:
-        return run()
-    finally:
-        _COPIES_ALL.reset(token)
-
-
 @contextlib.contextmanager
-def read_only(snapshot: Snapshot, *, stand_ins: bool = True) -> Iterator[None]:
+def read_only(snapshot: Snapshot, copying: Copying | None) -> Iterator[None]:
+    """With no `copying`, any write raises."""
     search = snapshot.search
     arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
-    copies = {id(x): x.copy() for x in arrays if stand_ins and (x.nbytes <= _SMALL or _COPIES_ALL.get())}
+    copies = {id(x): x.copy() for x in arrays if copying and (x.nbytes <= _SMALL or copying.takes_large)}
     swaps = [swap for x in arrays if id(x) in copies for swap in _swaps(snapshot, x, copies)]
     for array in arrays:
         array.flags.writeable = False
@@ -59,9 +50,9 @@ def read_only(snapshot: Snapshot, *, stand_ins: bool = True) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if stand_ins and len(copies) < len(arrays):
-            setattr(error, _NEEDS_COPIES, True)
-        elif arrays:
+        if copying and len(copies) < len(arrays):
+            copying.may_have_missed = True
+        if arrays:
             error.add_note(
                 "If this error is about a read-only array: a NumPy array in the state, such as "
                 f"{search.name(max(arrays, key=np.size))}, is read-only under a traced predicate if it is "

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from statefx._objects import containers, host_arrays
 from statefx._objects.containers import Items
+from statefx._objects.missing import MISSING
 from statefx._objects.search import Search
 from statefx._objects.snapshot import Change, Snapshot, not_a_pytree
-from statefx._state.store import MISSING
 
 Path = tuple[Any, ...]
 
@@ -57,9 +57,9 @@ class NestedDicts:
             self._latest.edited = self._first.edited
         return self._latest
 
-    def branch(self) -> contextlib.AbstractContextManager[None]:
+    def branch(self, copying: host_arrays.Copying) -> contextlib.AbstractContextManager[None]:
         """Surrounds code whose changes `undo` is to report."""
-        return host_arrays.read_only(self._current())
+        return host_arrays.read_only(self._current(), copying)
 
     def undo(self) -> dict[Path, Replacement]:
         """Undoes the last branch. Returns the leaves that it added or replaced, in the order of the dicts."""

@@ -24,8 +24,8 @@ import numpy as np
 
 from statefx._objects import containers, packages
 from statefx._objects.containers import Items, Link
+from statefx._objects.missing import MISSING
 from statefx._objects.search import Search
-from statefx._state.store import MISSING
 
 
 class Change(NamedTuple):

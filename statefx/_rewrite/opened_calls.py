@@ -13,7 +13,7 @@ from statefx._jaxpr import jaxprs, source
 def spliced(jaxpr: Jaxpr, should_open: Callable[[Eqn], bool]) -> Jaxpr:
     """The jaxpr with each call that `should_open`, nested ones too, replaced by its body.
 
-    Unlike `splitting.inlined` it does not trace, so equations that `rewrite` leaves alone stay exactly as they were.
+    Unlike `fragments.inlined` it does not trace, so equations that `rewrite` leaves alone stay exactly as they were.
     """
     eqns: list[Eqn] = []
     consts: dict[Var, Any] = {}

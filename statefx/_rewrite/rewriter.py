@@ -1,22 +1,34 @@
 """Evaluates a jaxpr with statefx's conditionals and loops in place of JAX's."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from statefx._api import conditionals, loops
+from statefx._api import arguments
 from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import arrays, interpreter, jaxprs, source, table
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
+from statefx._loop.builder import Options
 from statefx._rewrite import axes, equinox_loops, selects
 from statefx._rewrite.survey import Survey
+from statefx._state import pure_loops
+from statefx._state.purity import Pure
+from statefx._state.router import route
 
 # How deep the conditionals made from selects may nest. Under `vmap`, each level multiplies the code to compile.
 _DEEPEST = 3
+
+
+class Around(NamedTuple):
+    """What lies around a jaxpr."""
+
+    line: str  # The nearest line of the user's.
+    depth: int = 0  # The conditionals that were made from selects.
 
 
 class Rewriter:
@@ -28,12 +40,11 @@ class Rewriter:
         self._jitted: dict[Hashable, Jaxpr] = {}
         self._kept: list[Jaxpr] = []  # Keys hold the `id`s of constants, so the constants must stay alive.
 
-    def run(self, jaxpr: Jaxpr, depth: int, *args: Any) -> Values:
-        """`depth` counts the conditionals made from selects that lie around the jaxpr."""
-        prepared = self._prepare(jaxpr, depth)
+    def run(self, jaxpr: Jaxpr, around: Around, *args: Any) -> Values:
+        prepared = self._prepare(jaxpr, around.depth)
         if prepared is None:
             return jaxprs.run(jaxpr, *args)
-        return interpreter.run(prepared, args, functools.partial(self._rule, depth))
+        return interpreter.run(prepared, args, functools.partial(self._rule, around))
 
     def _key(self, jaxpr: Jaxpr, depth: int) -> Hashable:
         self._kept.append(jaxpr)
@@ -60,58 +71,61 @@ class Rewriter:
         bodies = jaxprs.children(eqn) if interpreter.can_open(eqn) else []
         return any(self._prepare(body, depth) is not None for body in bodies)
 
-    def _rule(self, depth: int, eqn: Eqn, values: Values) -> Values | None:
+    def _rule(self, around: Around, eqn: Eqn, values: Values) -> Values | None:
         is_site = self._is_site(eqn)
-        if not is_site and not self._holds_site(eqn, depth):
+        if not is_site and not self._holds_site(eqn, around.depth):
             return None
-        with source.called_from(eqn):
-            if not is_site:
-                results = self._around(eqn, values, depth)
-            elif equinox_loops.is_mask(eqn):
-                results = equinox_loops.plain_mask(eqn, values)
-            elif table.kind(eqn) is Kind.WHILE:
-                results = self._loop(eqn, values, depth)
-            else:
-                results = self._conditional(eqn, values, depth)
+        around = around._replace(line=source.of(eqn, around.line))
+        if not is_site:
+            results = self._reopened(eqn, values, around)
+        elif equinox_loops.is_mask(eqn):
+            results = equinox_loops.plain_mask(eqn, values)
+        elif table.kind(eqn) is Kind.WHILE:
+            results = self._loop(eqn, values, around)
+        else:
+            results = self._conditional(eqn, values, around)
         # What follows was traced for these very types, weak ones too.
         return arrays.conform_all(results, list(map(jax_core.aval_of, eqn.outvars)))
 
-    def _opener(self, depth: int) -> interpreter.Opener:
-        return lambda body: functools.partial(self.run, body, depth)
+    def _opener(self, around: Around) -> interpreter.Opener:
+        return lambda body: functools.partial(self.run, body, around)
 
-    def _around(self, eqn: Eqn, values: Values, depth: int) -> Values:
+    def _reopened(self, eqn: Eqn, values: Values, around: Around) -> Values:
         def beside_rule(body: Jaxpr, *args: Any) -> Values:
-            return axes.batched_like(body, args, self.run(body, depth, *args))
+            return axes.batched_like(body, args, self.run(body, around, *args))
 
         if table.kind(eqn) in table.CUSTOM_RULES:
             return interpreter.reopen(eqn, values, lambda body: functools.partial(beside_rule, body))
         if table.kind(eqn) is not Kind.CALL:
-            return interpreter.reopen(eqn, values, self._opener(depth))
+            return interpreter.reopen(eqn, values, self._opener(around))
 
         def rewritten(body: Jaxpr) -> Jaxpr:
             """Calls that shared a body still do, so it is traced, batched and lowered once."""
-            key = self._key(body, depth)
+            key = self._key(body, around.depth)
             if key not in self._jitted:
-                self._jitted[key] = jax_core.trace(self._opener(depth)(body), body.in_avals)
+                self._jitted[key] = jax_core.trace(self._opener(around)(body), body.in_avals)
             return self._jitted[key]
 
         return interpreter.bind(interpreter.with_bodies(eqn, rewritten), values)
 
-    def _loop(self, eqn: Eqn, values: Values, depth: int) -> Values:
-        parts = interpreter.loop_parts(equinox_loops.with_own_ends(eqn), values, self._opener(depth))
-        return loops.while_loop(*parts, name=_name(eqn, "while"))
+    def _loop(self, eqn: Eqn, values: Values, around: Around) -> Values:
+        parts = interpreter.loop_parts(equinox_loops.with_own_ends(eqn), values, self._opener(around))
+        return pure_loops.run(*parts, Options(name=_name(eqn, "while"), source=around.line))
 
-    def _conditional(self, eqn: Eqn, values: Values, depth: int) -> Values:
+    def _conditional(self, eqn: Eqn, values: Values, around: Around) -> Values:
         from_selects = eqn.primitive is selects.selected_p
         avals = list(map(jax_core.aval_of, eqn.outvars))
         index, *operands = values
         index = jnp.reshape(index, ())
 
         def branch(body: Jaxpr) -> Values:
-            return arrays.conform_all(self.run(body, depth + from_selects, *operands), avals)
+            return arrays.conform_all(
+                self.run(body, around._replace(depth=around.depth + from_selects), *operands), avals
+            )
 
         branches = [functools.partial(branch, body) for body in eqn.params["branches"]]
-        return conditionals.switch(index, branches, name=_name(eqn, "select" if from_selects else "cond"))
+        call = arguments.for_switch(index, branches, "auto", None, _name(eqn, "select" if from_selects else "cond"))
+        return route(dataclasses.replace(call, source=around.line), (), Pure())
 
 
 def _name(eqn: Eqn, kind: str) -> str:

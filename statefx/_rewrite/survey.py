@@ -5,23 +5,16 @@ from typing import Any, NamedTuple
 
 from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
-from statefx._cost import work
+from statefx._cost import platforms, work
 from statefx._cost.work import Work
 from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 from statefx._mesh import collectives
 
-# The least work on one lane that can repay a conditional's compile time: about a product with a 32 x 32 matrix.
-# The device and the number of lanes are not known yet. Once they are, `auto` may still choose to select.
-_WORTH = 1 << 14
-
 
 def is_worth_skipping(total: Work) -> bool:
-    return effort(total) >= _WORTH
-
-
-def effort(total: Work) -> float:
-    return total.effort + work.FLOPS_FOR_A_BYTE * total.bytes
+    """For one lane. The device and the number of lanes are not known yet. Once they are, `auto` may still select."""
+    return total.rank >= platforms.NOMINAL.rewrite_flops
 
 
 class _Contents(NamedTuple):
@@ -83,8 +76,8 @@ class Survey:
         else:
             total = work.of_eqn(eqn)
         # Filling or updating a large array is next to free, until a select has to read and write all of it.
-        sizes = (arrays.nbytes(aval_of(var)) for var in eqn.outvars)
-        return total + Work(bytes=sum(size for size in sizes if size >= work.IN_PLACE))
+        large = filter(work.is_worth_keeping_in_place, map(aval_of, eqn.outvars))
+        return total + Work(bytes=sum(map(arrays.nbytes, large)))
 
     def _in_jaxpr(self, jaxpr: Jaxpr) -> _Contents:
         return _remembered(self._contents, jaxpr.jaxpr, lambda: _union(list(map(self._in_eqn, jaxpr.eqns))))

@@ -1,6 +1,5 @@
 """`rewrite`: takes a function's arguments apart, traces it once for each kind of call, and runs it rewritten."""
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,9 +9,9 @@ import jax
 import numpy as np
 
 from statefx._compat import jax_core
-from statefx._jaxpr import arrays
-from statefx._rewrite.rewriter import Rewriter
-from statefx._state.calls import Caller
+from statefx._jaxpr import arrays, source
+from statefx._rewrite.rewriter import Around, Rewriter
+from statefx._state.caller import Caller
 from statefx._state.purity import Pure
 
 P = ParamSpec("P")
@@ -20,9 +19,6 @@ T = TypeVar("T")
 
 # The name of the `jit` around a rewritten function, by which `explain` knows it.
 JIT_NAME = "statefx_rewrite"
-
-# The caller's own arguments, where `jit` shows only copies. They tell whether a dict is a part of a model's state.
-_GIVEN: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("statefx_rewrite_arguments")
 
 
 def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
@@ -65,7 +61,7 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
         )
 
     def staged(arguments: _ArraysAndRest) -> _ArraysAndRest:
-        return _rewritten(fun, arguments, _GIVEN.get())
+        return _rewritten(fun, arguments)
 
     staged.__name__ = JIT_NAME
     jitted = jax.jit(staged)
@@ -73,21 +69,21 @@ def rewrite(fun: Callable[P, T]) -> Callable[P, T]:
     # Not `fun.__dict__`: the `lower` and `trace` of a jitted function would lead past the rewriting.
     @functools.wraps(fun, updated=())
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
-        token = _GIVEN.set((args, kwargs))
+        arguments = _ArraysAndRest.of((args, kwargs))
+        arguments.rest.given.extend((args, kwargs))
         try:
-            return jitted(_ArraysAndRest.of((args, kwargs))).joined()
+            return jitted(arguments).joined()
         finally:
-            _GIVEN.reset(token)
+            arguments.rest.given.clear()  # `jit` keeps `rest` in its cache.
 
     return rewritten
 
 
-def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest", given: tuple[Any, ...]) -> "_ArraysAndRest":
+def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest") -> "_ArraysAndRest":
     outputs: list[_ArraysAndRest] = []
     pure = Pure(repeats=True)
-    (checked,) = Caller(
-        pure, {"The function given to rewrite": lambda args, kwargs: fun(*args, **kwargs)}, given
-    ).checked()
+    funs = {"The function given to rewrite": lambda args, kwargs: fun(*args, **kwargs)}
+    (checked,) = Caller(pure, funs, arguments.rest.given).checked()
 
     def flat(*leaves: Any) -> list[Any]:
         with pure.branch():
@@ -95,7 +91,7 @@ def _rewritten(fun: Callable[..., Any], arguments: "_ArraysAndRest", given: tupl
         return outputs[0].arrays
 
     jaxpr = jax_core.trace(flat, list(map(jax.typeof, arguments.arrays)))
-    return _ArraysAndRest(Rewriter().run(jaxpr, 0, *arguments.arrays), outputs[0].rest)
+    return _ArraysAndRest(Rewriter().run(jaxpr, Around(source.caller()), *arguments.arrays), outputs[0].rest)
 
 
 def _is_array(leaf: Any) -> bool:
@@ -112,6 +108,8 @@ class _Rest:
     is_array: tuple[bool, ...]
     identities: tuple[object, ...]
     others: list[Any] = dataclasses.field(compare=False)
+    # During a call, the caller's own arguments. `jit` shows only copies, which do not tell whether a dict is state.
+    given: list[Any] = dataclasses.field(compare=False, default_factory=list)
 
 
 def _identity(leaf: Any) -> object:

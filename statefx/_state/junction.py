@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from statefx import _cond
-from statefx._api.arguments import Call
 from statefx._compat import jax_core, jax_settings
 from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._cond.conditional import Conditional
-from statefx._cond.primitive import prune
-from statefx._cost.steering import CallSite, digest, steering
+from statefx._cond.conditional import Conditional, Port
+from statefx._cost.call_sites import CallSite, digest
+from statefx._cost.overrides import overrides
 from statefx._jaxpr import analysis, arrays, fragments, jaxprs, source
 from statefx._mesh import casts, collectives, devices
 from statefx._state import types
+from statefx._state.call import Call
 from statefx._state.traces import Computed, Flat, Traced
 
 
@@ -80,22 +79,22 @@ def join(
             call.name,
             call.strategy,
             call.rates,
-            source.caller(),
-            digest("dispatch" if call.experts else "cond", joined),
-            steering.value.plan,
-            settings=jax_settings.current(joined),
+            call.source or source.caller(),
+            digest(call.operation.kind, joined),
+            overrides.value.plan,
+            settings=jax_settings.current(lambda: any(map(analysis.has_64_bits, joined))),
             differs_along=differing,
         )
-        experts = call.experts
-        if experts is not None and id(call.index) in identities:
-            experts = experts._replace(operand=identities.index(id(call.index)))
-        cond = Conditional(tuple(joined), site, experts=experts)
-        if steering.value.recorder:
+        cond = call.operation(branches=tuple(joined), site=site, **call.fields)
+        cond = cond.rewired(
+            joined, [Port(aval, (), x is call.index) for aval, x in zip(in_avals, inputs)], cond.outputs
+        )
+        if overrides.value.recorder:
             labels = [entry.labels() for entry in entries]
             cond = _described(cond, inputs, {id(x): n for n, x in names()}, [labels[s.entry][s.leaf] for s in slots])
-        outs = _cond.bind(cond, call.index, operands)
+        outs = cond.bind(call.index, operands)
     else:
-        taken = joined[0 if call.experts else int(call.index)]
+        taken = joined[int(call.index) if len(joined) > 1 else 0]
         outs = list(map(jnp.asarray, jaxprs.run(fragments.with_outputs(taken, taken.jaxpr.outvars), *operands)))
     for slot, out in zip(slots, outs):
         results[slot.entry].leaves[slot.leaf] = out
@@ -137,6 +136,6 @@ def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:
 
 def _described(cond: Conditional, inputs: Sequence[Any], names: dict[int, str], writes: Sequence[str]) -> Conditional:
     """Names what is read and written. That walks the model, so it is done only for a report."""
-    _, used = prune(cond, [True] * len(writes))
+    _, used = cond.pruned([True] * len(writes))
     reads = tuple(names.get(id(x)) or jax.typeof(x).str_short() for x in arrays.pick(inputs, used))
     return cond.replace(site=dataclasses.replace(cond.site, reads=reads, writes=tuple(writes)))

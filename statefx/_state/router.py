@@ -16,13 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statefx._api.arguments import Call, unchanged
 from statefx._compat import jax_tracers
 from statefx._jaxpr import analysis, jaxprs, table
-from statefx._objects import host_arrays
+from statefx._objects.missing import MISSING
 from statefx._state import junction, traces, types
-from statefx._state.calls import Caller
-from statefx._state.store import MISSING, Draws, Key, Store
+from statefx._state.call import Call, unchanged
+from statefx._state.caller import Caller
+from statefx._state.store import Draws, Key, Store
 from statefx._state.traces import CREATED, WRITTEN, Flat, Traced
 
 _OUTPUT = "output", None
@@ -30,12 +30,7 @@ _OUTPUT = "output", None
 
 def route(call: Call, operands: tuple[Any, ...], store: Store, *, names: Sequence[str] | None = None) -> Any:
     """`names`, for errors and reports, serve for the leaves of both the operands and the output."""
-
-    def attempt() -> Any:
-        with store.transaction():
-            return _Router(call, operands, store, names).run()
-
-    return host_arrays.retried(attempt)
+    return store.attempt(lambda: _Router(call, operands, store, names).run())
 
 
 def as_arrays(tree: Any, store: Store) -> Flat:

@@ -15,25 +15,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from statefx import _loop
-from statefx._api import loops
-from statefx._objects import host_arrays
-from statefx._state import router, traces, types
-from statefx._state.calls import Caller
-from statefx._state.store import MISSING, Key, Store, Updates
+from statefx._loop.builder import Options
+from statefx._objects.missing import MISSING
+from statefx._state import pure_loops, router, traces, types
+from statefx._state.caller import Caller
+from statefx._state.store import Key, Store, Updates
 from statefx._state.traces import CREATED, WRITTEN, Flat, Traced
 
 _CARRY = "carry", None
 
 
-def run(cond_fun: Any, body_fun: Any, init: Any, options: _loop.Options, store: Store) -> Any:
-    loops.check_functions(cond_fun, body_fun)
-
-    def attempt() -> Any:
-        with store.transaction():
-            return _StatefulLoop(cond_fun, body_fun, init, store).run(options)
-
-    return host_arrays.retried(attempt)
+def run(cond_fun: Any, body_fun: Any, init: Any, options: Options, store: Store) -> Any:
+    return store.attempt(lambda: _StatefulLoop(cond_fun, body_fun, init, store).run(options))
 
 
 @dataclasses.dataclass
@@ -135,7 +128,7 @@ class _StatefulLoop:
             pad = self.store.padding(key, [types.tree_of(self._flatten(value)), written])
         self.state[key] = _Carried(label, self._flatten(pad(value) if pad else value), pad)
 
-    def run(self, options: _loop.Options) -> Any:
+    def run(self, options: Options) -> Any:
         while True:
             run = self._prepare(options)
             if not self.uncarried:
@@ -152,13 +145,13 @@ class _StatefulLoop:
             self.store.write(key, value)
         return output
 
-    def _prepare(self, options: _loop.Options) -> Callable[[], list[Any]]:
+    def _prepare(self, options: Options) -> Callable[[], list[Any]]:
         parts = [self.carry, *self.state.values()]
         init = [x for part in parts for x in part.arrays()]
         names = [name for part in parts for name in part.labels()]
         if self.counts_trips:
             init, names = [*init, jnp.int32(0)], [*names, "the number of the trip"]
-        return loops.prepare(self._cond, self._body, init, options, names)
+        return pure_loops.prepare(self._cond, self._body, init, options, names)
 
     @contextlib.contextmanager
     def _trip(self, arrays: Sequence[Any]) -> Iterator[tuple[Any, Updates]]:

@@ -2,24 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from statefx._compat.jax_core import Jaxpr
 from statefx._jaxpr import arrays
+from statefx._objects.host_arrays import Copying
+from statefx._objects.missing import MISSING
 
+T = TypeVar("T")
 Key = Any  # Hashable; each store has its own kind.
-
-
-class _Missing:
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-MISSING: Any = _Missing()
-jax.tree_util.register_static(_Missing)
 
 
 @dataclasses.dataclass
@@ -77,6 +72,22 @@ class Store:
             self.abort()
             raise
         self.finish()
+
+    @functools.cached_property
+    def copying(self) -> Copying:
+        return Copying()
+
+    def attempt(self, run: Callable[[], T]) -> T:
+        """`run()` in a transaction; and once more, if it may have failed by writing to a large NumPy array."""
+        try:
+            with self.transaction():
+                return run()
+        except ValueError:
+            if not self.copying.may_have_missed:
+                raise
+        self.copying.takes_large = True
+        with self.transaction():
+            return run()
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
         """Everything that a branch could read, for reports."""

@@ -25,6 +25,21 @@ def is_array(x: Any) -> bool:
     return isinstance(x, Computed | jax.Array) or is_scalar(x) or jax_core.is_literal_array(x)
 
 
+def numeric(value: Any, what: str, kinds: str, wanted: str) -> Any:
+    """`value` as a tracer, or as an array that stays concrete under `jit`."""
+    array: Any = value
+    if not isinstance(value, jax.Array):
+        try:
+            array = np.asarray(value.__jax_array__() if hasattr(value, "__jax_array__") else value)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(value)
+    kind = "f" if jnp.issubdtype(array.dtype, jnp.floating) else getattr(array.dtype, "kind", "?")
+    if kind not in kinds:
+        shown = f"an array of {array.dtype}" if hasattr(value, "dtype") else repr(value)
+        raise TypeError(f"{what} must be {wanted}, but is {shown}.")
+    return array
+
+
 def type_of(x: Any) -> Aval:
     if is_scalar(x):
         return jax.typeof(next(kind for kind in (bool, int, float, complex) if isinstance(x, kind))())

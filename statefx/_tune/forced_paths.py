@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from statefx._compat.jax_core import Jaxpr
 from statefx._cond.conditional import Conditional
-from statefx._cost.steering import CallSite, Occurrence, site_of
+from statefx._cost.call_sites import CallSite, Occurrence, site_of
 from statefx._jaxpr import jaxprs
 from statefx._tune.stand_ins import needs_real_inputs
 
@@ -23,7 +23,7 @@ def forcible_calls(jaxpr: Jaxpr, occurrences: Sequence[Occurrence]) -> set[str]:
 
     def is_forcible(occurrence: Occurrence) -> bool:
         op = occurrence.op
-        is_scalar = isinstance(op, Conditional) and not op.lanes and not occurrence.nested
+        is_scalar = isinstance(op, Conditional) and not op.lanes and not op.is_nested
         return is_scalar and op.site not in feeding_hazards and not op.hazard()
 
     refused = {occurrence.call for occurrence in occurrences if not is_forcible(occurrence)}

@@ -5,17 +5,20 @@ import functools
 import json
 import os
 import pathlib
+import re
 import threading
 import types
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from statefx._cost import choice, files
-from statefx._cost.steering import Occurrence, steering
+from statefx._cost import files
+from statefx._cost.call_sites import Occurrence
+from statefx._cost.overrides import overrides
 from statefx._explain import text
+from statefx._lanes import lowering
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +28,18 @@ class Entry:
     Attributes:
         lowering: The choice.
         automatic: What "auto" picks without the plan.
-        signature: A digest of the structure, to notice a changed model.
+        signature: A digest of the structure, to notice a changed model. None fits any.
         seconds: The time of the whole step under each lowering that was timed.
     """
 
     lowering: str
     automatic: str
-    signature: str
+    signature: str | None
     seconds: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        if self.lowering not in lowering.names():
+            raise ValueError(f"there is no lowering {self.lowering!r}, only {lowering.names()}")
 
 
 class _Entered(threading.local):
@@ -83,7 +90,7 @@ class Plan:
         return Plan, (dict(self.entries), self.device)
 
     def __enter__(self) -> "Plan":
-        context = steering(dataclasses.replace(steering.value, plan=self))
+        context = overrides(dataclasses.replace(overrides.value, plan=self))
         context.__enter__()
         _entered.contexts.append(context)
         return self
@@ -115,7 +122,7 @@ class Plan:
             problem = f"was tuned on another device, {self.device}, and this is {occurrence.device}"
         elif entry is None:
             problem = "has no entry for it, so the model has changed or is another"
-        elif not self._knows_structure(occurrence) or entry.lowering not in candidates:
+        elif entry.signature not in (None, occurrence.signature) or entry.lowering not in candidates:
             problem = "was tuned before this part of the model changed"
         else:
             return entry.lowering
@@ -125,12 +132,6 @@ class Plan:
             stacklevel=2,
         )
         return None
-
-    def _knows_structure(self, occurrence: Occurrence) -> bool:
-        # In 0.1.0 `multi_steps` had other branches, so another digest, and a second conditional for its accumulator.
-        if occurrence.op.site.name == "multi_steps" and "accumulator" in self.entries:
-            return True
-        return self.entries[occurrence.key].signature == occurrence.signature
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""
@@ -152,19 +153,16 @@ class Plan:
         data = pathlib.Path(path).read_bytes()
         try:
             stored = json.loads(data)  # From bytes, which allows for a BOM and for UTF-16.
-            version = _field(stored, "format", int, "the file")
-            if version == FORMAT:
-                entries = {key: _entry(key, each) for key, each in _field(stored, "entries", dict, "the file").items()}
-                return cls(entries, _field(stored, "device", str, "the file"))
-            if version < FORMAT:
-                raise ValueError(f"there is no format {version}")
-        except (ValueError, OverflowError, RecursionError) as error:
-            cause = f"it is not JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
+            if (version := stored["format"]) <= FORMAT:
+                entries = {key: _entry(key, fields) for key, fields in stored["entries"].items()}
+                return cls(_from_format_1(entries) if version < 2 else entries, stored["device"])
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise ValueError(
-                f"{os.fspath(path)} is damaged or is not a statefx plan: {cause}. Mend it, or run statefx.tune again."
+                f"{os.fspath(path)} is damaged or is not a statefx plan: {_cause(error)}. Mend it, or run "
+                "statefx.tune again."
             ) from error
         raise ValueError(
-            f"{os.fspath(path)} has plan format version {version}, from a newer statefx; this one reads {FORMAT}. "
+            f"{os.fspath(path)} has plan format version {version}, from a newer statefx; this one has {FORMAT}. "
             "Upgrade statefx, or run statefx.tune again."
         )
 
@@ -182,23 +180,23 @@ class Plan:
         return text.html_table(*self._table())
 
 
-def _field(record: object, name: str, kind: type, owner: str) -> Any:
-    if not isinstance(record, dict) or name not in record:
-        raise ValueError(f"{owner} has no field {name!r}")
-    if not isinstance(record[name], int | float if kind is float else kind):
-        wanted = {int: "a whole number", float: "a number", str: "a string", dict: "an object"}[kind]
-        raise ValueError(f"{name!r} in {owner} should be {wanted}, but is {json.dumps(record[name])}")
-    return record[name]
+def _entry(key: str, fields: Any) -> Entry:
+    try:
+        seconds = {name: float(each) for name, each in fields["seconds"].items()}
+        return Entry(fields["lowering"], str(fields["automatic"]), fields["signature"], seconds)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"in the entry {key!r}, {_cause(error)}") from error
 
 
-def _entry(key: str, fields: object) -> Entry:
-    owner = f"the entry {key!r}"
-    lowering, seconds = _field(fields, "lowering", str, owner), _field(fields, "seconds", dict, owner)
-    if lowering not in choice.LOWERINGS:
-        raise ValueError(f"{owner} cannot be used, since there is no lowering {lowering!r}, only {choice.LOWERINGS}")
-    return Entry(
-        lowering=lowering,
-        automatic=_field(fields, "automatic", str, owner),
-        signature=_field(fields, "signature", str, owner),
-        seconds={name: float(_field(seconds, name, float, f"the seconds of {owner}")) for name in seconds},
-    )
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not JSON: {error}"
+    return f"there is no field {error}" if isinstance(error, KeyError) else str(error)
+
+
+def _from_format_1(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """The branches of two optimizer wrappers have changed since, and so have their digests. The choice holds."""
+    return {
+        key: dataclasses.replace(entry, signature=None) if re.match(r"(multi_steps|skip_spikes)\b", key) else entry
+        for key, entry in entries.items()
+    }

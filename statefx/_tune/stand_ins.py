@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from statefx._compat import jax_callbacks, jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._cost.steering import CallSite, site_of
+from statefx._cost.call_sites import CallSite, site_of
 from statefx._jaxpr import effects, jaxprs, source, table
 from statefx._jaxpr.table import Kind
 

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from statefx._cost.steering import Occurrence, Steering, steering
+from statefx._cost.call_sites import Occurrence
+from statefx._cost.overrides import Overrides, overrides
 from statefx._explain import staged_step
 from statefx._tune import executable
 from statefx._tune.forced_paths import Scenario
@@ -47,7 +48,7 @@ class Step:
         self.copies: list[Any] = [None] * len(self.originals)
         self.staged = staged_step.stage(jitted, *self.arguments(), plan=None)
         self.refs = executable.closed_over_refs(self.staged.jaxpr)
-        self.executables: dict[Steering, executable.Executable] = {}
+        self.executables: dict[Overrides, executable.Executable] = {}
 
     def arguments(self) -> Any:
         """Copies of the arguments. An array is copied again only if the last call consumed it."""
@@ -61,15 +62,15 @@ class Step:
                 self.copies[i] = x if jax.tree_util.all_leaves([x]) else copy.deepcopy(x)
         return jax.block_until_ready(self.treedef.unflatten(self.copies))
 
-    def compiled(self, steer: Steering) -> executable.Executable:
-        if steer not in self.executables:
+    def compiled(self, override: Overrides) -> executable.Executable:
+        if override not in self.executables:
             args, kwargs = self.arguments()
-            with steering(steer):
-                self.executables[steer] = executable.Executable(self.jitted, args, kwargs)
-        return self.executables[steer]
+            with overrides(override):
+                self.executables[override] = executable.Executable(self.jitted, args, kwargs)
+        return self.executables[override]
 
-    def seconds(self, steer: Steering) -> float:
-        call = self.compiled(steer).call
+    def seconds(self, override: Overrides) -> float:
+        call = self.compiled(override).call
         args, kwargs = self.arguments()
         # Refs are put back after each run, or the next would start from what a forced branch wrote.
         # Such a branch may also make a NaN that the real step never does.
@@ -82,7 +83,7 @@ class Step:
             return time.perf_counter() - start
 
     def temp_bytes(self, trial: Trial) -> float:
-        memory = self.compiled(Steering(trial)).memory
+        memory = self.compiled(Overrides(trial)).memory
         return float(agreed([memory.temp_size_in_bytes if memory else 0])[0])
 
     def within(self, limit: int, trials: Mapping[str, Trial]) -> dict[str, Trial]:
@@ -96,13 +97,15 @@ class Step:
 
         def one_round(order: Iterable[str]) -> list[float]:
             times = {
-                name: weights @ [self.seconds(Steering(trials[name], forced=each.forced)) for each in scenarios]
+                name: weights @ [self.seconds(Overrides(trials[name], forced=each.forced)) for each in scenarios]
                 for name in order
             }
             return [times[name] for name in trials]
 
         # Only this race's programs are kept, since each holds memory on the device.
-        self.executables = {steer: each for steer, each in self.executables.items() if steer.plan in trials.values()}
+        self.executables = {
+            override: each for override, each in self.executables.items() if override.plan in trials.values()
+        }
         one_round(trials)  # Compiles.
         start = time.perf_counter()
         one_round(trials)

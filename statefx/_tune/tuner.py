@@ -116,9 +116,9 @@ class _Tuner:
         self.step, self.memory_limit = step, memory_limit
         self.jaxpr, _, decisions = step.staged
         self.forcible = forced_paths.forcible_calls(self.jaxpr, [decision.occurrence for decision in decisions])
-        self.undecided = [decision for decision in decisions if len(decision.choice.candidates) > 1]
+        self.undecided = [decision for decision in decisions if decision.choice.candidates]
         self.entries = {
-            occurrence.key: Entry(choice.lowering, choice.lowering, occurrence.signature, {})
+            occurrence.key: Entry(choice.lowering.name, choice.lowering.name, occurrence.signature, {})
             for occurrence, choice, _ in decisions
             if choice.candidates
         }
@@ -143,7 +143,7 @@ class _Tuner:
     def try_each_lowering(self, decision: Decision) -> None:
         key = decision.occurrence.key
         options = {lowering: self.lowerings | {key: lowering} for lowering in decision.choice.candidates}
-        seconds = self._adopt_fastest(options, decision.choice.lowering, [decision])
+        seconds = self._adopt_fastest(options, decision.choice.lowering.name, [decision])
         self.entries[key] = dataclasses.replace(self.entries[key], seconds=seconds)
 
     def try_all_selects(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from statefx._api import loops
+from statefx._api import arguments
 from statefx._state import stateful_loops
 from statefx.haiku._store import HaikuStore
 
@@ -56,5 +56,5 @@ def while_loop(
         TypeError: If the body changes the structure, shape or dtype of the carry or of some state.
         ValueError: Outside a transform; if `cond_fun` changes state; if the body sets state that has no value yet.
     """
-    options = loops.options(max_steps, checkpoints, strategy, name)
+    options = arguments.for_loop(cond_fun, body_fun, max_steps, checkpoints, strategy, name)
     return stateful_loops.run(cond_fun, body_fun, init_val, options, HaikuStore("while_loop"))

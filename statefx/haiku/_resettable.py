@@ -11,6 +11,7 @@ from statefx._api import resettable
 from statefx._api.resettable import Constant, Path
 from statefx._compat import jax_core
 from statefx._objects import containers, nested
+from statefx._objects.host_arrays import Copying
 from statefx._objects.search import Search, reached_from
 from statefx._objects.snapshot import Snapshot
 from statefx.haiku import _compat as haiku_private
@@ -96,7 +97,12 @@ class Resettable(hk.Module):
 
         def rehearse() -> list[Any]:
             store = HaikuStore("Resettable")
-            with _objects_restored(call), store.state.branch(), haiku_private.enter_trace(), owned.watching():
+            with (
+                _objects_restored(call),
+                store.state.branch(Copying(takes_large=True)),
+                haiku_private.enter_trace(),
+                owned.watching(),
+            ):
                 call()
             store.abort()
             return []

@@ -13,9 +13,10 @@ from jax.extend.core import get_opaque_trace_state
 
 from statefx._jaxpr import jaxprs, table
 from statefx._objects import nested, snapshot
+from statefx._objects.missing import MISSING
 from statefx._objects.nested import NestedDicts
 from statefx._state import streams
-from statefx._state.store import MISSING, Draws, Key, Store, Updates
+from statefx._state.store import Draws, Key, Store, Updates
 from statefx.haiku import _compat as haiku_private
 
 _STREAM = "rng", None
@@ -61,8 +62,8 @@ class HaikuStore(Store):
             return value
 
         with (
-            self.params.branch(),
-            self.state.branch(),
+            self.params.branch(self.copying),
+            self.state.branch(self.copying),
             haiku_private.enter_trace(),
             self._naming.branch() as unnamed,
             hk.custom_creator(creator, params=False, state=True),

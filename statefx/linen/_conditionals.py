@@ -9,6 +9,7 @@ import flax.linen as nn
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._state.call import Call, unchanged
 from statefx._state.router import route
 from statefx.linen import _compat as linen_private
 from statefx.linen._store import LinenStore
@@ -166,12 +167,12 @@ def check_module(mdl: Any, function: str) -> None:
         )
 
 
-def _route(call: arguments.Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
+def _route(call: Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
     linen_private.set_up(mdl)
     store = LinenStore(mdl, call.funs, operands)
 
     def bound(fun: Callable[..., Any]) -> Callable[..., Any]:
-        if fun is arguments.unchanged:
+        if fun is unchanged:
             return fun
         return functools.partial(linen_private.as_method(fun, linen_private.Filters(variables, variables, rngs)), mdl)
 

@@ -8,7 +8,7 @@ import flax.linen as nn
 from flax.core import FrozenDict
 from flax.core.scope import union_filters
 
-from statefx._api import loops
+from statefx._api import arguments
 from statefx._state import stateful_loops
 from statefx.linen import _compat as linen_private
 from statefx.linen._conditionals import check_module
@@ -75,8 +75,7 @@ def while_loop(
             no value yet.
     """
     check_module(mdl, "while_loop")
-    loops.check_functions(cond_fn, body_fn)
-    options = loops.options(max_steps, checkpoints, strategy, name)
+    options = arguments.for_loop(cond_fn, body_fn, max_steps, checkpoints, strategy, name)
     if not isinstance(split_rngs, Mapping):
         raise TypeError(f"split_rngs must map streams to booleans, such as {{'dropout': True}}, not {split_rngs!r}.")
     linen_private.set_up(mdl)

@@ -12,7 +12,8 @@ from flax.core import FrozenDict
 
 from statefx._api import resettable
 from statefx._compat import jax_core
-from statefx._state.store import MISSING
+from statefx._objects.host_arrays import Copying
+from statefx._objects.missing import MISSING
 from statefx.linen import _compat as linen_private
 from statefx.linen import _watch
 from statefx.linen._store import LinenStore
@@ -213,7 +214,7 @@ class _Owned:
             with contextlib.ExitStack() as stack:
                 for noted in (*variables, *draws):
                     stack.callback(noted.rewind, keep_new_dicts=True)
-                    stack.enter_context(noted.branch())
+                    stack.enter_context(noted.branch(Copying(takes_large=True)))
                 stack.callback(watch.unwind)
                 with linen_private.uncached(self.scopes), watch.over(()):
                     call(linen_private.fresh_copy(self.inner))

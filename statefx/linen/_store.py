@@ -12,7 +12,8 @@ import flax.linen as nn
 import jax
 
 from statefx._objects import nested
-from statefx._state.store import MISSING, Key, Store, Updates, pad_log
+from statefx._objects.missing import MISSING
+from statefx._state.store import Key, Store, Updates, pad_log
 from statefx.linen import _compat as linen_private
 from statefx.linen import _trips, _variables, _watch
 from statefx.linen._names import Names
@@ -48,7 +49,7 @@ class LinenStore(Store):
             # Freeing the names makes an explicit one in the next branch mean the same module.
             stack.callback(lambda: self._names.extend(watch.unwind()))
             for variables in self._variables:
-                stack.enter_context(variables.branch())
+                stack.enter_context(variables.branch(self.copying))
             stack.enter_context(linen_private.uncached(self._scopes if self._initialising else ()))
             stack.enter_context(watch.over(self._running))
             yield updates

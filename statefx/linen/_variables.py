@@ -6,8 +6,8 @@ from typing import Any
 from flax.core import FrozenDict, Scope
 
 from statefx._objects import nested
+from statefx._objects.missing import MISSING
 from statefx._objects.nested import NestedDicts
-from statefx._state.store import MISSING
 from statefx.linen import _compat as linen_private
 
 Path = tuple[str, ...]  # A collection, the modules from the top down, and a variable.

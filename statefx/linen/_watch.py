@@ -14,8 +14,8 @@ from flax.core.scope import Variable
 
 from statefx._api import resettable
 from statefx._objects import containers, nested, snapshot
+from statefx._objects.missing import MISSING
 from statefx._objects.search import Layouts, Search, reached_from
-from statefx._state.store import MISSING
 from statefx.linen import _compat as linen_private
 from statefx.linen._hooks import hooked
 from statefx.linen._names import Names

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from statefx._objects.missing import MISSING
 from statefx._objects.snapshot import Change
-from statefx._state.store import MISSING
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx._model import Model
 

@@ -121,7 +121,7 @@ class Guards:
 
     def __init__(self, variables: Sequence[Any], nodes: Sequence[Any]) -> None:
         # A module that is being built or unpickled has no guard yet.
-        guarded = [*variables, *filter(None, map(dict.get, map(vars, nodes), itertools.repeat("_pytree__state")))]
+        guarded = [*variables, *filter(None, map(operator.methodcaller("get", "_pytree__state"), map(vars, nodes)))]
         states = list(map(operator.attrgetter("_trace_state"), guarded))
         self._trace = tracers.current_jax_trace()
         # Comparing the traces' attributes is what their `__eq__` does, in Python.

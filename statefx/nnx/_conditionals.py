@@ -6,6 +6,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._state.call import Call
 from statefx._state.router import route
 from statefx.nnx._store import NnxStore
 
@@ -148,6 +149,6 @@ def when(
     return _route(call, operands)
 
 
-def _route(call: arguments.Call, operands: tuple[Any, ...]) -> Any:
+def _route(call: Call, operands: tuple[Any, ...]) -> Any:
     roots = {f"operands[{i}]": x for i, x in enumerate(operands)} | dict(zip(call.labels, call.funs))
     return route(call, operands, NnxStore(roots))

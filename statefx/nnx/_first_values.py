@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from statefx._objects import snapshot
+from statefx._objects.missing import MISSING
 from statefx._objects.search import Search
 from statefx._state import types
-from statefx._state.store import MISSING
 from statefx.nnx import _compat as nnx_private
 
 

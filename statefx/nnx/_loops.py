@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from statefx._api import loops
+from statefx._api import arguments
 from statefx._state import stateful_loops
 from statefx.nnx._store import NnxStore
 
@@ -61,6 +61,6 @@ def while_loop(
         TypeError: If the body changes the structure, shape or dtype of the carry or of a Variable.
         ValueError: If `cond_fun` changes a Variable, or the body the structure or static attributes of a module.
     """
-    options = loops.options(max_steps, checkpoints, strategy, name)
+    options = arguments.for_loop(cond_fun, body_fun, max_steps, checkpoints, strategy, name)
     store = NnxStore({"carry": init_val, "cond_fun": cond_fun, "body_fun": body_fun})
     return stateful_loops.run(cond_fun, body_fun, init_val, options, store)

@@ -13,7 +13,7 @@ from statefx._api import resettable
 from statefx._api.resettable import Path
 from statefx._compat import jax_tracers
 from statefx._jaxpr import arrays
-from statefx._state.store import MISSING
+from statefx._objects.missing import MISSING
 from statefx.nnx import _bare_arrays
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx._first_values import FirstValues, is_filled, read

@@ -16,9 +16,10 @@ import numpy as np
 from flax import nnx
 
 from statefx._objects import host_arrays
+from statefx._objects.missing import MISSING
 from statefx._objects.snapshot import Change, Snapshot, not_a_pytree
 from statefx._state import streams
-from statefx._state.store import MISSING, Draws, Key, Store, Updates, pad_log
+from statefx._state.store import Draws, Key, Store, Updates, pad_log
 from statefx.nnx import _bridge, _model
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx._watch import Aliases
@@ -57,7 +58,7 @@ class NnxStore(Store):
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
         updates = Updates()
-        with self._guards.lent(), host_arrays.read_only(self._snapshot):
+        with self._guards.lent(), host_arrays.read_only(self._snapshot, self.copying):
             yield updates
         self._aliases.check()
         changes = [change for change in self._snapshot.undo() if not nnx_private.is_bookkeeping(change.key)]

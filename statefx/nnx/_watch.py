@@ -84,7 +84,7 @@ class _Watch(Store):
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
         updates = Updates()
-        with host_arrays.read_only(self._snapshot, stand_ins=False):
+        with host_arrays.read_only(self._snapshot, None):
             yield updates
         self._aliases.check()
         for change in self._snapshot.undo():

@@ -32,16 +32,15 @@ class Accumulating(optax.GradientTransformationExtraArgs):
 
 
 def multi_steps(
-    inner: optax.GradientTransformation | None = None,
-    every_k_schedule: int | Callable[[ArrayLike], ArrayLike] | None = None,
+    opt: optax.GradientTransformation,
+    every_k_schedule: int | Callable[[ArrayLike], ArrayLike],
     use_grad_mean: bool = True,
     should_skip_update_fn: ShouldSkip | None = None,
     accumulator_dtype: DTypeLike = jnp.float32,
     *,
-    opt: optax.GradientTransformation | None = None,
     strategy: str = "auto",
 ) -> Accumulating:
-    """The updates and the state of `optax.MultiSteps`, with `inner` run only on every k-th step.
+    """The updates and the state of `optax.MultiSteps`, with `opt` run only on every k-th step.
 
     >>> import jax.numpy as jnp, optax, statefx.optax
     >>> optimizer = statefx.optax.multi_steps(optax.sgd(1.0), 2)
@@ -52,20 +51,19 @@ def multi_steps(
     0.0
     -2.0
 
-    The accumulator is replaced at the end of each window, so a NaN in it goes no further than `inner`.
-    Under `vmap`, each lane has its own window. Under `grad`, `inner` counts only on the steps that ran it.
+    The accumulator is replaced at the end of each window, so a NaN in it goes no further than `opt`.
+    Under `vmap`, each lane has its own window. Under `grad`, `opt` counts only on the steps that ran it.
 
-    The inner state has the dtypes that `inner` gives it, where `optax.MultiSteps` casts it back to those of `init`.
-    `inner` may hold a collective, such as a `pmean`. Then a step that one device skips is skipped by all.
+    The inner state has the dtypes that `opt` gives it, where `optax.MultiSteps` casts it back to those of `init`.
+    `opt` may hold a collective, such as a `pmean`. Then a step that one device skips is skipped by all.
 
     Args:
-        inner: The optimizer that gets the accumulated gradient. Required.
-        every_k_schedule: The steps in a window, or a function of the number of windows so far. Required.
-        use_grad_mean: Whether `inner` gets the mean of the gradients, or their sum.
+        opt: The inner optimizer, which gets the accumulated gradient.
+        every_k_schedule: The steps in a window, or a function of the number of windows so far.
+        use_grad_mean: Whether `opt` gets the mean of the gradients, or their sum.
         should_skip_update_fn: As for `optax.MultiSteps`: a step that it skips is not counted.
         accumulator_dtype: The dtype in which the total is kept between steps. For a complex parameter, it is
             that of the real and the imaginary part, float32 at least.
-        opt: Another name for `inner`, the one that `optax.MultiSteps` uses.
         strategy: As for `statefx.cond`.
 
     Returns:
@@ -73,16 +71,13 @@ def multi_steps(
         `inner_opt`, `has_updated(state)` and `gradient_transformation()`.
 
     Raises:
-        TypeError: If a required argument is missing, or a complex gradient meets a real accumulator.
+        TypeError: If `opt` is not an optimizer, or a complex gradient meets a real accumulator.
         ValueError: If `every_k_schedule` is less than 1, or `should_skip_update_fn` gives no boolean scalar.
     """
     arguments.check_options(strategy, None)
-    given = [each for each in (inner, opt) if each is not None]
-    if len(given) != 1:
-        raise TypeError("multi_steps takes one optimizer: as its first argument, as inner= or as opt=.")
-    wrapped = _inner.checked(given[0], "multi_steps")
+    wrapped = _inner.checked(opt, "multi_steps")
     window_length, rate = _schedule(every_k_schedule)
-    original = optax.MultiSteps(given[0], window_length, use_grad_mean, should_skip_update_fn, accumulator_dtype)
+    original = optax.MultiSteps(opt, window_length, use_grad_mean, should_skip_update_fn, accumulator_dtype)
 
     def init(params: optax.Params) -> optax.MultiStepsState:
         state = original.init(params)
@@ -98,7 +93,8 @@ def multi_steps(
         total = jax.tree.map(lambda gradient, total: _added(total, gradient, count), updates, state.acc_grads)
 
         def run_inner(total: optax.Updates, inner_state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
-            return wrapped.update(jax.tree.map(_as_gradient, total, updates), inner_state, params, **extra_args)
+            # By keyword, as `optax.MultiSteps` passes them.
+            return wrapped.update(jax.tree.map(_as_gradient, total, updates), inner_state, params=params, **extra_args)
 
         skip_state = state.skip_state
         if should_skip_update_fn is not None:

@@ -21,7 +21,7 @@ def global_norm(gradients: optax.Updates, axis_name: Hashable | None) -> jax.Arr
     """In float32, and finite if every element is. What several devices share is counted once."""
     named = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     of_vmap = frozenset(named) - set(jax.sharding.get_abstract_mesh().manual_axes)
-    groups = collections.defaultdict(list)
+    groups: dict[frozenset[Hashable], list[jax.Array]] = collections.defaultdict(list)
     for leaf in jax.tree.leaves(gradients):
         if jnp.size(leaf) and not is_float0(leaf):
             parts = (leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,)

@@ -8,14 +8,15 @@ import pytest
 from helpers import GPU, lowerings, spec
 
 import statefx
-from statefx._cost import cache, schedule
+from statefx._cost import cache, choice, platforms, schedule
+from statefx._cost.choice import Price
 
 
 def reset(every):
     return lambda step, memory: statefx.periodic_reset(step, memory, every=every)
 
 
-def test_a_dear_branch_flips_the_choice(monkeypatch):
+def test_a_slow_branch_flips_the_choice(monkeypatch):
     sizes = spec(1 << 16), spec(1 << 26)
     assert [lowerings(reset(100), 0, size) for size in sizes] == [["cond"], ["cond"]]
     monkeypatch.setattr(cache, "constants_for", lambda device: GPU)
@@ -28,12 +29,21 @@ def test_the_rate_counts(monkeypatch):
     assert [lowerings(step(rate), True, spec(1024, 1024)) for rate in (0.01, 1.0)] == [["cond"], ["select"]]
 
 
-def test_a_near_tie_goes_to_cond(monkeypatch):
-    from statefx._cond import pricing
-
-    for select, want in (0.9, "cond"), (0.5, "select"):
-        monkeypatch.setattr(pricing, "scalar_prices", lambda *_, select=select: {"cond": 1.0, "select": select})
-        assert lowerings(reset(2), 0, spec(4)) == [want]
+@pytest.mark.parametrize(
+    ("prices", "winner", "reason"),
+    [
+        ({"cond": Price(1, 1), "select": Price(0.9, 0.9)}, "cond", "estimated cond"),
+        ({"cond": Price(1, 1), "select": Price(0.5, 0.5)}, "select", "estimated cond"),
+        ({"select": Price(1, 1), "gather": Price(0.5, 1.1), "loop": Price(0.45, 1)}, "gather", "estimated select"),
+        ({"select": Price(1, 1), "gather": Price(0.5, 1.1), "loop": Price(0.1, 2)}, "gather", "estimated select"),
+        ({"select": Price(1, 1), "gather": Price(0.5, 2)}, "select", "skipping would lose"),
+        ({"select": Price(1, 1), "gather": Price(0.1, 1, "it moves")}, "select", "it moves"),
+        ({"gather": Price(1, 1, "it moves"), "loop": Price(0.1, 9, "it moves")}, "loop", "estimated gather"),
+    ],
+)
+def test_a_later_lowering_must_be_clearly_cheaper_and_safe(prices, winner, reason):
+    chosen, why = choice.cheapest(prices, "select", platforms.NOMINAL)
+    assert chosen == winner and reason in why
 
 
 def test_the_compiled_program_follows_the_strategy():
@@ -72,5 +82,5 @@ def test_lowering_for_another_platform_uses_cond(monkeypatch):
 
 
 def test_a_branch_that_costs_nothing_gets_a_schedule():
-    passes, _ = schedule.for_branch(schedule.Profile(0.0, 0.0), 8, schedule.NOMINAL, share=None, one_size=False)
+    passes, _ = schedule.for_branch(schedule.Profile(0.0, 0.0), 8, platforms.NOMINAL, share=None, one_size=False)
     assert 1 <= passes[0].size <= 8

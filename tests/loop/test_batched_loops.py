@@ -13,8 +13,9 @@ from oracles import python_while
 
 import statefx
 import statefx.testing
-from statefx._cost import cache
-from statefx._loop import pricing, shrinking
+from statefx._cost import cache, platforms
+from statefx._loop import masked_trip
+from statefx._loop.lowerings import gather
 
 
 def settle(while_loop, w, n, x):
@@ -32,9 +33,9 @@ def test_lanes_end_apart(lowering):
         assert_close(batched(W, jnp.array(n), x), loop_map(oracle, (None, 0, 1))(W, np.array(n), x))
 
 
-@pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5, 0, 0, 4, True)], ids=str)
+@pytest.mark.parametrize("schedule", [(18, 0, 4, 0), (18, 20, 8, 3), (12, 5)], ids=str)
 def test_every_stage_hands_on_its_lanes(schedule, monkeypatch):
-    monkeypatch.setattr(pricing, "stages", lambda *_: pricing.Stages(*schedule))
+    monkeypatch.setattr(gather, "stages_for", lambda *_: gather.Stages(*schedule))
 
     def draws(while_loop, n, key):
         step = lambda s: (s[0] + 1, jax.random.fold_in(s[1], s[0]))
@@ -48,7 +49,7 @@ def test_every_stage_hands_on_its_lanes(schedule, monkeypatch):
 
 
 def test_the_work_is_near_the_sum_of_the_trips(monkeypatch):
-    sizes, over_lanes = [], shrinking.masked.over_lanes
+    sizes, over_lanes = [], masked_trip.over_lanes
 
     def counted(loop):
         trip = over_lanes(loop)
@@ -57,8 +58,8 @@ def test_the_work_is_near_the_sum_of_the_trips(monkeypatch):
     w, x, n = normal(0, 256, 256) / 16, normal(1, 256, 256), np.minimum(300, 256 // np.arange(256, 0, -1))
     batched = jax.vmap(ours, (None, 0, 0))
     assert lowerings(batched, w, n, x) == ["gather"]
-    monkeypatch.setattr(shrinking.masked, "over_lanes", counted)
-    monkeypatch.setattr(pricing, "stages", lambda *_: pricing.Stages(192, 0, 8, 0))
+    monkeypatch.setattr(masked_trip, "over_lanes", counted)
+    monkeypatch.setattr(gather, "stages_for", lambda *_: gather.Stages(192, 0, 8, 0))
     assert jax.jit(batched)(w, n, x)[0].tolist() == n.tolist()
     jax.effects_barrier()
     assert n.sum() <= sum(sizes) < 3 * n.sum() < 256 * n.max() / 10
@@ -74,9 +75,9 @@ def test_a_body_with_an_inner_loop_leaves_the_shrinking_to_it():
     ]
 
 
-def test_auto_keeps_a_cheap_batch_whole_where_kernels_are_dear(monkeypatch):
+def test_auto_keeps_a_cheap_batch_whole_where_kernels_are_slow_to_start(monkeypatch):
     monkeypatch.setattr(cache, "constants_for", lambda device: GPU)
-    monkeypatch.setattr(pricing, "_ONE_KERNEL", 0)
+    monkeypatch.setattr(platforms, "_THRESHOLDS", {})
     assert lowerings(jax.vmap(ours, (None, 0, 0)), W, np.arange(64), spec(64, 3)) == ["select"]
 
 

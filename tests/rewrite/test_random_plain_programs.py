@@ -16,8 +16,8 @@ from jax import lax
 from rewriting_helpers import WIDTH, W, heavy, sites
 
 import statefx
-from statefx._cost.steering import Steering
-from statefx._cost.steering import steering as steered
+from statefx._cost.overrides import Overrides
+from statefx._cost.overrides import overrides as steered
 
 PROGRAMS = int(os.environ.get("STATEFX_PROGRAMS", "50")) // 6
 SEED = int(os.environ.get("STATEFX_SEED", "0"))
@@ -51,13 +51,13 @@ def repeated(body, trips, init):
     return lax.while_loop(lambda carry: carry[0] < trips, lambda carry: (carry[0] + 1, body(carry[1])), (0, init))[1]
 
 
-def run(block, w, steering, values):
+def run(block, w, overrides, values):
     """Predicates come from `steering` alone, so rounding cannot change a path. Returns the last two vectors."""
     values = list(values)
     at = lambda distance: values[-1 - distance % len(values)]
-    flag = lambda which, negated: ~(steering[which] > 0) if negated else steering[which] > 0
+    flag = lambda which, negated: ~(overrides[which] > 0) if negated else overrides[which] > 0
     for kind, *args in block:
-        sub = lambda block: functools.partial(run, block, w, steering)
+        sub = lambda block: functools.partial(run, block, w, overrides)
         last = values[-2:]
         if kind == "heavy":
             new = [heavy(at(args[0]) - at(args[1]) / 2, w)]
@@ -75,15 +75,15 @@ def run(block, w, steering, values):
         elif kind == "scan":
             new = twice(sub(args[0]), last)
         elif kind == "while":
-            new = repeated(sub(args[0]), 2 * steering[0], last)
+            new = repeated(sub(args[0]), 2 * overrides[0], last)
         elif kind == "custom_jvp":
             inner = jax.custom_jvp(functools.partial(run, args[0]))
             inner.defjvp(lambda primals, tangents, inner=inner: (inner(*primals), [t / 2 for t in tangents[2]]))
-            new = inner(w, steering, last)
+            new = inner(w, overrides, last)
         elif kind == "cond":
             new = lax.cond(flag(*args[0]), sub(args[1]), sub(args[2]), last)
         elif kind == "switch":
-            new = lax.switch(steering[args[0][0]].astype(int) + 1, [sub(args[1]), list, sub(args[2])], last)
+            new = lax.switch(overrides[args[0][0]].astype(int) + 1, [sub(args[1]), list, sub(args[2])], last)
         else:
             new = [jnp.where(flag(*args[0]), a, b) for a, b in zip(sub(args[1])(last), sub(args[2])(last))]
         values += new
@@ -106,7 +106,7 @@ def over_lanes(fun, in_axes):
 
 def derivative(fun, mode):
     if mode == "jvp":
-        return lambda w, steering, xs: jax.jvp(lambda w, xs: fun(w, steering, xs), (w, xs), (w, xs))
+        return lambda w, overrides, xs: jax.jvp(lambda w, xs: fun(w, overrides, xs), (w, xs), (w, xs))
     if mode == "grad":
         return jax.value_and_grad(lambda *args: sum(jnp.sin(y).sum() for y in fun(*args)), (0, 2))
     return fun
@@ -135,10 +135,10 @@ def test_random_programs(start):
         if mode == "grad" and "while" in str(block):
             mode = "jvp"  # Plain JAX has no reverse mode for it.
         plain = functools.partial(run, block)
-        steering = normal(seed, LANES, 3) if steering_axis == 0 else normal(seed, 3)
-        args = W, steering, [normal(seed + i, LANES, WIDTH) for i in (1, 2)]
+        overrides = normal(seed, LANES, 3) if steering_axis == 0 else normal(seed, 3)
+        args = W, overrides, [normal(seed + i, LANES, WIDTH) for i in (1, 2)]
         ours, theirs = (over_lanes(f, (None, steering_axis, 0)) for f in (statefx.rewrite(plain), plain))
-        with steered(Steering(Preferring(lowering))):
+        with steered(Overrides(Preferring(lowering))):
             rewritten_sites.extend(sites(ours, *args))
             got = jax.jit(derivative(ours, mode))(*args)
         assert_close(got, jax.jit(derivative(theirs, mode))(*args), 1e-3)

@@ -24,9 +24,9 @@ def clock(monkeypatch):
     def install(seconds):
         timed = []
 
-        def fake(self, steer):
-            timed.append((steer.plan, steer.forced))
-            return seconds(dict(steer.plan.lowerings), steer.forced)
+        def fake(self, override):
+            timed.append((override.plan, override.forced))
+            return seconds(dict(override.plan.lowerings), override.forced)
 
         monkeypatch.setattr(stopwatch.Step, "seconds", fake)
         return timed
@@ -101,11 +101,11 @@ def test_the_memory_limit_excludes_the_fastest(clock):
 
 
 def test_a_forced_predicate_takes_that_branch():
-    from statefx._cost.steering import Steering, steering
+    from statefx._cost.overrides import Overrides, overrides
 
     step = make_step("a")
     for b, want in enumerate([1.0, np.sin(1.0)]):
-        with steering(Steering(forced=(("a", b),))):
+        with overrides(Overrides(forced=(("a", b),))):
             assert_close(step(1, 1.0), want)
 
 

@@ -1,4 +1,4 @@
-"""The lowering that runs each trip on all lanes, and keeps the carries of those that have finished.
+"""One trip of all lanes, which keeps the carries of those that have finished.
 
 A finished lane holds a carry that `cond_fun` turned down, and the body may hang on it. So a statefx loop in
 the body starts with its flag down on that lane, and any other hazard gets the operands of a live lane:
@@ -20,16 +20,9 @@ from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, cross_lane, masks
 from statefx._lanes.operation import LANES
 from statefx._loop.loop import Loop
-from statefx._loop.primitive import prune
 from statefx._mesh import casts
 
 State = list[jax.Array]  # A flag for each lane, of any dtype, and then the carry.
-
-
-def to_the_end(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    consts, init = loop.split(operands)
-    trip = over_lanes(loop)
-    return lax.while_loop(lambda state: state[0].any(), lambda state: trip(consts, state), start(loop, going, init))[1:]
 
 
 def start(loop: Loop, going: jax.Array, init: Sequence[jax.Array]) -> State:
@@ -64,10 +57,10 @@ def aliases(loop: Loop) -> buffers.Aliases:
     return _aliases(loop, *_opened(loop))
 
 
-def resting(loop: Loop) -> list[Eqn]:
+def skipping_loops(loop: Loop) -> list[Eqn]:
     """The inner loops that a masked pass does not run on finished lanes."""
     body, own = _opened(loop)
-    return [eqn for eqn in body.eqns if _can_rest(eqn, own)]
+    return [eqn for eqn in body.eqns if _skips_finished_lanes(eqn, own)]
 
 
 def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
@@ -81,19 +74,19 @@ def _is_hazard(body: Jaxpr, eqn: Eqn) -> bool:
     return analysis.hazard(jax_core.with_body(body, eqns=[eqn])) is not None
 
 
-def _can_rest(eqn: Eqn, own: set[Var]) -> bool:
-    """Whether this is a statefx loop whose lanes end apart in any case, so that more may as well sit it out."""
+def _skips_finished_lanes(eqn: Eqn, own: set[Var]) -> bool:
+    """Whether this is a statefx loop whose lanes end apart in any case, so that it can skip finished ones too."""
     if table.kind(eqn) is not Kind.LOOP:
         return False
-    _, steers = prune(Loop(**eqn.params), [False] * len(eqn.outvars))
+    _, steers = Loop(**eqn.params).pruned([False] * len(eqn.outvars))
     return not own.isdisjoint(jaxprs.variables(arrays.pick(eqn.invars, [True, *steers])))
 
 
 def _aliases(loop: Loop, body: Jaxpr, own: set[Var]) -> buffers.Aliases:
-    """A carry that only resting loops change needs no choice: a finished lane's comes through as it was."""
+    """A carry that only `skipping_loops` change needs no choice: a finished lane's comes through as it was."""
     origin = {var: i for i, var in enumerate(body.jaxpr.invars)}
     for eqn in body.eqns:
-        if _can_rest(eqn, own):
+        if _skips_finished_lanes(eqn, own):
             for before, after in zip(eqn.invars[::-1], eqn.outvars[::-1]):
                 if not isinstance(before, Literal) and before in origin:
                     origin[after] = origin[before]
@@ -106,10 +99,10 @@ def _aliases(loop: Loop, body: Jaxpr, own: set[Var]) -> buffers.Aliases:
 def _made_safe(
     body: Jaxpr, own: set[Var], live: jax.Array, eqn: Eqn, values: list[jax.Array]
 ) -> list[jax.Array] | None:
-    if _can_rest(eqn, own):
+    if _skips_finished_lanes(eqn, own):
         going = jnp.asarray(values[0])
         return interpreter.bind(eqn, [masks.choose(live, going, jnp.zeros_like(going)), *values[1:]])
-    # An inner loop that cannot rest has the trips of a live lane on every lane, so only its body can do harm.
+    # An inner loop whose lanes end together has the trips of a live lane on every lane, so only its body can do harm.
     is_safe_loop = table.kind(eqn) is Kind.LOOP and analysis.hazard(eqn.params["body"]) is None
     if is_safe_loop or not _is_hazard(body, eqn):
         return None

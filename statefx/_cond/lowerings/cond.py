@@ -1,0 +1,41 @@
+"""`cond`: with one index, run the one branch that is taken."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from statefx._compat import jax_core
+from statefx._cond import prices
+from statefx._cond.conditional import Conditional
+from statefx._cost import work
+from statefx._jaxpr import analysis
+from statefx._lanes import control, passes
+from statefx._lanes.lowering import Lowering
+
+
+def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    index = cond.branch_of(index).astype(jnp.int32)
+    funs = [functools.partial(cond.run, b) for b in range(len(cond.branches))]
+    aliases = [i if work.is_worth_keeping_in_place(aval) else None for i, aval in zip(cond.aliases(), cond.out_avals)]
+    if len(funs) == 1 or not jax_core.CONDITIONALS_COPY or all(alias is None for alias in aliases):
+        return control.switch(index, funs, *operands)
+
+    # This XLA keeps state in place only through a conditional of two branches, whose first leaves it alone.
+    idle = [all(alias in (None, i) for alias, i in zip(aliases, analysis.sources(b))) for b in cond.branches]
+    if len(funs) == 2 and any(idle):
+        return control.switch(index, funs, *operands) if idle[0] else control.switch(1 - index, funs[::-1], *operands)
+
+    def in_place(b: int, outs: list[jax.Array]) -> list[jax.Array]:
+        return funs[b](*passes.current(operands, aliases, outs))
+
+    outs = cond.starting_outputs(aliases, operands)
+    for b in range(len(funs)):
+        outs = control.when(index == b, functools.partial(in_place, b), outs)
+    return outs
+
+
+LOWERING = Lowering[Conditional](
+    name="cond", applies=lambda cond: not cond.lanes, price=prices.of_one_branch, emitter=lambda *_: emit
+)

@@ -1,0 +1,52 @@
+"""`loop`: run one lane after another, in order. Its effects, loops and conditionals are then as they were written."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from statefx._cond import prices
+from statefx._cond.conditional import Conditional
+from statefx._cond.lowerings import cond as one_lane
+from statefx._cost.choice import Price
+from statefx._jaxpr import arrays
+from statefx._lanes import control, levels, passes, shards
+from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
+
+
+def price(cond: Conditional, target: Target) -> Price:
+    costs, lanes = prices.profiles_of(cond, target), target.lanes(cond)
+    visits = [prices.visit_seconds(branch, cost, target.platform) for branch, cost in zip(cond.branches, costs)]
+    seconds_at = lambda shares: lanes * sum(share * visit for share, visit in zip(shares, visits))
+    return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target))
+
+
+def drawback(cond: Conditional, target: Target) -> str | None:
+    """A device that cannot be measured may be an accelerator, on which this is very slow."""
+    can_gather = not cond.has_symbolic_lanes
+    return prices.drawback(target) or (NO_DEVICE if target.device is None and can_gather else None)
+
+
+def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    (level,), aliases = cond.lanes, cond.aliases()
+    tasks = [passes.task(branch, level, aliases) for branch in cond.branches]
+
+    def step(lane: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
+        own = lax.dynamic_index_in_dim(index, lane, 0, False, allow_negative_indices=False)
+        for b, task in enumerate(tasks):
+            if not task.is_idle:
+                outs = control.when(cond.takes(own, b), functools.partial(task.on_one, lane, operands), outs)
+        return outs
+
+    outs = control.repeat(level.size, step, cond.starting_outputs(aliases, operands))
+    return arrays.conform_all(outs, cond.result_avals())
+
+
+LOWERING = Lowering[Conditional](
+    name="loop",
+    applies=lambda cond: bool(cond.lanes),
+    price=price,
+    emitter=lambda _, target: shards.each(levels.nested(emit, one_lane.emit), target.placement),
+    vectorises=False,
+)

@@ -1,0 +1,106 @@
+"""`select`: run every branch on every lane, and keep each lane's own results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from statefx._cond import prices
+from statefx._cond.conditional import Conditional
+from statefx._cost import work
+from statefx._cost.choice import Price
+from statefx._cost.platforms import Platform
+from statefx._cost.work import Work
+from statefx._jaxpr import analysis, arrays, jaxprs, table
+from statefx._lanes import buffers, levels, masks, passes, shards
+from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
+from statefx._lanes.operation import Emitter
+
+
+def obstacle(cond: Conditional) -> str | None:
+    return (hazard := cond.hazard()) and f"a branch has {hazard}"
+
+
+def drawback(cond: Conditional, target: Target) -> str | None:
+    """On a device that it cannot measure, statefx skips, since that never costs much more."""
+    can_skip = not cond.lanes or target.placement.keeps_lanes_local
+    return NO_DEVICE if target.device is None and can_skip else None
+
+
+def price(cond: Conditional, target: Target) -> Price:
+    note = None
+    if target.fuses:
+        seconds, note = 0.0, "it fuses with the reads around it, so the dense gradient is never built"
+    elif (lanes := target.lanes(cond)) <= 1:
+        seconds = _seconds_for_one_lane(cond, target.platform)
+    elif not cond.has_uneven_rates and _is_one_kernel(cond, target.platform):
+        seconds = min(cost.over_all(lanes) for cost in prices.profiles_of(cond, target))
+        note = "the branches are pointwise, so they fuse with the choice into one kernel"
+    else:
+        seconds = seconds_for_lanes(cond, target)
+    return Price(seconds, seconds, drawback(cond, target), note)
+
+
+def _seconds_for_one_lane(cond: Conditional, platform: Platform) -> float:
+    """It reads every kept value and rewrites every output, except those of which it masks the writes."""
+    kept = {i for branch in cond.branches for i in analysis.sources(branch, updated=True) if i is not None}
+    aliases = cond.written_aliases()
+    masked = {i for i, *flags in zip(aliases, *(buffers.kept(b, aliases) for b in cond.branches)) if all(flags)}
+    rewriting = Work(bytes=2 * sum(arrays.local_nbytes(cond.in_avals[i]) for i in kept - masked))
+    return sum(map(work.of_jaxpr, cond.branches), rewriting).seconds(platform)
+
+
+def seconds_for_lanes(cond: Conditional, target: Target) -> float:
+    """A branch that only routes costs nothing beside others, but then the choice itself must rewrite the outputs."""
+    costs, lanes = prices.profiles_of(cond, target), target.lanes(cond)
+    routing = max(cost.merging for cost in costs) if any(map(analysis.only_routes, cond.branches)) else 0
+    return max(sum(cost.over_all(lanes) for cost in costs), lanes * routing)
+
+
+def _is_one_kernel(cond: Conditional, platform: Platform) -> bool:
+    """Whether a select of the branches fuses whole. On a CPU that kernel itself skips the work of most lanes."""
+    kinds = {table.kind(eqn) for branch in cond.branches for eqn in jaxprs.distinct_eqns(branch)}
+    is_small = sum(map(arrays.local_nbytes, cond.result_avals())) <= platform.rewritable_bytes
+    return is_small and kinds <= table.FUSED | table.CUSTOM_RULES and not all(map(analysis.only_routes, cond.branches))
+
+
+def emit_one_lane(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    aliases = cond.written_aliases()
+    outs: list[Any] = [None if i is None else operands[i] for i in aliases]
+    for b, branch in enumerate(cond.branches):
+        taken = cond.takes(index, b)
+        new = masks.if_live(branch, taken, passes.current(operands, aliases, outs), aliases)
+        new = arrays.conform_all(new, cond.out_avals)
+        outs = [
+            x if old is None or i is not None else arrays.where(taken, x, old) for x, old, i in zip(new, outs, aliases)
+        ]
+    return outs
+
+
+def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    (level,), aliases = cond.lanes, cond.written_aliases()
+    outs = unfilled_outputs(cond, aliases, operands)
+    unmade = set(range(len(outs) - cond.saved, len(outs)))  # Saved results that need no mask yet.
+    for b, branch in enumerate(cond.branches):
+        outs = [None if j in unmade else x for j, x in enumerate(outs)]
+        unmade &= {j for j, is_zero in enumerate(analysis.zero_outputs(branch)) if is_zero}
+        outs = passes.task(branch, level, aliases).on_all(cond.takes(index, b), operands, outs)
+    return arrays.conform_all(outs, cond.result_avals())
+
+
+def unfilled_outputs(cond: Conditional, aliases: buffers.Aliases, operands: Sequence[jax.Array]) -> list[Any]:
+    """The starting outputs, with None for those that a first pass over all lanes fills."""
+    outs = zip(cond.starting_outputs(aliases, operands), aliases, cond.lanes[0].out_mapped)
+    return [None if mapped and alias is None else x for x, alias, mapped in outs]
+
+
+def emitter(cond: Conditional, target: Target, one_level: Emitter = emit) -> Emitter:
+    all_levels = levels.nested(one_level, emit_one_lane, vectorised=True)
+    # Each device sums over its own lanes. Other arrays split by themselves, as they would under plain vmap.
+    is_summed = any(None in port.axes for port in cond.outputs)
+    return shards.each(all_levels, target.placement) if is_summed else all_levels
+
+
+LOWERING = Lowering[Conditional](
+    name="select", applies=lambda _: True, obstacle=obstacle, price=price, emitter=emitter, skips=False
+)

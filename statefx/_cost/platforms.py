@@ -1,0 +1,113 @@
+"""Every number that depends on the device: four measured constants, and the thresholds that go with them.
+
+The defaults of the thresholds were fitted on a CPU, with benchmarks/run.py. They change cost, and never a value.
+"""
+
+import dataclasses
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """What `calibrate` measures of a device."""
+
+    branch_seconds: float  # To take one branch, or one trip of a loop, on a value from the device.
+    lane_seconds: float  # To sort one lane by its branch, fetch it and put it back.
+    bytes_per_second: float
+    flops_per_second: float  # Of a float32 matrix product.
+
+    def is_plausible(self) -> bool:
+        """Whether some device could have these. Each range is far wider than from a slow CPU to an accelerator."""
+        return (
+            1e-10 <= self.branch_seconds <= 1e-2
+            and 1e-12 <= self.lane_seconds <= 1e-3
+            and 1e7 <= self.bytes_per_second <= 1e15
+            and 1e7 <= self.flops_per_second <= 1e18
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Platform(Constants):
+    """A name ends in its unit. `_branches` counts multiples of `branch_seconds`, and `_flops` those of a product."""
+
+    # Sizes. Rules ask for these before the device is known, and so read them from NOMINAL.
+    large_bytes: int = MIB  # A smaller array is worth neither a finding nor saving rows of it.
+    in_place_bytes: int = 64 * KIB  # From here on, a copy costs more than the means of avoiding it.
+    buffer_bytes: int = KIB  # Below this, moving all of a lane's value is as quick as indexing into it.
+    partial_read_ratio: int = 4  # A read of under a quarter of a buffer beats fetching the buffer.
+    lookup_ratio: int = 64  # Rows are saved for a gradient if their table is this many times larger.
+    spreadable_bytes: int = 2 * KIB  # A value that some lanes share is cheap to copy to each, up to this size.
+    spreadable_copies: int = 16  # For so few lanes, as in a top-k, up to `in_place_bytes` are.
+    shared_total_bytes: int = 4 * KIB  # A smaller gradient is cheap to keep for each lane.
+    deferred_slice_elements: int = 4096  # A smaller slice costs about as much as the conditional that would skip it.
+
+    # Work. Likewise read from NOMINAL.
+    elementwise_flops: float = 8  # One addition outside a product takes as long as this.
+    factoring_flops: float = 16  # Times n**3: a factorisation of an n x n matrix in LAPACK.
+    byte_flops: float = 4  # Moving one byte. It ranks work in reports and in `rewrite`.
+    expensive_flops: float = 1e6  # Less work in all repays neither a finding nor saving it for the backward pass.
+    skippable_lane_flops: float = 256  # With less work and fewer bytes in a lane, moving the lane costs more.
+    skippable_lane_bytes: int = 4 * KIB
+    rewrite_flops: float = 1 << 14  # One lane's work that repays compiling a conditional: a 32 x 32 product.
+    lane_move_flops: float = 1 << 12  # Moving a lane to where it can be skipped.
+    shared_work_flops: float = 1e4  # More work on shared values is done once, before the passes.
+    reuse_gain: float = 2  # A product is saved if computing it takes this many times as long as writing it.
+
+    # The choice.
+    margin: float = 1.2  # Prices are rough, so a lowering must be this many times faster than an earlier one.
+    worst_case: float = 1.12  # What skipping may cost, over not skipping, if no lane can be skipped after all.
+
+    # Passes over some lanes.
+    uncached_byte_flops: float = 8  # A byte of a batch costs at least this. The probe of bandwidth fits in the caches.
+    pass_branches: float = 8  # The kernels that a pass starts beside its own code.
+    gather_branches: float = 12  # Counting, sorting and branching, beside a kernel for each operand and result.
+    visit_branches: float = 4  # A lane that runs alone: its trip, its index, its branch and its result.
+    pass_gain: float = 1.4  # Passes must look this many times faster than one over all lanes.
+    short_pass_gain: float = 2.8  # The same for a short pass, which has too little work to spread over the cores.
+    short_pass_branches: float = 600
+    ladder_fixed_share: float = 0.12  # Several sizes of pass pay if reading the weights is this much of a whole pass,
+    ladder_branches: float = 200  # and the whole pass is long enough to repay compiling them.
+    ladder_rungs: int = 3  # Each size is one more copy of the code to compile.
+    rung_gain: float = 1.1  # A size is left out unless it is this many times faster than the whole pass.
+    group_headroom: float = 1.4  # An expert's pass holds this many times its mean number of lanes.
+    rewritable_bytes: int = 16 * MIB  # Outputs that a select may rewrite on every call. Larger ones stay in place.
+    rewritable_share: float = 0.3  # Rewriting them counts as cheap up to this share of a branch's time.
+
+    # Loops.
+    kernel_branches: float = 0.1  # Starting one kernel of a loop's body.
+    one_kernel_bytes: int = 0  # XLA compiles a whole loop as one kernel if a trip touches fewer.
+    vector_elements: int = 8  # An operation on fewer takes as long as on this many.
+    flags_in_a_fetch: int = 16  # Looking at this many lanes' flags takes as long as fetching one lane.
+    chunk_gain: float = 2  # A chunk must be this many times faster than all lanes, and than a lane alone.
+    most_chunks: int = 64  # Finding each chunk takes a look at all lanes.
+    last_stage_lanes: int = 3  # Running the last lanes alone is compiled only if it beats a chunk for this many.
+    serial_margin: float = 2.25  # The price of a lane alone may be too low by this factor.
+    copied_loop_branches: float = 2000  # A trip that repays more copies of a body which outer code copies too.
+
+    @property
+    def sort_seconds(self) -> float:
+        """The part of `lane_seconds` that every lane pays, live or not."""
+        return self.lane_seconds / 4
+
+    @property
+    def fetch_seconds(self) -> float:
+        """The part of `lane_seconds` that a lane pays in a pass."""
+        return self.lane_seconds / 2
+
+    def uncached(self) -> "Platform":
+        """The platform for a batch too large for the caches."""
+        slowest = self.flops_per_second / self.uncached_byte_flops
+        return dataclasses.replace(self, bytes_per_second=min(self.bytes_per_second, slowest))
+
+
+# Stands in where there is no device to ask: while tracing, and in an export.
+NOMINAL = Platform(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
+
+# What differs from NOMINAL on each of JAX's platforms.
+_THRESHOLDS: dict[str, dict[str, int]] = {"cpu": {"one_kernel_bytes": KIB}}
+
+
+def of(name: str, measured: Constants) -> Platform:
+    """`name` is a device's `platform`."""
+    return dataclasses.replace(NOMINAL, **vars(measured), **_THRESHOLDS.get(name, {}))

@@ -1,0 +1,31 @@
+"""`loop`: run one lane after another, each to its end. With no lanes this is `lax.while_loop`."""
+
+from statefx._cost.choice import Price
+from statefx._lanes import levels, shards
+from statefx._lanes.lowering import Lowering, Target
+from statefx._loop import serial, trip_prices
+from statefx._loop.loop import Loop
+from statefx._loop.lowerings import select
+
+
+def obstacle(loop: Loop) -> str | None:
+    """An export for any number of lanes stays batched if it can, whatever the strategy."""
+    return "the number of lanes is symbolic" if loop.has_symbolic_lanes and not select.obstacle(loop) else None
+
+
+def price(loop: Loop, target: Target) -> Price:
+    batch = trip_prices.as_one_batch(loop, target)
+    trip, lanes = trip_prices.of(batch, target.platform), batch.lane_count
+    one = trip.alone + trip.visit / loop.trips
+    usual = sum(share * live * one for live, share in trip_prices.live_lanes(lanes).items())
+    return Price(usual, target.platform.serial_margin * lanes * one, trip_prices.drawback_of_skipping(loop, target))
+
+
+LOWERING = Lowering[Loop](
+    name="loop",
+    applies=lambda _: True,
+    obstacle=obstacle,
+    price=price,
+    emitter=lambda _, target: shards.each(levels.nested(serial.in_turn, serial.alone), target.placement),
+    vectorises=False,
+)

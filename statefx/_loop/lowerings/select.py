@@ -1,0 +1,44 @@
+"""`select`: run each trip on all lanes until the last has finished, as `vmap` of `lax.while_loop` does."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from statefx._cost.choice import Price
+from statefx._lanes import draws, levels, shards
+from statefx._lanes.lowering import Lowering, Target
+from statefx._lanes.operation import Emitter
+from statefx._loop import masked_trip, serial, trip_prices
+from statefx._loop.loop import Loop
+
+
+def obstacle(loop: Loop) -> str | None:
+    if loop.calls_out():
+        return f"the body has {loop.hazard()}"
+    return "the body has keys whose numbers would depend on the batch" if draws.depend_on_batch(loop.body) else None
+
+
+def price(loop: Loop, target: Target) -> Price:
+    batch = trip_prices.as_one_batch(loop, target)
+    seconds = trip_prices.of(batch, target.platform).masked(batch.lane_count)
+    return Price(seconds, seconds)
+
+
+def emit(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    consts, init = loop.split(operands)
+    trip, start = masked_trip.over_lanes(loop), masked_trip.start(loop, going, init)
+    return lax.while_loop(lambda state: state[0].any(), lambda state: trip(consts, state), start)[1:]
+
+
+def emitter(loop: Loop, target: Target) -> Emitter:
+    # Under an outer vmap a pass can have no live lane, and so no safe operands for a hazard.
+    is_safe = loop.hazard() is None
+    all_levels = levels.nested(emit, serial.alone, vectorised=is_safe)
+    # Devices that can work apart stop apart, and need not compare their flags on each trip.
+    return all_levels if is_safe and target.placement.spans_lane_axes else shards.each(all_levels, target.placement)
+
+
+LOWERING = Lowering[Loop](
+    name="select", applies=lambda loop: bool(loop.lanes), obstacle=obstacle, price=price, emitter=emitter, skips=False
+)
