@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from statefx._api import arguments
 from statefx._state import pure_loops
+from statefx._state.purity import Pure
 
 T = TypeVar("T")
 
@@ -55,4 +56,4 @@ def while_loop(
             apart; or if reverse mode would have to repeat an `io_callback`.
     """
     options = arguments.for_loop(cond_fun, body_fun, max_steps, checkpoints, strategy, name)
-    return pure_loops.run(cond_fun, body_fun, init, options)
+    return pure_loops.run(cond_fun, body_fun, init, options, Pure(repeats=True))

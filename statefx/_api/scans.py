@@ -16,7 +16,7 @@ from statefx._jaxpr import arrays, jaxprs, scan_guard
 from statefx._lanes import batch_axes
 from statefx._loop import builder
 from statefx._loop.builder import Options
-from statefx._state import carries, types
+from statefx._state import caller, carries, types
 from statefx._state.carries import Carry
 from statefx._state.purity import Pure
 from statefx._state.traces import Flat
@@ -65,14 +65,17 @@ def scan(
         ValueError: If `checkpoints` is not a positive integer, or the lengths disagree.
     """
     slots = arguments.count(checkpoints, "checkpoints", 1, "carries")
+    pure = Pure(repeats=True)
+    if caller.may_be_state((init, xs)):  # Otherwise `f` stays itself, so that `lax.scan` finds it in its cache.
+        (f,) = caller.Caller(pure, {"f": f}, (init, xs)).checked()
     if slots is None or (steps := _length(xs, length)) == 0:
-        with Pure(repeats=True).branch():
+        with pure.branch():
             return _plain(functools.partial(lax.scan, f, init, xs, length, reverse, unroll), init)
     options = Options(checkpoints=slots)
     if isinstance(steps, int):  # An export may leave it open.
         options = Options(checkpoints=min(slots, steps), length=steps)
-    with Pure(repeats=True).branch():
-        return _as_loop(functools.partial(Pure().call, f), init, xs, steps, reverse, options)
+    with pure.branch():
+        return _as_loop(f, init, xs, steps, reverse, options)
 
 
 def _plain(run: Callable[[], tuple[T, Any]], init: T) -> tuple[T, Any]:

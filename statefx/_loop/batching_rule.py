@@ -26,7 +26,7 @@ def batch(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple
     (ends_apart, *carry), _ = fixed_points.over_trips([dims[0] is not None, *carry], batched_after_trip)
     if ends_apart:
         return _add_level(loop, axis, args, dims)
-    return batch_axes.at_front(*_into_body(loop, axis, args, dims, [*consts, *carry]))
+    return _into_body(loop, axis, args, dims, [*consts, *carry])
 
 
 def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
@@ -55,7 +55,7 @@ def _into_body(
     going, *operands = args
     for i, dim in enumerate(dims[1:]):
         if mapped[i]:
-            # The new axis belongs to one lane, so it follows the lane axes.
+            # The new axis belongs to one lane, so it follows the lane axes, as in `lax.while_loop`.
             lane_axes = sum(level.in_mapped[i] for level in loop.lanes)
             operands[i] = jnp.moveaxis(_with_axis(operands[i], dim, axis), 0, lane_axes)
     return loop.replace(body=body).apply(going, operands), [len(loop.lanes) if flag else None for flag in carry]

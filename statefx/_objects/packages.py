@@ -19,6 +19,11 @@ def is_library(module_name: object) -> bool:
     return _package(module_name) in _LIBRARIES
 
 
+def is_machinery(kind: type) -> bool:
+    """Whether a type holds the state of a running Haiku or linen transform, which that framework's store watches."""
+    return kind.__module__ in ("flax.core.scope", "flax.linen.module", "haiku._src.base")
+
+
 def is_foreign(module_name: object) -> bool:
     """Whether a module is of a library, of Python, or of an installed package that imports no framework."""
     return is_library(module_name) or _is_foreign(_package(module_name), len(sys.modules))

@@ -17,7 +17,7 @@ from statefx._loop.builder import Options
 from statefx._rewrite import axes, equinox_loops, selects
 from statefx._rewrite.survey import Survey
 from statefx._state import pure_loops
-from statefx._state.purity import Pure
+from statefx._state.purity import Trusted
 from statefx._state.router import route
 
 # How deep the conditionals made from selects may nest. Under `vmap`, each level multiplies the code to compile.
@@ -110,7 +110,7 @@ class Rewriter:
 
     def _loop(self, eqn: Eqn, values: Values, around: Around) -> Values:
         parts = interpreter.loop_parts(equinox_loops.with_own_ends(eqn), values, self._opener(around))
-        return pure_loops.run(*parts, Options(name=_name(eqn, "while"), source=around.line))
+        return pure_loops.run(*parts, Options(name=_name(eqn, "while"), source=around.line), Trusted())
 
     def _conditional(self, eqn: Eqn, values: Values, around: Around) -> Values:
         from_selects = eqn.primitive is selects.selected_p
@@ -125,7 +125,7 @@ class Rewriter:
 
         branches = [functools.partial(branch, body) for body in eqn.params["branches"]]
         call = arguments.for_switch(index, branches, "auto", None, _name(eqn, "select" if from_selects else "cond"))
-        return route(dataclasses.replace(call, source=around.line), (), Pure())
+        return route(dataclasses.replace(call, source=around.line), (), Trusted())
 
 
 def _name(eqn: Eqn, kind: str) -> str:

@@ -28,7 +28,7 @@ class Caller:
 
     def __init__(self, store: Store, funs: Mapping[str, Callable[..., Any]], given: Sequence[Any]) -> None:
         self._store, self._funs, self._given = store, funs, tuple(given)
-        self._others = [framework for framework in purity.loaded() if framework.adapter != store.adapter]
+        self._others = [each for each in purity.loaded() if store.needs_checks and each.adapter != store.adapter]
         roots = {"operands": self._given, **funs}
         self._watches = [(objects.watch(roots), each.adapter) for each in self._others if (objects := each.objects())]
 
@@ -43,6 +43,14 @@ class Caller:
     def checked(self) -> list[Callable[..., Any]]:
         """The functions, in order, with the checks around them."""
         return [functools.partial(self.call, label) for label in self._funs]
+
+
+def may_be_state(args: Any) -> bool:
+    """Whether some arguments may be part of a model. Outside every transform, only the framework's objects are."""
+    found, frameworks = nodes(args), purity.loaded()
+    kinds = tuple(kind for each in frameworks if (objects := each.objects()) for kind in objects.kinds)
+    is_running = any(each.running_store() for each in frameworks)
+    return bool(frameworks) and (is_running or any(isinstance(x, (jax.core.Tracer, *kinds)) for x in found))
 
 
 def on_copies(

@@ -12,13 +12,13 @@ from statefx._loop.builder import Options
 from statefx._state import types
 from statefx._state.caller import Caller
 from statefx._state.carries import Carry
-from statefx._state.purity import Pure
+from statefx._state.store import Store
 
 T = TypeVar("T")
 
 
-def run(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init: T, options: Options) -> T:
-    pure = Pure(repeats=True)
+def run(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init: T, options: Options, pure: Store) -> T:
+    """`pure` is a store that holds no state."""
     cond_fun, body_fun = Caller(pure, {"cond_fun": cond_fun, "body_fun": body_fun}, (init,)).checked()
     with pure.branch():
         return prepare(cond_fun, body_fun, init, options)()

@@ -46,6 +46,12 @@ class Pure(Store):
             yield Updates()
 
 
+class Trusted(Store):
+    """The store of functions that only run a jaxpr, and so can change nothing."""
+
+    holds_state = needs_checks = False
+
+
 def loaded() -> list[Framework]:
     """Only a framework that the program has imported can have state."""
     return [framework for framework in FRAMEWORKS if framework.module in sys.modules]

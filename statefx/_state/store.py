@@ -38,6 +38,7 @@ class Store:
 
     adapter: str | None = None  # The name of the framework's adapter.
     holds_state = True  # False for the pure functions of the core, whose results are all that they do.
+    needs_checks = True  # Whether a function might change state that this store does not know of.
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:

@@ -36,6 +36,11 @@ def next_serial() -> int:
     return ids.uuid().id
 
 
+def own_attributes(module: Any) -> dict[str, Any]:
+    """Its fields and what `setup` has assigned, without the weak reference to its parent."""
+    return {name: value for name, value in vars(module).items() if name != "_parent_ref"}
+
+
 def children_of(module: Any) -> dict[str, Any]:
     """The live dict in which a module keeps all that it has built, for its `repr`."""
     return module._state.children

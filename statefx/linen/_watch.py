@@ -28,7 +28,7 @@ def _fields(module: nn.Module) -> dict[str, Any]:
     return {field.name: vars(module).get(field.name) for field in dataclasses.fields(module) if field.name != "parent"}
 
 
-_FIELDS, _ALL_ATTRIBUTES = containers.through(_fields), containers.through(vars)
+_FIELDS, _ALL_ATTRIBUTES = containers.through(_fields), containers.through(linen_private.own_attributes)
 
 
 def find(roots: dict[str, Any], *, children: bool, closed: tuple[type, ...] = ()) -> list[Any]:

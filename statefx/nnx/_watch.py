@@ -41,7 +41,7 @@ class Aliases:
     def __init__(self, search: Search) -> None:
         assert search.approach is not None
         self._approach = search.approach
-        outside = list(itertools.filterfalse(search.has_found, search.approach.containers))
+        outside = list(itertools.filterfalse(search.has_found, search.approach.editable()))
         groups = {layout: [x for x in outside if search.layout(type(x)) is layout] for layout in _EDITABLE}
         self._noted = [(layout, group, layout.read(group)) for layout, group in groups.items() if group]
         self._users_own: set[int] = set()

@@ -93,7 +93,8 @@ def test_each_lane_has_its_own_state(framework, program):
     params, state = framework(program).init()
     args = params, state, jnp.array([1, 0, 1]), jnp.stack([X, 2 * X, -X])
     got = jax.jit(jax.vmap(framework(program, strategy="cond").apply, (None, None, 0, 0)))(*args)
-    assert_close(got, loop_map(framework(program, oracle=True).apply, (None, None, 0, 0))(*args))
+    out, new = loop_map(framework(program, oracle=True).apply, (None, None, 0, 0))(*args)
+    assert_close(got, (out, {name: new[name].astype(state[name].dtype) for name in state}))  # It keeps its dtypes.
 
 
 def test_only_changed_state_is_routed(framework):

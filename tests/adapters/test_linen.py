@@ -1,6 +1,6 @@
 import collections
+import ctypes
 import functools
-import weakref
 
 import flax.linen as nn
 import jax
@@ -468,9 +468,10 @@ def test_a_bound_module_is_found_in_any_container(hold, leak_checker):
     assert held[0].variables["state"]["put"] == 1
 
 
-def test_a_write_that_the_search_misses_raises():
+def test_a_write_to_a_module_that_no_reference_leads_to_raises():
     bound = bound_tally()
-    hidden = weakref.ref(bound)
+    address = id(bound)
+    hidden = lambda: ctypes.cast(address, ctypes.py_object).value
     with pytest.raises(ValueError, match=r"state/totals is written.*did not find"):
         compact(lambda self: cond(True, lambda _: hidden()(1.0), lambda _: None, self)).apply({})
     assert_close(bound.variables, bound_tally().variables, 0)

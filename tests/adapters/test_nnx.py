@@ -1,5 +1,6 @@
 import argparse
 import collections
+import ctypes
 import functools
 import types
 
@@ -169,11 +170,11 @@ def test_a_structural_change_is_refused_by_name(change, message):
     assert_close(values(model), before[1], 0)
 
 
-def test_a_write_that_the_search_misses_raises():
+def test_a_write_to_a_module_that_no_reference_leads_to_raises():
     model = Block()
-    hidden = iter([model])
+    address = id(model)
     with pytest.raises(nnx.variablelib.errors.TraceContextError):
-        cond(True, lambda: next(hidden)(X), lambda: X)
+        cond(True, lambda: ctypes.cast(address, ctypes.py_object).value(X), lambda: X)
     assert model.count[...] == 1
 
 
@@ -351,13 +352,6 @@ def test_a_closed_over_model_cannot_be_edited_under_jit():
     assert model.seen == {"n": 0}
 
 
-def test_a_large_numpy_array_is_read_only_in_a_branch():
-    model = holding(nnx.Variable(np.zeros(1 << 18)))
-    with pytest.raises(ValueError, match=r"(?s)read-only.*operands\[0\].seen"):
-        cond(False, lambda m: m.seen.__setitem__(0, 1), lambda m: None, model)
-    assert not model.seen.get_raw_value().any() and model.seen.get_raw_value().flags.writeable
-
-
 @pytest.mark.parametrize("p", [True, False])
 def test_an_object_opposite_another_comes_out_as_a_copy(p):
     def step(cond, model, p):
@@ -461,8 +455,9 @@ def stack_of_one(module):
         lambda norm, x: statefx.dispatch(0, lambda m, x: m(x), stack_of_one(norm), x),
         lambda norm, x: statefx.while_loop(lambda m: m(x).sum() > 1, lambda m: m, norm),
         lambda norm, x: statefx.scan(lambda x, m: (m(x), None), x, stack_of_one(norm), checkpoints=2),
+        lambda norm, x: statefx.scan(lambda x, m: (m(x), None), x, stack_of_one(norm)),
     ],
-    ids=["cond", "dispatch", "while_loop", "scan"],
+    ids=["cond", "dispatch", "while_loop", "scan", "plain scan"],
 )
 def test_the_core_refuses_a_write_to_its_copy_of_a_module(call):
     with pytest.raises(ValueError, match=r"changes BatchNorm\.mean.*statefx\.nnx\.cond"):

@@ -28,7 +28,8 @@ def test_a_plan_finds_each_of_its_conditionals(folder, step):
     plan = load_plan(step, folder)
     planned = plan.apply(jax.jit(step))
     sites = statefx.explain(planned, *released.PLANNED_ARGUMENTS).sites
-    assert {site.key: site.lowering for site in sites} == {key: entry.lowering for key, entry in plan.entries.items()}
+    chosen = {site.key: site.lowering for site in sites if site.lanes or site.kind != "loop"}
+    assert chosen == {key: entry.lowering for key, entry in plan.entries.items()}
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -36,7 +37,8 @@ def test_a_plan_finds_each_of_its_conditionals(folder, step):
 def test_a_plan_finds_the_conditionals_of_adapters_and_optimizers(folder, make):
     plan, run = load_plan(make, folder), make()
     sites = statefx.explain(plan.apply(jax.jit(run.step)), run.state, released.wave(0, 3)).sites
-    assert sites and all(site.lowering == plan.entries[site.key].lowering for site in sites)
+    automatic = [site for site in sites if not site.reason.startswith("strategy=")]
+    assert automatic and all(site.lowering == plan.entries[site.key].lowering for site in automatic)
 
 
 def test_a_planned_gradient_equals_python_s(monkeypatch):

@@ -87,7 +87,7 @@ CASES = {
     ),
     r"batched by vmap, and a branch uses a Ref": lambda: with_ref(jax.new_ref(jnp.zeros(()))),
     r"batched by vmap, and a branch calls checkify.check": lambda: batched(lambda: checkify.check(False, "no") or 0.0),
-    r"calls psum over that vmap's axis 'i'": lambda: batched(lambda: lax.psum(jnp.sin(1.0), "i")),
+    r"calls psum over the axis 'i' of a vmap": lambda: batched(lambda: lax.psum(jnp.sin(1.0), "i")),
 }
 
 

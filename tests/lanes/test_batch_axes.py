@@ -28,7 +28,7 @@ PAIRS = {
         lambda p, x: statefx.when(p, lambda x: 2 * x, x),
         lambda p, x: lax.cond(p, lambda x: 2 * x, lambda x: x, x),
     ),
-    "reset": (statefx.reset_if, lambda p, x: lax.cond(p, jnp.zeros_like, lambda x: x, x)),
+    "reset": (lambda p, x: statefx.reset_if(p, x), lambda p, x: lax.cond(p, jnp.zeros_like, lambda x: x, x)),
     "loop": (functools.partial(count, statefx.while_loop), functools.partial(count, lax.while_loop)),
     "scan": (lambda _, x: stack(functools.partial(statefx.scan, checkpoints=2), x), lambda _, x: stack(lax.scan, x)),
 }
@@ -59,8 +59,8 @@ def test_a_batched_loop_under_a_second_vmap():
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_a_buffer_on_the_second_axis_stays_in_place_through_two_conditionals(wrap):
     def lane(p, cache):
-        cache = statefx.when(p, lambda cache: cache.at[3].set(1.0), cache, strategy="gather")
-        return statefx.reset_if(~p, cache, strategy="gather")
+        cache = statefx.when(p, lambda cache: cache.at[3].set(1.0), cache, strategy="loop")
+        return statefx.reset_if(~p, cache, strategy="loop")
 
     step = jax.jit(jax.vmap(wrap(lane), (0, 1), 1), donate_argnums=1)
     args = jnp.arange(8) < 3, spec(64, 8, 1024)

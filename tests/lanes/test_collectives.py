@@ -159,5 +159,5 @@ def test_rewrite_mends_a_cheap_cond_for_each_device(extra, outside):
 @pytest.mark.parametrize("how", SPREADS)
 def test_rewrite_leaves_a_select_whose_backward_rule_holds_a_collective(how):
     w = normal(0, 64, 64)
-    device = lambda _, x: jnp.where(x[0] > 0, jnp.tanh(COLLECTIVES["backward rule"](x * w) @ w).mean(), x)
+    device = lambda _, x: jnp.where(x[0] > 0, jnp.tanh(COLLECTIVES["backward rule"](x[0] * w) @ w).mean(), x)
     assert_close(gradient(how, statefx.rewrite(device))(X), gradient(how, device)(X))

@@ -33,7 +33,7 @@ def compiled(f, *args):
 @pytest.mark.parametrize("init", [None, lambda: 2.0, np.arange(64.0)])
 def test_a_reset_keeps_its_sharding_and_is_built_shard_by_shard(mesh, strategy, init):
     memory = put(jnp.ones((1024, 64)), "x")
-    want = np.broadcast_to(init() if callable(init) else 0 if init is None else init, memory.shape)
+    want = np.broadcast_to(init() if callable(init) else 0 if init is None else init, memory.shape).astype(np.float32)
     reset = lambda p, m: statefx.reset_if(p, m, init, strategy=strategy)
     step = lambda p, m: (m[:, :2].sum(), reset(p, m))
     for out in (reset(True, memory), jax.jit(step)(True, memory)[1], jax.jit(functools.partial(reset, True))(memory)):

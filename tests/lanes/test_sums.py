@@ -101,6 +101,7 @@ def mixed_precision(w, x, how):
 @pytest.mark.parametrize(("dtype", "strategy"), [(jnp.float16, "gather"), (jnp.float8_e4m3fn, "select")])
 def test_the_sum_over_lanes_is_not_made_in_the_dtype_that_a_weight_is_cast_to(how, dtype, strategy):
     branch = functools.partial(mixed_precision, how=how)
+    strategy = "gather" if how == "looped" else strategy  # A loop cannot be selected.
     w, x = jnp.eye(48) / 64, jnp.full((12, 48), 2.0 ** (jnp.finfo(dtype).maxexp - 2), dtype)
     lane = lambda w, p, x: statefx.cond(p, lambda: branch(w, x), lambda: jnp.zeros(48), strategy=strategy)
     got = jax.jit(jax.grad(lambda w: jax.vmap(lane, (None, 0, 0))(w, jnp.arange(12) < 9, x).sum()))(w)

@@ -180,7 +180,7 @@ def test_a_traced_bound_says_what_to_do():
         (np.int8(0), lambda i: 300, "returns is 300, which int8 cannot hold"),
         (np.uint8(0), lambda i: -1, "returns is -1, which uint8 cannot hold"),
         (300, lambda i: np.int8(1), "init is 300, which int8 cannot hold"),
-        (np.int8(0), lambda i: jnp.where(i < 1, 300, 0), "from int8 to int32"),
+        (np.int8(0), lambda i: jnp.where(i < 1, 300, 0), "a traced Python number, which int8 may not hold"),
     ],
 )
 def test_a_number_is_not_wrapped_into_a_narrow_carry(first, then, message):

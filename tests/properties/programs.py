@@ -79,7 +79,7 @@ def check(program):
             if program.lowering != "eager":
                 ours = jax.jit(ours).lower(our_weights, all_controls[0], our_state).compile(COMPILER_OPTIONS)
         except ValueError as error:
-            if "calls the collective" in str(error) and may_be_refused(program):
+            if "wait for devices that never come" in str(error) and may_be_refused(program):
                 return False
             raise
         for controls in all_controls:

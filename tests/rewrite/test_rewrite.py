@@ -256,17 +256,6 @@ def test_bad_input():
     with pytest.raises(ValueError, match="count"):
         hk.transform_with_state(counting).init(None, FLAGS)
 
-    @jax.tree_util.register_dataclass
-    @dataclasses.dataclass
-    class Counter:
-        count: jax.Array
-
-    def bump(counter):
-        counter.count += 1
-
-    with pytest.raises(ValueError, match=r"changes args\[0\].count in place"):
-        statefx.rewrite(bump)(Counter(jnp.zeros(())))
-
 
 @pytest.mark.parametrize("prevent_cse", [True, (False, True)])
 def test_a_gradient_keeps_the_barriers_of_its_checkpoints(prevent_cse):

@@ -27,6 +27,7 @@ FORMS = {
 TOO_MUCH = [(1e5, "float16"), (1e-9, "float16"), (-jnp.inf, "float8_e4m3fn"), (300, "uint8"), (100_000, "float16")]
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # `lax.scan` casts before statefx can look.
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("number", "dtype"), TOO_MUCH)
 def test_a_number_that_does_not_fit_is_refused(form, number, dtype):

@@ -128,7 +128,7 @@ def test_a_pure_callback_sees_only_real_values():
 
 def test_each_run_starts_from_the_refs_as_they_were():
     closed, given, seen = jax.new_ref(5.0), jax.new_ref(7.0), set()
-    model = nnx.List([nnx.Variable(jax.new_ref(9.0))])
+    model = nnx.List([nnx.Variable(jnp.float32(9), ref=True)])
 
     @jax.jit
     def step(i, x, given, inside):
