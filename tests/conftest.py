@@ -1,6 +1,8 @@
+import collections
 import functools
 import gc
 import os
+import pathlib
 import tempfile
 import unittest.mock
 
@@ -15,6 +17,14 @@ os.environ.pop("STATEFX_STRATEGY", None)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Compiling is most of the suite's time, so compiled programs are kept between runs. `explain` reads their names, which
+# must therefore be in the key. Line numbers are left out of programs, or any edit would empty the cache.
+_COMPILED = pathlib.Path(__file__).parents[1] / "build" / "compiled"
+jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(_COMPILED)))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 with unittest.mock.patch.dict(os.environ, QUICK_COMPILES):
     jax.jit(lambda x: x + 1)(0)
@@ -44,9 +54,28 @@ def with_todays_scan(loop):
     return functools.wraps(loop)(call)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
     items.sort(key=lambda item: item.path.name not in ("test_examples.py", "test_vmap.py"))
+    cases = collections.defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec"):
+            cases[item.path, item.originalname].append(item)
+    for own in cases.values():
+        for item in beyond_each_value_once(own):
+            item.add_marker(pytest.mark.crossed)
+
+
+def beyond_each_value_once(cases):
+    """Of a test with several parameters: the cases that are left over once each value of each has had one."""
+    values = {case: set(enumerate(case.callspec._idlist)) for case in cases}
+    uses = dict.fromkeys(set.union(*values.values()), 0)
+    while 0 in uses.values():
+        best = min(values, key=lambda case: sorted(uses[value] for value in values[case]))
+        for value in values.pop(best):
+            uses[value] += 1
+    return list(values) if len(cases[0].callspec._idlist) > 1 else []
 
 
 def pytest_unconfigure():
