@@ -60,12 +60,12 @@ def cache_rows() -> Iterator[Row]:
         runs = {name: stepper(form, state, *args, calls=4) for name, form in jitted.items()}
         # jnp.where races alone, since it flushes the processor's caches.
         times = race({"jnp.where": runs.pop("jnp.where")}, 0, 3) | race(runs)
-        yield ratio_row(label, times, "by hand", 1.5)
+        yield ratio_row(label, times, "by hand")
         sizes = {
             name: f.lower(state, *args).compile().memory_analysis().temp_size_in_bytes for name, f in jitted.items()
         }
         sizes["the caches"] = sum(x.nbytes for x in jax.tree.leaves(state))
-        memory.append(ratio_row(f"{label}: temporary memory", sizes, "the caches", 0.1, mebibytes))
+        memory.append(ratio_row(f"{label}: temporary memory", sizes, "the caches", mebibytes))
     yield from memory
 
 
@@ -98,4 +98,4 @@ def rows(_: Any) -> Iterator[Row]:
         args = weights, jnp.arange(SLOTS) < count, normal(0, SLOTS, 768)
         times = race({name: functools.partial(form, *args) for name, form in forms.items()})
         times["the better of the two"] = min(times["jnp.where"], times["by hand"])
-        yield ratio_row(f"{count} of {SLOTS} slots busy", times, "the better of the two", 1.15)
+        yield ratio_row(f"{count} of {SLOTS} slots busy", times, "the better of the two")

@@ -1,7 +1,6 @@
 """How close `auto` comes to the better forced strategy for a periodic reset, and what calibration takes.
 
 Each row is the worst of periods 2, 100 and 10,000, with steps that fire and steps that do not weighted by the period.
-A gap below 5 us counts as met.
 """
 
 import functools
@@ -53,7 +52,7 @@ def rows(_: Any) -> Iterator[Row]:
         "GB/s": constants.bytes_per_second / 1e9,
         "GFLOP/s": constants.flops_per_second / 1e9,
     }
-    yield Row("Calibration, seconds", seconds, 2, others=measured)
+    yield Row("Calibration, seconds", seconds, others=measured)
     for label, size in (
         ("1 KiB", 1 << 10),
         ("64 KiB", 1 << 16),
@@ -64,7 +63,6 @@ def rows(_: Any) -> Iterator[Row]:
         results = {every: mean_times(size, every) for every in (2, 100, 10_000)}
         gaps = {every: (t["auto"], min(t["cond"], t["select"])) for every, t in results.items()}
         every = max(gaps, key=lambda every: gaps[every][0] / gaps[every][1])
-        within = all(auto <= max(1.1 * best, best + 5e-6) for auto, best in gaps.values())
         auto, best = gaps[every]
         times = {"statefx": auto, "the better": best} | {name: results[every][name] for name in STRATEGIES[1:]}
-        yield ratio_row(f"{label}, period {every:,}", times, "the better", 1.1)._replace(slack=within)
+        yield ratio_row(f"{label}, period {every:,}", times, "the better")

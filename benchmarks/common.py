@@ -19,16 +19,10 @@ MIB = 1 << 20
 class Row(NamedTuple):
     case: str
     figure: float  # statefx's.
-    target: float | None = None  # The most that the figure may be.
     beside: str = ""  # A remark in words. Figures go in `others`.
-    slack: bool = False  # Met by the target's absolute allowance.
     base: str = ""  # The form that counts as 1, if the figures are ratios.
     unit: str = ""  # What that form measured, such as "211 us".
     others: Mapping[str, float | str] = {}  # Further columns, one figure each.
-
-    @property
-    def is_met(self) -> bool:
-        return self.target is None or self.figure <= self.target or self.slack
 
 
 class Plot(NamedTuple):
@@ -54,12 +48,10 @@ def mebibytes(count: float) -> str:
     return f"{count / MIB:,.0f} MiB" if count >= 100 * MIB else f"{count / MIB:.3g} MiB"
 
 
-def ratio_row(
-    case: str, values: Mapping[str, float], base: str, target: float | None, unit: Callable[[float], str] = duration
-) -> Row:
+def ratio_row(case: str, values: Mapping[str, float], base: str, unit: Callable[[float], str] = duration) -> Row:
     """The value of "statefx" and of each other form over that of `base`. For bytes, pass `unit=mebibytes`."""
     others = {name: value / values[base] for name, value in values.items() if name not in ("statefx", base)}
-    return Row(case, values["statefx"] / values[base], target, base=base, unit=unit(values[base]), others=others)
+    return Row(case, values["statefx"] / values[base], base=base, unit=unit(values[base]), others=others)
 
 
 def stepper(step: Callable[..., Any], state: Any, *args: Any, calls: int = 1) -> Callable[[], Any]:

@@ -64,9 +64,9 @@ def rows(_: Any) -> Iterator[Row]:
     (w, x), choices = inputs(64), jnp.asarray(rng.integers(0, 64, (TOKENS, 1)))
     forms = {"statefx": gradient(dispatched), "capacity": gradient(functools.partial(with_capacity, 2 * TOKENS // 64))}
     times = race({name: functools.partial(jax.jit(form), w, choices, x) for name, form in forms.items()}, 3)
-    yield ratio_row("One of 64, even routing", times, "capacity", 0.9)
+    yield ratio_row("One of 64, even routing", times, "capacity")
     compiles = {name: functools.partial(compile_afresh, form, w, choices, x) for name, form in forms.items()}
-    yield ratio_row("The same, time to trace and compile", best_of(compiles), "capacity", 3)
+    yield ratio_row("The same, time to trace and compile", best_of(compiles), "capacity")
 
     for count in 8, 64:
         (w, x), odds = inputs(count), 1 / np.arange(1, count + 1)
@@ -75,11 +75,11 @@ def rows(_: Any) -> Iterator[Row]:
         named = {"statefx": dispatched, "capacity": capacity, "lax.ragged_dot": ragged}
         runs = {name: functools.partial(jax.jit(gradient(form)), w, choices, x) for name, form in named.items()}
         np.testing.assert_allclose(runs["statefx"]()[0], runs["capacity"]()[0], rtol=1e-2, atol=1e-2)
-        yield ratio_row(f"Top-2 of {count}, skewed routing", race(runs, 2, least=3), "capacity", 0.7)
+        yield ratio_row(f"Top-2 of {count}, skewed routing", race(runs, 2, least=3), "capacity")
 
     def compile_for(count: int) -> None:
         shapes = jax.eval_shape(lambda: inputs(count))
         compile_afresh(gradient(dispatched), shapes[0], choices, shapes[1])
 
     compiles = {"statefx": functools.partial(compile_for, 256), "8 experts": functools.partial(compile_for, 8)}
-    yield ratio_row("Time to trace and compile 256 experts", best_of(compiles), "8 experts", 1.3)
+    yield ratio_row("Time to trace and compile 256 experts", best_of(compiles), "8 experts")

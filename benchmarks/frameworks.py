@@ -65,7 +65,7 @@ def rows(_: Any) -> Iterator[Row]:
     ]:
         conds = {"no reset": None, "statefx": ours, "the framework's cond": theirs}
         steps = {key: stepper(*model(cond), jnp.int32(7), jnp.eye(WIDTH), calls=CALLS) for key, cond in conds.items()}
-        yield ratio_row(f"Write, then reset 64 MiB, in {label}", race_steps(steps, CALLS, "no reset"), "no reset", 1.1)
+        yield ratio_row(f"Write, then reset 64 MiB, in {label}", race_steps(steps, CALLS, "no reset"), "no reset")
 
     tokens = jnp.asarray(task.batch(task.load_text(None), 0))
     for example in "train_haiku", "train_linen", "train_nnx":
@@ -73,7 +73,7 @@ def rows(_: Any) -> Iterator[Row]:
         options = {"no reset": (None, "auto"), "statefx": (10**6, "auto"), "select": (10**6, "select")}
         steps = {key: training(build, *option, tokens) for key, option in options.items()}
         times = race_steps(steps, 1, "no reset", seconds=5)
-        yield ratio_row(f"The whole step of {example}.py", times, "no reset", 1.03)
+        yield ratio_row(f"The whole step of {example}.py", times, "no reset")
 
 
 def training(

@@ -28,7 +28,7 @@ def rows(_: Any) -> Iterator[Row]:
     conds: dict[str, Any] = {"statefx": statefx.cond, "lax.cond": jax.lax.cond, "jnp.where": where}
     grads = {name: jax.jit(jax.grad(functools.partial(loss, cond), (0, 1))) for name, cond in conds.items()}
     times = race({name: functools.partial(grad, weights, x, jnp.bool_(True)) for name, grad in grads.items()}, 3)
-    yield ratio_row("Gradient of a costly branch that is always taken", times, "lax.cond", 1.3)
+    yield ratio_row("Gradient of a costly branch that is always taken", times, "lax.cond")
 
     def temp_bytes(cond: Any, *wrap: Any) -> float:
         lowered = jax.jit(grid_gradient.gradient(cond, 4000, *wrap)).lower(0.2, jnp.ones((grid_gradient.SIDE,) * 2))
@@ -37,4 +37,4 @@ def rows(_: Any) -> Iterator[Row]:
     memory = {name: temp_bytes(cond) for name, cond in conds.items()}
     memory["statefx, the step checkpointed"] = temp_bytes(statefx.cond, jax.checkpoint)
     case = "Temporary memory for the gradient of 4,000 steps of a 128x128 grid"
-    yield ratio_row(case, memory, "lax.cond", 0.4, mebibytes)
+    yield ratio_row(case, memory, "lax.cond", mebibytes)

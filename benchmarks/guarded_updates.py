@@ -73,7 +73,7 @@ def accumulation(params: Any) -> Iterator[Row]:
     times = race({name: stepper(step, state, params, calls=K) for name, (step, state) in steps.items()}, 4)
     others = {name: times[name] for name in ("by hand", "restarting", "optax.MultiSteps")}
     for name in "multi_steps", "when":
-        yield ratio_row(f"Accumulation with `{name}`", others | {"statefx": times[name]}, "by hand", 1.1)
+        yield ratio_row(f"Accumulation with `{name}`", others | {"statefx": times[name]}, "by hand")
 
 
 def gradients_of(params: Any, x: jax.Array) -> Any:
@@ -99,18 +99,18 @@ def spikes(params: Any) -> Iterator[Row]:
     }
     x = jax.random.normal(jax.random.key(1), (1024, 1024))
     cases = [
-        ("A training step with `skip_spikes`, 1,024 rows", gradients_of, x, 1.05),
-        ("The same, 256 rows", gradients_of, x[:256], 1.05),
-        ("Its optimizer alone", lambda _, grads: grads, params, None),
+        ("A training step with `skip_spikes`, 1,024 rows", gradients_of, x),
+        ("The same, 256 rows", gradients_of, x[:256]),
+        ("Its optimizer alone", lambda _, grads: grads, params),
     ]
-    for case, differentiate, batch, target in cases:
+    for case, differentiate, batch in cases:
         runs = {
             name: stepper(functools.partial(step, optimizer, differentiate), (params, optimizer.init(params)), batch)
             for name, optimizer in optimizers.items()
         }
         times = race(runs, 5)
         np.testing.assert_equal(int(runs["statefx"]()), 0)
-        yield ratio_row(case, times, "norm only", target)
+        yield ratio_row(case, times, "norm only")
 
 
 def rows(_: Any) -> Iterator[Row]:

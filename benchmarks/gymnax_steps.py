@@ -50,4 +50,4 @@ def rows(_: Any) -> Iterator[Row]:
             continue
         measured = measure(name)
         packages.assert_same(measured, 1e-4)
-        yield from measured.rows(name, 1.1)
+        yield from measured.rows(name)

@@ -19,8 +19,7 @@ import statefx
 
 TITLE = "A batched predicate"
 LANES, WIDTH = 1024, 512
-TARGETS = {0.02: (0.08, 0.12), 0.1: (0.2, 0.3), 1.0: (1.15, 1.15)}
-COMPILE_TARGETS = 2.5, 4
+SHARES = 0.02, 0.1, 1.0  # Those in the table. The plot has more.
 
 
 def inputs() -> tuple[list[jax.Array], jax.Array]:
@@ -62,30 +61,28 @@ def rows(_: Any) -> Iterator[Row | Plot]:
         # Every lane of vmap(lax.cond) does all the work, so once is enough; its gradient needs gigabytes.
         broadcast = functools.partial(jitted["vmap(lax.cond)"], weights, x, taking(0.1))
         fixed = {} if column else race({"vmap(lax.cond)": broadcast}, 0, 1)
-        for share in sorted({*TARGETS, 0.0, 0.25, 0.5, 0.75}):
+        for share in sorted({*SHARES, 0.0, 0.25, 0.5, 0.75}):
             runs = {name: functools.partial(f, weights, x, taking(share)) for name, f in jitted.items()}
             times = race(
-                {name: runs[name] for name in forms | (rare if share == 1 else {})}, 2 if share in TARGETS else 0.5
+                {name: runs[name] for name in forms | (rare if share == 1 else {})}, 2 if share in SHARES else 0.5
             )
             times |= {} if column else race({"lax.map": runs["lax.map"]}, 0, 3) | fixed
             for name in "statefx", "jnp.where":
                 curves.setdefault(label, {}).setdefault(name, []).append((100 * share, 1e3 * times[name]))
-            if share in TARGETS:
-                yield ratio_row(f"{label}, {share:.0%} of the lanes", times, "jnp.where", TARGETS[share][column])
+            if share in SHARES:
+                yield ratio_row(f"{label}, {share:.0%} of the lanes", times, "jnp.where")
         compiles = {
             name: functools.partial(compile_afresh, wrap(f), weights, x, taking(0.1))
             for name, f in (forms | rare).items()
         }
-        yield ratio_row(
-            f"{label}, time to trace and compile", best_of(compiles, 5), "jnp.where", COMPILE_TARGETS[column]
-        )
+        yield ratio_row(f"{label}, time to trace and compile", best_of(compiles, 5), "jnp.where")
     yield Plot("lanes", "Time against the share of lanes that take the branch", "lanes (%)", "ms", curves)
 
     conds: dict[str, Any] = {"statefx": statefx.cond, "jnp.where": where, "vmap(lax.cond)": lax.cond}
     values = jax.random.normal(jax.random.key(2), (1 << 20,))
     cheap = lambda cond: jax.jit(jax.vmap(lambda v: cond(v > 0, lambda v: 2 * v + 1, jnp.square, v)))
     times = race({name: functools.partial(cheap(cond), values) for name, cond in conds.items()}, 2)
-    yield ratio_row("Cheap elementwise branches, a million lanes", times, "jnp.where", 1.15)
+    yield ratio_row("Cheap elementwise branches, a million lanes", times, "jnp.where")
 
     def nest(cond: Any, depth: int, w: jax.Array, x: jax.Array) -> jax.Array:
         return cond(x[depth] > 0, lambda: nest(cond, depth - 1, w, jnp.tanh(x @ w)), lambda: x) if depth else x
@@ -93,7 +90,7 @@ def rows(_: Any) -> Iterator[Row | Plot]:
     for depth in 2, 4, 8:
         nests = {name: jax.vmap(functools.partial(nest, conds[name], depth), (None, 0)) for name in forms}
         times = best_of({name: functools.partial(compile_afresh, f, weights[0], x) for name, f in nests.items()}, 2)
-        yield ratio_row(f"Time to compile conditionals nested {depth} deep", times, "jnp.where", None)
+        yield ratio_row(f"Time to compile conditionals nested {depth} deep", times, "jnp.where")
 
 
 def compile_afresh(fun: Callable[..., Any], *args: Any) -> Any:

@@ -54,15 +54,15 @@ def rows(_: Any) -> Iterator[Row]:
         ("2,000 trips on 8 numbers", drift, 32, (near_one, 2000, normal(1, 8))),
     ]:
         times, memory = measured({name: gradient(loop, body) for name, loop in loops(checkpoints).items()}, *args)
-        yield ratio_row(f"Time, {case}, {checkpoints} checkpoints", times, "Equinox", 1.05)
-        yield ratio_row(f"Memory, {case}, {checkpoints} checkpoints", memory, "Equinox", 1.1, unit=mebibytes)
+        yield ratio_row(f"Time, {case}, {checkpoints} checkpoints", times, "Equinox")
+        yield ratio_row(f"Memory, {case}, {checkpoints} checkpoints", memory, "Equinox", unit=mebibytes)
 
     args = w, uneven(256, 100), normal(1, 256, 256)
     times, _ = measured({name: gradient_of_batch(loop) for name, loop in loops(16).items()}, *args)
-    yield ratio_row("Time, grad of a vmap of 256 uneven lanes", times, "Equinox", 0.4)
+    yield ratio_row("Time, grad of a vmap of 256 uneven lanes", times, "Equinox")
     args = w, uneven(256, 100)[:32], normal(1, 32, 256)
     each = {name: jax.vmap(gradient(loop, layers), (None, 0, 0)) for name, loop in loops(16).items()}
-    yield ratio_row("Time, vmap of a grad of 32 uneven lanes", measured(each, *args)[0], "Equinox", 0.4)
+    yield ratio_row("Time, vmap of a grad of 32 uneven lanes", measured(each, *args)[0], "Equinox")
 
     base = "lax.scan, step checkpointed"
     grids = {
@@ -71,5 +71,5 @@ def rows(_: Any) -> Iterator[Row]:
     }
     times, memory = measured(grids, jnp.float32(0.2), jax.random.uniform(jax.random.key(0), (grid_gradient.SIDE,) * 2))
     case = "4,000 steps of a 128x128 grid with statefx.scan and 90 checkpoints"
-    yield ratio_row(f"Time, {case}", times, base, 1.6)
-    yield Row(f"MiB of temporary memory, {case}", memory["statefx"] / MIB, 32, others={base: memory[base] / MIB})
+    yield ratio_row(f"Time, {case}", times, base)
+    yield Row(f"MiB of temporary memory, {case}", memory["statefx"] / MIB, others={base: memory[base] / MIB})

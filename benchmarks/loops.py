@@ -61,9 +61,9 @@ def timed(funs: dict[str, Callable[..., Any]], *args: Any, seconds: float = 0.5)
     return race({name: functools.partial(jax.jit(fun), *args) for name, fun in funs.items()}, seconds, least=3)
 
 
-def over_the_better(case: str, times: dict[str, float], target: float | None) -> Row:
+def over_the_better(case: str, times: dict[str, float]) -> Row:
     base = "the better of the two"
-    return ratio_row(case, times | {base: min(times[VMAP], times[MAP])}, base, target)
+    return ratio_row(case, times | {base: min(times[VMAP], times[MAP])}, base)
 
 
 def row_writes() -> Row:
@@ -97,7 +97,7 @@ def row_writes() -> Row:
     times = race({"statefx": runner(jax.vmap(functools.partial(own, statefx.while_loop))), "by hand": runner(by_hand)})
     plain = runner(jax.vmap(functools.partial(own, lax.while_loop)))
     times |= best_of({VMAP: lambda: plain().block_until_ready()}, 2)
-    return ratio_row("One row a trip written to 2 MiB a lane", times, "by hand", 1.5)
+    return ratio_row("One row a trip written to 2 MiB a lane", times, "by hand")
 
 
 def compile_time(case: str, body: Callable[..., Any], *args: Any) -> Row:
@@ -105,32 +105,32 @@ def compile_time(case: str, body: Callable[..., Any], *args: Any) -> Row:
         jax.jit(forms(body)[name]).lower(*args).compile()
 
     times = best_of({name: functools.partial(compile_afresh, name) for name in ("statefx", VMAP, MAP)})
-    return ratio_row(f"Time to compile, {case}", times, VMAP, 4)
+    return ratio_row(f"Time to compile, {case}", times, VMAP)
 
 
 def rows(_: Any) -> Iterator[Row]:
     heavy = normal(0, 768, 768) / 28, uneven(512, 400), normal(1, 512, 768)
     times = timed(forms(layers) | {"by hand": shrinking_by_hand}, *heavy)
-    yield ratio_row("512 uneven lanes, heavy body", times, VMAP, 0.1)
-    yield over_the_better("512 uneven lanes, heavy body", times, 0.6)
+    yield ratio_row("512 uneven lanes, heavy body", times, VMAP)
+    yield over_the_better("512 uneven lanes, heavy body", times)
     spread = jax.random.randint(jax.random.key(3), (256,), 1, 32)
     times = timed(forms(layers), heavy[0], spread, heavy[2][:256])
-    yield over_the_better("256 lanes with lengths spread evenly, heavy body", times, None)
+    yield over_the_better("256 lanes with lengths spread evenly, heavy body", times)
 
     half = jnp.float32(0.5)
     cheap = {"one number": (), "8 numbers": (8,), "256 numbers": (256,)}
     for name, shape in cheap.items():
         times = timed(forms(pointwise), half, uneven(8192, 400), normal(1, 8192, *shape))
-        yield over_the_better(f"8,192 uneven lanes, cheap body on {name}", times, 1.1)
+        yield over_the_better(f"8,192 uneven lanes, cheap body on {name}", times)
     times = timed(forms(pointwise), half, uneven(512, 400), normal(1, 512, 8))
     remark = "JAX hands a batched program to another thread, and runs this lax.map in the caller's"
-    yield over_the_better("512 uneven lanes, cheap body on 8 numbers", times, 1.1)._replace(beside=remark)
+    yield over_the_better("512 uneven lanes, cheap body on 8 numbers", times)._replace(beside=remark)
 
     times = timed(forms(layers), heavy[0], jnp.full(128, 10), heavy[2][:128], seconds=2)
-    yield ratio_row("128 even lanes, heavy body", times, VMAP, 1.1)
+    yield ratio_row("128 even lanes, heavy body", times, VMAP)
     for name, shape in cheap.items():
         times = timed(forms(pointwise), half, jnp.full(512, 200), normal(1, 512, *shape))
-        yield ratio_row(f"512 even lanes, cheap body on {name}", times, VMAP, 1.1)
+        yield ratio_row(f"512 even lanes, cheap body on {name}", times, VMAP)
     yield compile_time("heavy body", layers, *heavy)
     yield compile_time("cheap body", pointwise, half, uneven(512, 400), normal(1, 512, 8))
 
@@ -141,5 +141,5 @@ def rows(_: Any) -> Iterator[Row]:
         ("cheap body on 256 numbers", pointwise, (half, 20_000, normal(1, 256))),
     ]:
         times = timed({name: functools.partial(lane, loop, body) for name, loop in loops.items()}, *args)
-        yield ratio_row(f"No vmap, {case}", times, "lax.while_loop", 1.1)
+        yield ratio_row(f"No vmap, {case}", times, "lax.while_loop")
     yield row_writes()

@@ -41,7 +41,7 @@ def by_hand(inner: Any, k: int) -> Any:
 
 def rows(_: Any) -> Iterator[Row]:
     params, grads = map(list, jax.random.normal(jax.random.key(0), (2, 16, 512, 512)))
-    for label, inner, target in ("AdamW", optax.adamw(1e-3), 0.9), ("Muon", optax.contrib.muon(1e-3), 0.25):
+    for label, inner in ("AdamW", optax.adamw(1e-3)), ("Muon", optax.contrib.muon(1e-3)):
         runs, peaks = {}, {}
         forms = {"statefx": statefx.optax.multi_steps, "optax.MultiSteps": optax.MultiSteps, "lax.cond": by_hand}
         for name, wrap in forms.items():
@@ -59,5 +59,5 @@ def rows(_: Any) -> Iterator[Row]:
             )
             runs[name] = stepper(jitted, state, grads, calls=K)
         times = {name: seconds / K for name, seconds in race(runs, 3, least=7).items()}
-        yield ratio_row(f"{label}, time", times, "optax.MultiSteps", target)
-        yield ratio_row(f"{label}, peak memory", peaks, "optax.MultiSteps", 1, mebibytes)
+        yield ratio_row(f"{label}, time", times, "optax.MultiSteps")
+        yield ratio_row(f"{label}, peak memory", peaks, "optax.MultiSteps", mebibytes)

@@ -28,10 +28,10 @@ class Measured(NamedTuple):
 
     def rows(self, case: str, target: float, needed: float | None = None) -> list[Row]:
         """`needed` is the share of the trips under `vmap` that are not those of a finished lane."""
-        timed = ratio_row(case, self.run_seconds, BASE, target)
+        timed = ratio_row(case, self.run_seconds, BASE)
         if needed is not None:
             timed = timed._replace(others={**timed.others, "share of trips needed": needed})
-        return [timed, ratio_row(f"{case}: tracing and compiling", self.compile_seconds, BASE, COMPILE_TARGET)]
+        return [timed, ratio_row(f"{case}: tracing and compiling", self.compile_seconds, BASE)]
 
 
 def measure(

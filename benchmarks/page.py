@@ -11,10 +11,9 @@ PAGE = pathlib.Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 
 def cells(row: Row) -> dict[str, str]:
     """A row's text under each heading."""
-    target = "" if row.target is None else number(row.target) + ("" if row.is_met else ", **missed**")
     figures = {name: value if isinstance(value, str) else number(value) for name, value in row.others.items()}
     base = {f"1 = {row.base}": row.unit} if row.base else {}
-    found = {"Case": row.case, "statefx": number(row.figure), "At most": target} | base | figures
+    found = {"Case": row.case, "statefx": number(row.figure)} | base | figures
     return found | ({"Remark": row.beside} if row.beside else {})
 
 

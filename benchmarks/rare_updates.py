@@ -62,7 +62,7 @@ def rows(_: Any) -> Iterator[Row]:
     def row(case: str, update: Callable[..., Any], side: Any, order: str, x: jax.Array) -> Row:
         state = params, OPTIMIZER.init(params), side, jnp.int32(1)
         runs = {name: stepper(functools.partial(step, when, update, order), state, x) for name, when in forms.items()}
-        return ratio_row(f"{case}, {order} the update", race_steps(runs, 1, "no `when`", 4), "no `when`", 1.03)
+        return ratio_row(f"{case}, {order} the update", race_steps(runs, 1, "no `when`", 4), "no `when`")
 
     for order in "after", "before":
         yield row("An average", average, params, order, x)

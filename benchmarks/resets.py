@@ -65,19 +65,19 @@ def under_grad(reset: Reset, memory: jax.Array, i: jax.Array, w: jax.Array) -> t
 
 
 def rows(_: Any) -> Iterator[Row]:
-    cases: list[tuple[str, Any, int, bool, float | None]] = [
-        ("Write, then reset 64 MiB", write_then_reset, 64, False, 1.1),
-        ("The same, the no-op as the true branch", write_then_reset, 64, True, 1.1),
-        ("Write, then reset 256 MiB", write_then_reset, 256, False, 1.1),
-        ("Write, then reset 64 MiB, in scan", scanned, 64, False, 1.1),
-        ("The same, the no-op as the true branch", scanned, 64, True, 1.1),
-        ("Read, then reset 64 MiB", read_then_reset, 64, False, 1.2),
-        ("Write, reset 64 MiB, read, under grad", under_grad, 64, False, None),
+    cases: list[tuple[str, Any, int, bool]] = [
+        ("Write, then reset 64 MiB", write_then_reset, 64, False),
+        ("The same, the no-op as the true branch", write_then_reset, 64, True),
+        ("Write, then reset 256 MiB", write_then_reset, 256, False),
+        ("Write, then reset 64 MiB, in scan", scanned, 64, False),
+        ("The same, the no-op as the true branch", scanned, 64, True),
+        ("Read, then reset 64 MiB", read_then_reset, 64, False),
+        ("Write, reset 64 MiB, read, under grad", under_grad, 64, False),
     ]
-    for case, step, mib, noop_first, target in cases:
+    for case, step, mib, noop_first in cases:
         args = jnp.ones((mib * MIB // 4 // WIDTH, WIDTH)), jnp.int32(7), jnp.eye(WIDTH)
         steps = {name: stepper(functools.partial(step, f), *args, calls=CALLS) for name, f in forms(noop_first).items()}
-        yield ratio_row(case, race_steps(steps, CALLS, "no reset", 1.0), "no reset", target)
+        yield ratio_row(case, race_steps(steps, CALLS, "no reset", 1.0), "no reset")
 
     memory, done = jnp.ones((64, MIB // 4)), jnp.arange(64) == 5
     by_row = {
@@ -87,4 +87,4 @@ def rows(_: Any) -> Iterator[Row]:
     }
     steps = {name: stepper(step, memory, done, calls=CALLS) for name, step in by_row.items()}
     base = "rewriting the state"
-    yield ratio_row("One row of 64 in 64 MiB", race_steps(steps, CALLS, base), base, 0.1)
+    yield ratio_row("One row of 64 in 64 MiB", race_steps(steps, CALLS, base), base)

@@ -1,4 +1,4 @@
-"""Measures groups of benchmarks, and prints each figure beside its target."""
+"""Measures groups of benchmarks, and prints their tables."""
 
 import argparse
 import importlib
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {GROUPS} (the default), or {OPTIONAL}")
     parser.add_argument("--write", action="store_true", help="put the tables and plots into docs/benchmarks.md")
-    parser.add_argument("--tuning-half", action="store_true", help="sweep the seeds on which the prices were tuned")
+    parser.add_argument("--tuning-half", action="store_true", help="sweep the seeds that are for fitting thresholds")
     flags = parser.parse_args()
     if unknown := set(flags.groups) - {*GROUPS, *OPTIONAL}:
         parser.error(f"unknown groups: {sorted(unknown)}")

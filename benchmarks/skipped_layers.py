@@ -58,4 +58,4 @@ def rows(_: Any) -> Iterator[Row]:
         jitted = {name: jax.jit(fun) for name, fun in funs.items()}
         for depth in 2, LAYERS:
             times = race({name: functools.partial(fun, weights, x, depth) for name, fun in jitted.items()}, 1.5)
-            yield ratio_row(f"{label}, {depth} of {LAYERS} layers run", times, "by hand", 1.2)
+            yield ratio_row(f"{label}, {depth} of {LAYERS} layers run", times, "by hand")

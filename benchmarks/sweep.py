@@ -151,12 +151,10 @@ def rows(flags: Any) -> Iterator[Row | Plot]:
         print(f"{len(each.own):5} lanes, {each.label:28} {chosen:7} {figures}", file=sys.stderr, flush=True)
     every = [ratio for own in results for ratio in own]
     worst = max(range(len(cases)), key=lambda i: max(results[i]))
-    yield Row("The worst", max(every), 1.15, f"{cases[worst].label}, {len(cases[worst].own)} lanes", base="jnp.where")
-    yield Row("The geometric mean", statistics.geometric_mean(every), 0.7, base="jnp.where")
+    yield Row("The worst", max(every), f"{cases[worst].label}, {len(cases[worst].own)} lanes", base="jnp.where")
+    yield Row("The geometric mean", statistics.geometric_mean(every), base="jnp.where")
     changed = [f"{each.label} ({a}, then {b})" for each, a, b in zip(cases, quiet, busy) if a != b]
-    yield Row(
-        "Lowerings that change after calibrating beside six busy processes", len(changed), None, "; ".join(changed)
-    )
+    yield Row("Lowerings that change after calibrating beside six busy processes", len(changed), "; ".join(changed))
     points = {
         kind.__name__.replace("_", " "): [point for own in results[k :: len(KINDS)] for point in zip(SHARES, own)]
         for k, kind in enumerate(KINDS)

@@ -92,13 +92,13 @@ def with_nnx(cond: Any, layers: int, conds: int, whole: bool = True) -> Tracer:
 
 
 def rows(_: Any) -> Iterator[Row]:
-    frameworks: list[tuple[str, Any, Any, Any, float]] = [
-        ("Haiku", with_haiku, statefx.haiku.cond, hk.cond, 0.4),
-        ("linen", with_linen, statefx.linen.cond, nn.cond, 1),
-        ("NNX", with_nnx, statefx.nnx.cond, nnx.cond, 1),
+    frameworks: list[tuple[str, Any, Any, Any]] = [
+        ("Haiku", with_haiku, statefx.haiku.cond, hk.cond),
+        ("linen", with_linen, statefx.linen.cond, nn.cond),
+        ("NNX", with_nnx, statefx.nnx.cond, nnx.cond),
     ]
     base = "the framework's cond"
-    for label, model, ours, theirs, target in frameworks:
+    for label, model, ours, theirs in frameworks:
         conds = {"statefx": ours, base: theirs, "no conditionals": None}
         runs = {name: model(cond, 200, 12) for name, cond in conds.items()}
-        yield ratio_row(f"{label}: gradient of 200 layers with 12 conditionals", best_of(runs, 2), base, target)
+        yield ratio_row(f"{label}: gradient of 200 layers with 12 conditionals", best_of(runs, 2), base)

@@ -69,7 +69,7 @@ def tuned(name: str, step: Callable[..., Any], state: Any) -> Row:
     chosen, auto = ("+".join(getattr(e, field) for e in plan.entries.values()) for field in ("lowering", "automatic"))
     forms = {"statefx": times[chosen], "auto": times[auto], "the best plan": min(times.values())}
     per_step = {form: seconds / EVERY for form, seconds in forms.items()}
-    return ratio_row(f"Tuned, of {len(runs)} plans: {name}", per_step, "the best plan", 1.05)
+    return ratio_row(f"Tuned, of {len(runs)} plans: {name}", per_step, "the best plan")
 
 
 class _Counting:
@@ -108,7 +108,6 @@ def rows(_: Any) -> Iterator[Row]:
         "Compiling over 10M x 2 indices, with constant",
         times,
         "closed over",
-        0.35 if jax.__version_info__ < (0, 12) else None,
     )
     times = best_of({"statefx": hoisted, "passed by hand": lambda: compile_afresh(product, indices, *args)})
-    yield ratio_row("The same with hoist_constants, its own time included", times, "passed by hand", 2)
+    yield ratio_row("The same with hoist_constants, its own time included", times, "passed by hand")

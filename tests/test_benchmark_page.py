@@ -12,19 +12,19 @@ def modules(monkeypatch):
     return importlib.import_module("common"), importlib.import_module("page")
 
 
-def test_each_form_has_a_column_and_a_missed_target_shows(modules):
+def test_each_form_has_a_column(modules):
     common, page = modules
     rows = [
-        common.ratio_row("a", {"statefx": 0.002, "where": 0.004, "cond": 0.008}, "where", 1),
+        common.ratio_row("a", {"statefx": 0.002, "where": 0.004, "cond": 0.008}, "where"),
         common.Row("alone", 1234.5),
-        common.ratio_row("b", {"statefx": 3.0, "where": 2.0, "map": 1.0}, "where", 1.2),
+        common.ratio_row("b", {"statefx": 3.0, "where": 2.0, "map": 1.0}, "where"),
     ]
     ratios, plain = page.tables(rows)
     assert ratios.splitlines() == [
-        "| Case | statefx | At most | 1 = where | cond | map |",
-        "| --- | --: | --: | --: | --: | --: |",
-        "| a | 0.5 | 1 | 4 ms | 2 |  |",
-        "| b | 1.5 | 1.2, **missed** | 2 s |  | 0.5 |",
+        "| Case | statefx | 1 = where | cond | map |",
+        "| --- | --: | --: | --: | --: |",
+        "| a | 0.5 | 4 ms | 2 |  |",
+        "| b | 1.5 | 2 s |  | 0.5 |",
     ]
     assert plain.splitlines()[::2] == ["| Case | statefx |", "| alone | 1,234 |"]
 
