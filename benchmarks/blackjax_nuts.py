@@ -48,4 +48,4 @@ def rows(_: Any) -> Iterator[Row]:
         measured = packages.measure(chain, (second, states), packages.one_by_one(chain))
         packages.assert_same(measured)
         steps = np.asarray(measured.results["statefx"][1])
-        yield from measured.rows("NUTS", needed=float(steps.mean() / steps.max(0).mean()))
+        yield measured.row("NUTS", needed=float(steps.mean() / steps.max(0).mean()))

@@ -50,4 +50,4 @@ def rows(_: Any) -> Iterator[Row]:
     for i in DONE:
         for ours, fresh in zip(got, packages.arrays(alone(keys[i]))):
             np.testing.assert_allclose(ours[i], fresh, rtol=1e-6)
-    yield from measured.rows("A step")
+    yield measured.row("A step")

@@ -43,4 +43,4 @@ def rows(_: Any) -> Iterator[Row]:
             measured = packages.measure(fun, [jnp.logspace(-1, 2, SOLVES)], packages.one_by_one(fun))
             (got, _), (want, steps) = measured.results["statefx"], measured.results[packages.BASE]
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
-            yield from measured.rows(case, needed=float(steps.mean() / steps.max()))
+            yield measured.row(case, needed=float(steps.mean() / steps.max()))

@@ -5,7 +5,7 @@ product. With even routing it has twice the mean, and drops the rest. With skewe
 picked in proportion to `1 / (e + 1)`, it has as many as the busiest expert needs.
 
 `dispatch` copies each expert's weights and starts its products one after another, so where routing is even, one
-batched product can beat it. It does on the CPU backend of JAX 0.12, and not on that of JAX 0.10.
+batched product can beat it.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Each Gymnax environment's auto-resetting `step`, on 256 environments. Needs `pip install gymnax six`.
 
-statefx is `statefx.rewrite` around a rollout of 100 steps with random actions. Most of these resets are cheap, so the
-aim is to lose nothing. MNISTBandit gets random pictures in place of its download. SimpleBandit is left out, because
+statefx is `statefx.rewrite` around a rollout of 100 steps with random actions. Most of these resets are cheap, so there
+is little to gain. MNISTBandit gets random pictures in place of its download. SimpleBandit is left out, because
 its `step` raises in Gymnax 0.0.9, with or without statefx.
 """
 
@@ -50,4 +50,4 @@ def rows(_: Any) -> Iterator[Row]:
             continue
         measured = measure(name)
         packages.assert_same(measured, 1e-4)
-        yield from measured.rows(name)
+        yield measured.row(name)

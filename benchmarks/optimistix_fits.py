@@ -44,4 +44,4 @@ def rows(_: Any) -> Iterator[Row]:
         for case, fun in cases.items():
             measured = packages.measure(fun, (starts, data), packages.one_by_one(fun), 1)
             packages.assert_same(measured, 1e-4)
-            yield from measured.rows(case)
+            yield measured.row(case)

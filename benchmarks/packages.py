@@ -14,7 +14,6 @@ from compare import race
 import statefx
 
 BASE = "plain vmap"
-COMPILE_TARGET = 2.5
 
 _calibrate_once = functools.cache(statefx.calibrate)
 
@@ -26,12 +25,12 @@ class Measured(NamedTuple):
     run_seconds: dict[str, float]
     compile_seconds: dict[str, float]
 
-    def rows(self, case: str, target: float, needed: float | None = None) -> list[Row]:
+    def row(self, case: str, needed: float | None = None) -> Row:
         """`needed` is the share of the trips under `vmap` that are not those of a finished lane."""
         timed = ratio_row(case, self.run_seconds, BASE)
-        if needed is not None:
-            timed = timed._replace(others={**timed.others, "share of trips needed": needed})
-        return [timed, ratio_row(f"{case}: tracing and compiling", self.compile_seconds, BASE)]
+        more = {"share of trips needed": needed} if needed is not None else {}
+        more["statefx, to compile"] = self.compile_seconds["statefx"] / self.compile_seconds[BASE]
+        return timed._replace(others={**timed.others, **more})
 
 
 def measure(

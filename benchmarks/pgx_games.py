@@ -36,4 +36,4 @@ def rows(_: Any) -> Iterator[Row]:
         fun = functools.partial(rollout, env)
         measured = packages.measure(fun, (keys, jax.jit(jax.vmap(env.init))(keys)), packages.one_by_one(fun), 1)
         packages.assert_same(measured)
-        yield from measured.rows(name)
+        yield measured.row(name)

@@ -1,8 +1,8 @@
 """A step writes to or reads large state, and a reset of that state does not fire.
 
 `jnp.where` is nearly free where XLA can fuse it with an update in place, as for the one row, and rewrites all the state
-elsewhere. "Rewriting the state" multiplies it by a mask. The copy that `lax.cond` makes when the no-op is its true
-branch is gone in JAX 0.12.
+elsewhere. "Rewriting the state" multiplies it by a mask. Before JAX 0.12, `lax.cond` also copies the state when the
+no-op is its true branch.
 """
 
 import functools

@@ -1,8 +1,7 @@
 """Random branches with no `rate`, each under `auto` and beside `jnp.where`, at shares of 0.02, 0.1, 0.5 and 1.
 
-They are products, attention, pointwise chains, indexing and small loops, on 8 to 8,192 lanes. The prices were
-tuned on 40 seeds; the figures are for 40 others, from which only the rule for pointwise branches comes.
-`--tuning-half` measures the first 40.
+They are products, attention, pointwise chains, indexing and small loops, on 8 to 8,192 lanes. The figures are for 40
+seeds. The prices are fitted to 40 others (`--tuning-half`), except for the rule for pointwise branches.
 """
 
 import functools

@@ -23,7 +23,7 @@ Aval: TypeAlias = jax.core.ShapedArray  # A Ref's type, the one other that state
 HAS_LOCAL_REFS = private_core.internal_mutable_array_effect  # The effect of a jaxpr that makes a Ref.
 
 # Older XLA copies a buffer that a conditional updates in place, unless the conditional has
-# two branches and the first leaves the buffer alone.
+# two branches and the first leaves the buffer alone: https://github.com/jax-ml/jax/issues/39449. JAX 0.12 ends that.
 CONDITIONALS_COPY = jax.__version_info__ < (0, 12)
 
 

@@ -1,4 +1,4 @@
-"""Keeps large closed-over arrays from slowing compilation down."""
+"""Keeps large closed-over arrays from slowing compilation down: https://github.com/jax-ml/jax/issues/12789."""
 
 import functools
 from collections.abc import Callable, Sequence

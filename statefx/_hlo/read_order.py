@@ -4,6 +4,8 @@ XLA copies a buffer, twice, if a read of it and a conditional write to it could 
 So the index is made to depend on the reads, through a flag that is always false. An
 `optimization_barrier` would be neater, but JAX 0.10's XLA drops it before it places copies.
 This works on the emitted StableHLO, because only there can a lowering rule see what came before it.
+
+Upstream, still open in JAX 0.12: https://github.com/jax-ml/jax/issues/10197 and /38145.
 """
 
 import math

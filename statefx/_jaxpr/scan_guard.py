@@ -3,6 +3,7 @@
 When JAX 0.10 differentiates a scan, it hoists what is the same at each step by partial evaluation, which replaces each
 `custom_jvp` function by its body. A rule that calls its own function, as that of `lax.custom_root` does, so loses the
 rule for the next derivative. Partial evaluation cannot open the primitive here, and every other rule looks through it.
+The hoisting came with https://github.com/jax-ml/jax/pull/28748. From JAX 0.11 it keeps the rules.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,7 @@
 
 JAX (0.10 to 0.12) batches a `custom_jvp` or `custom_vjp` function at once and its rule only later, and takes for
 granted that the two agree on that axis. A rule that was right beside `lax.cond` must be right beside statefx's.
+Upstream, still open: https://github.com/jax-ml/jax/issues/16374.
 
 The primitives themselves keep a buffer's batch axis where it is, so that it is updated in place. XLA cancels the
 transposition of a result against the one with which `vmap` puts the axis back.

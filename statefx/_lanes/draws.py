@@ -2,6 +2,7 @@
 
 Under `vmap`, JAX's `rbg` keys draw for all lanes from the first lane's key, so the numbers would depend on which lanes
 share a pass. Only those draws are made one lane after another. The code around them stays batched.
+Upstream, by design: https://github.com/jax-ml/jax/issues/19085.
 """
 
 import dataclasses

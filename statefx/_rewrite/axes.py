@@ -4,6 +4,7 @@ JAX (0.10 to 0.12) batches a `custom_jvp` or `custom_vjp` function at once, and 
 differentiated. It takes for granted that both put the batch on the same axis of each result. They do while they
 run the same code, but the rule is not rewritten: a result that `lax.cond` batches on axis 0, statefx may keep on
 axis 1, or share between the lanes. The derivative would then get a wrong shape, or a transposed square.
+Upstream, still open: https://github.com/jax-ml/jax/issues/16374.
 """
 
 import dataclasses

@@ -140,3 +140,13 @@ def test_slices_still_move_if_pricing_lowers_something_on_the_way():
 
     fun = lambda weights, x, runs: lax.scan(step, x, (runs, weights))[0]
     assert slices_outside_branches(fun, WEIGHTS, X, jnp.ones(LAYERS, bool)) == 0
+
+
+def test_a_conditional_of_the_users_own_is_left_as_it_is():
+    def fun(weights, x, runs, first):
+        plain = lax.scan(lambda x, at: (block(lax.cond, *at, x), None), x, (runs, weights))[0]
+        return first(runs[0], lambda: plain @ weights["w"].sum(0), lambda: plain)
+
+    args = WEIGHTS, X, jnp.ones(LAYERS, bool)
+    alone = slices_outside_branches(functools.partial(fun, first=lax.cond), *args)
+    assert slices_outside_branches(functools.partial(fun, first=skipping), *args) == alone >= 2

@@ -196,7 +196,15 @@ def test_a_file_of_format_1_loads(tmp_path):
     entry = {"lowering": "select", "automatic": "cond", "signature": "cond-000000", "seconds": {"cond": 0.5}}
     stored = {"format": 1, "device": "cpu/cpu", "entries": {"memory": entry}}
     (path := tmp_path / "plan.json").write_text(json.dumps(stored))
-    assert statefx.Plan.load(path).to_dict() == stored
+    assert statefx.Plan.load(path).to_dict() == stored | {"format": 2}
+
+
+def test_only_a_file_of_format_1_is_migrated(tmp_path):
+    entry = {"lowering": "select", "automatic": "cond", "signature": "cond-000000", "seconds": {}}
+    for version, signature in (1, None), (2, "cond-000000"):
+        stored = {"format": version, "device": "cpu/cpu", "entries": {"multi_steps": entry, "accumulator": entry}}
+        (path := tmp_path / "plan.json").write_text(json.dumps(stored))
+        assert statefx.Plan.load(path).entries["multi_steps"].signature == signature
 
 
 @pytest.mark.parametrize(
@@ -204,11 +212,11 @@ def test_a_file_of_format_1_loads(tmp_path):
     [
         (lambda text: text[:40], "is damaged"),
         (lambda text: "[]", "is damaged"),
-        (lambda text: text.replace('"format": 1', '"format": "1"'), "'format' in the file should be a whole number"),
-        (lambda text: text.replace('"signature"', '"digest"'), "the entry 'a' has no field 'signature'"),
-        (lambda text: text.replace("2.0", "null"), "'cond' in the seconds of the entry 'a' should be a number"),
+        (lambda text: text.replace('"format": 2', '"format": "2"'), "is damaged.*'str' and 'int'"),
+        (lambda text: text.replace('"signature"', '"digest"'), "in the entry 'a', there is no field 'signature'"),
+        (lambda text: text.replace("2.0", "null"), "in the entry 'a'.*number"),
         (lambda text: text.replace('"select",', '"fast",'), "is damaged.*no lowering 'fast'"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "version 2, from a newer statefx"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "version 3, from a newer statefx"),
     ],
 )
 def test_a_bad_file_is_named(plan, tmp_path, edit, message):
