@@ -69,13 +69,15 @@ def pytest_collection_modifyitems(items):
 
 def beyond_each_value_once(cases):
     """Of a test with several parameters: the cases that are left over once each value of each has had one."""
+    if len(cases[0].callspec._idlist) == 1:
+        return []
     values = {case: set(enumerate(case.callspec._idlist)) for case in cases}
     uses = dict.fromkeys(set.union(*values.values()), 0)
     while 0 in uses.values():
         best = min(values, key=lambda case: sorted(uses[value] for value in values[case]))
         for value in values.pop(best):
             uses[value] += 1
-    return list(values) if len(cases[0].callspec._idlist) > 1 else []
+    return list(values)
 
 
 def pytest_unconfigure():

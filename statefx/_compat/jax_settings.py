@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from jax._src import config
+from jax._src import config, mesh
 
 Settings: TypeAlias = tuple[Any, ...]  # A value for each of `_STATES`.
 
@@ -46,4 +46,14 @@ def restored(settings: Settings) -> Iterator[None]:
         for state, value in zip(_STATES, settings):
             if state.value != value:
                 stack.enter_context(state(value))
+        yield
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """`jax.set_mesh(None)`, which JAX refuses while it traces."""
+    states = config.device_context, config.abstract_mesh_context_manager
+    with contextlib.ExitStack() as stack:
+        for state, empty in zip(states, (mesh.empty_concrete_mesh, mesh.empty_abstract_mesh)):
+            stack.callback(state.set_local, state.swap_local(empty))
         yield

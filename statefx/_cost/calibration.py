@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from statefx._compat import jax_settings
 from statefx._cost.platforms import Constants
 
 _TURNS = 20
@@ -85,7 +86,7 @@ def measure(device: jax.Device) -> Constants:
         # Not an executor, which takes no work once the main thread has ended.
         threading.Thread(target=run, name="statefx calibration").start()
     except RuntimeError:  # Python is shutting down, or the process may have no more threads.
-        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with jax.core.eval_context(), jax_settings.without_mesh():
             return _measure(device)
     return result.result()
 

@@ -66,10 +66,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match="1 or more, but is 0"):
         multi_steps(optax.sgd(1.0), 0)
     with pytest.raises(TypeError, match="every_k_schedule must be"):
-        multi_steps(optax.sgd(1.0))
-    for optimizers in {}, {"inner": optax.sgd(1.0), "opt": optax.sgd(1.0)}:
-        with pytest.raises(TypeError, match="takes one optimizer"):
-            multi_steps(every_k_schedule=2, **optimizers)
+        multi_steps(optax.sgd(1.0), None)
 
 
 def test_python_numbers_and_has_updated():

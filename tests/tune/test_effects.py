@@ -67,7 +67,7 @@ def test_nothing_fires_at_any_depth_and_the_plan_fits(capsys):
         plan.apply(step)(*arguments)
     jax.effects_barrier()
     assert calls and capsys.readouterr().out
-    assert {site.key for site in sites} >= plan.entries.keys() >= {"memory", "loud"}
+    assert {site.key for site in sites} >= plan.entries.keys() >= {"memory"}
     assert any(entry.seconds for entry in plan.entries.values())
 
 

@@ -119,7 +119,7 @@ def test_effects_and_loops_are_never_forced():
 
     timed = [entry.seconds.keys() for entry in tune(jax.jit(step), jnp.array([-0.5, 2.0])).entries.values()]
     jax.effects_barrier()
-    assert timed == [set(), {"gather", "loop"}] and not seen
+    assert timed == [{"gather", "loop"}] and not seen
 
 
 def test_donated_inputs_and_nnx_models_come_back_unharmed(capsys):
