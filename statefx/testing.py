@@ -1,14 +1,57 @@
 """Assertions about a compiled step, for a project's own tests. They never run the step."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
+from statefx._compat import jax_lowering
+from statefx._cost import gpus
 from statefx._explain.explanation import explain
 from statefx._explain.report import Finding, most_expensive_first, section
 
-__all__ = ["assert_in_place", "assert_skips_work"]
+__all__ = ["absent_devices", "assert_in_place", "assert_skips_work"]
 
+_MOST_DEVICES = 4096
 _UNKNOWN = "Whether the step copies is unknown: the compiled program could not be read."
+
+
+def absent_devices(kind: str, count: int = 1) -> list[jax.Device]:
+    """GPUs that a step can be compiled for, and not run on. They need the extra `cuda-compiler`, and no GPU.
+
+    ```python
+    cards = jax.sharding.Mesh(statefx.testing.absent_devices("H100", 8), "data")
+    memory = jax.ShapeDtypeStruct((8192, 4096), jnp.float32, sharding=jax.NamedSharding(cards, jax.P("data")))
+    step = jax.jit(lambda i, memory: statefx.periodic_reset(i, memory, every=1000), donate_argnums=1)
+    statefx.testing.assert_in_place(step, 0, memory)
+    ```
+
+    Put them in a mesh or a sharding, and give that to `jax.ShapeDtypeStruct`s. `statefx.explain` and the assertions
+    then judge what XLA's GPU compiler makes of the step. statefx prices it with the card's public figures.
+
+    Args:
+        kind: "A100", "H100", "H200" or "B200".
+        count: How many, from 1 to 4,096.
+
+    Returns:
+        The devices.
+
+    Raises:
+        ValueError: If `kind` is not one of those, or `count` is out of range.
+        ImportError: If JAX's CUDA plugin is not installed.
+    """
+    if not isinstance(kind, str) or kind not in gpus.CARDS:
+        raise ValueError(f"Unknown kind of device {kind!r}. Use one of {list(gpus.CARDS)}.")
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= _MOST_DEVICES:
+        raise ValueError(f"count must be a whole number from 1 to {_MOST_DEVICES}, but is {count!r}.")
+    devices = jax_lowering.absent_gpus(gpus.target_config(gpus.CARDS[kind]), int(count))
+    if devices is None:
+        raise ImportError(
+            "absent_devices needs JAX's CUDA plugin, which exists for Linux and needs no GPU. Install statefx's "
+            'extra: pip install ".[cuda-compiler]" in its clone.'
+        )
+    return devices
 
 
 def assert_in_place(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

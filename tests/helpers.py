@@ -1,16 +1,21 @@
 import contextlib
+import dataclasses
 import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import statefx
+from statefx._cost import platforms
+from statefx._cost.overrides import Overrides, Recorder, overrides
 from statefx._cost.platforms import Constants
 from statefx._jaxpr import jaxprs
+from statefx._lanes.lowering import Target
 
 CPU = Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=5e10, flops_per_second=1.5e11)
 GPU = Constants(branch_seconds=2e-5, lane_seconds=2e-9, bytes_per_second=2e12, flops_per_second=5e13)
@@ -97,7 +102,6 @@ def normal(seed, *shape):
 @contextlib.contextmanager
 def forced(lowering):
     """Makes every automatic conditional or loop over lanes use this lowering, and fails if one cannot."""
-    from statefx._cost.overrides import Overrides, overrides
 
     class Forcing:
         def lowering_for(self, occurrence, candidates):
@@ -134,3 +138,14 @@ def python(*args, env=None, check=True, **options):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+@contextlib.contextmanager
+def lowered_as_for_a_gpu(slowdown=1):
+    """Makes the CPU get the code that an H100 would. With a large `slowdown`, a tiny program counts as a large one."""
+    card = platforms.of("gpu", "H100", platforms.public("gpu", "H100"))
+    rates = ("bytes_per_second", "flops_per_second", "half_flops_per_second")
+    card = dataclasses.replace(card, **{name: getattr(card, name) / slowdown for name in rates})
+    with mock.patch.object(Target, "platform", card), mock.patch.object(Target, "is_gpu", True):
+        with overrides(dataclasses.replace(overrides.value, recorder=Recorder())):  # So that nothing cached is used.
+            yield

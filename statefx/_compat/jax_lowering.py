@@ -1,11 +1,13 @@
 """What a lowering rule can learn about its module, its devices and the other processes."""
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
-from jax._src import distributed, sharding_impls
+from jax._src import config, distributed, sharding_impls, xla_bridge
 from jax._src.interpreters import mlir
+from jax.experimental import topologies
 
 from statefx._compat import jax_binding
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
@@ -50,16 +52,34 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def local_device(ctx: mlir.LoweringRuleContext) -> Any:
-    """A device of this process of the kind that is being compiled for, or None."""
-    backend = ctx.module_context.backend
-    if backend is None or len(ctx.module_context.platforms) != 1:
+def device(ctx: mlir.LoweringRuleContext) -> Any:
+    """A device of the kind that is being compiled for: one of this process, or an absent GPU. Otherwise None."""
+    backend: Any = ctx.module_context.backend
+    if backend is None or len(ctx.module_context.platforms) != 1 or is_export(ctx):
         return None
-    try:
-        devices = jax.local_devices(backend=ctx.module_context.platforms[0])
-    except RuntimeError:
-        return None
-    return devices[0] if devices and devices[0].client is backend else None
+    first = (backend.local_devices() or backend.devices())[0]
+    return first if first.platform == "gpu" or is_present(first) else None
+
+
+def devices_of(lowered: Any) -> list[jax.Device]:
+    """Those that a `jax.stages.Lowered` is for."""
+    return list(lowered._lowering._device_list or jax.local_devices()[:1])
+
+
+def absent_gpus(target_config: str, count: int) -> list[jax.Device] | None:
+    """None without JAX's CUDA plugin."""
+    jax.devices()  # JAX looks for plugins, and settles which backends there are.
+    if "cuda" not in xla_bridge._topology_factories:
+        if not importlib.util.find_spec("jax_plugins") or not importlib.util.find_spec("jax_plugins.xla_cuda12"):
+            return None
+        with config.jax_platforms("cpu"):  # Or it looks for CUDA's libraries, and gives up.
+            importlib.import_module("jax_plugins.xla_cuda12").initialize()
+    return topologies.get_topology_desc(platform="cuda", target_config=target_config, topology=f"1x1x{count}").devices
+
+
+def is_present(device: jax.Device) -> bool:
+    """Whether a device can run a program, and not only be compiled for."""
+    return any(device.client is backend for backend in xla_bridge.backends().values())
 
 
 def operand_avals(ctx: mlir.LoweringRuleContext) -> Sequence[Aval]:
@@ -90,6 +110,11 @@ def counted_flops(eqn: Eqn) -> float:
     except Exception:  # Any primitive can come here, and many cannot be lowered alone or for this device.
         return 0
     return max((costs or {}).get("flops", 0), 0)
+
+
+def can_publish() -> bool:
+    """False in a job of several processes that `jax.distributed` has not joined."""
+    return distributed.global_state.client is not None or jax.process_count() == 1
 
 
 def first_published(key: str, value: str) -> str:

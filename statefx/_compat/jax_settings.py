@@ -52,8 +52,14 @@ def restored(settings: Settings) -> Iterator[None]:
 @contextlib.contextmanager
 def without_mesh() -> Iterator[None]:
     """`jax.set_mesh(None)`, which JAX refuses while it traces."""
-    states = config.device_context, config.abstract_mesh_context_manager
+    home: Any = config if hasattr(config, "device_context") else mesh  # They moved after JAX 0.10.
+    states = home.device_context, home.abstract_mesh_context_manager
     with contextlib.ExitStack() as stack:
         for state, empty in zip(states, (mesh.empty_concrete_mesh, mesh.empty_abstract_mesh)):
             stack.callback(state.set_local, state.swap_local(empty))
         yield
+
+
+def without_storing_programs() -> contextlib.AbstractContextManager[Any]:
+    """Keeps what this thread compiles out of JAX's persistent cache."""
+    return config.persistent_cache_min_compile_time_secs(float("inf"))

@@ -11,7 +11,7 @@ from jax import lax
 
 from statefx._compat import jax_core, jax_rules
 from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._cost import work
+from statefx._cost import platforms, work
 from statefx._jaxpr import analysis, arrays, jaxprs
 from statefx._lanes import buffers, passes, totals
 from statefx._lanes.operation import Operation
@@ -133,7 +133,8 @@ class Conditional(Operation, primitive="statefx_branch"):
 
     def untaken_work(self) -> list[work.Work]:
         """What one lane may compute in vain, if nothing is skipped."""
-        return [work.of_jaxpr(branch) for branch, rate in zip(self.branches, self.rates) if rate < 1]
+        unsure = (rate < platforms.NOMINAL.sure_rate for rate in self.rates)
+        return list(map(work.of_jaxpr, arrays.pick(self.branches, unsure)))
 
     def routes_gradients(self) -> bool:
         """Whether this is the gradient of a reset: each branch hands cotangents on, or drops them."""

@@ -8,6 +8,7 @@ first conditional.
 On a CPU, the gradient of four 512 x 512 layers in a branch takes 1.15 to 1.35 times as long without this.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,10 +24,12 @@ from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional
 from statefx._cost import platforms, work
 from statefx._cost.call_sites import CallSite
+from statefx._cost.platforms import Platform
 from statefx._cost.work import Work
 from statefx._hlo import edits_allowed
 from statefx._hlo.links import Relinkable
 from statefx._jaxpr import analysis, arrays, fragments, jaxprs, table
+from statefx._lanes.lowering import Target
 
 Emit = Callable[[Conditional, Sequence[ir.Value]], list[ir.Value]]  # Lowers a conditional on the index at hand.
 
@@ -49,6 +52,7 @@ def emit_reusing(
     emit: Emit,
     index: ir.Value,
     operands: Sequence[ir.Value],
+    target: Target,
     *,
     skips: bool,
 ) -> list[ir.Value]:
@@ -62,7 +66,8 @@ def emit_reusing(
     if forward is None or forward.index != index or not forward.results.is_in_current_block():
         return emit(cond, operands)
     positions = [next((i for i, y in enumerate(forward.operands) if y == x), None) for x in operands]
-    split = _split(forward.cond, cond, positions, jax_core.varying(jax_lowering.operand_avals(ctx)[0]))
+    varying = jax_core.varying(jax_lowering.operand_avals(ctx)[0])
+    split = _split(forward.cond, cond, positions, varying, target.platform if target.is_gpu else platforms.NOMINAL)
     if split is None:
         return emit(cond, operands)
     saving = split.first.replace(saved=len(split.first.out_avals) - len(forward.cond.out_avals))
@@ -81,7 +86,11 @@ def _is_candidate(cond: Conditional) -> bool:
 
 
 def _split(
-    forward: Conditional, backward: Conditional, positions: Sequence[int | None], varying: frozenset[Any]
+    forward: Conditional,
+    backward: Conditional,
+    positions: Sequence[int | None],
+    varying: frozenset[Any],
+    platform: Platform,
 ) -> residuals.Pair | None:
     """`positions` says which of the forward operands each backward one is."""
     if len(forward.branches) != len(backward.branches) or backward.calls_out():
@@ -91,7 +100,7 @@ def _split(
     inputs = [*forward.inputs, *(port for port, i in zip(backward.inputs, positions) if i is None)]
     new_positions = iter(range(len(forward.inputs), len(inputs)))
     reads = [next(new_positions) if i is None else i for i in positions]
-    halves, spared, saved_bytes = [], 0.0, 0
+    halves, spared, saved_bytes = [], Work(), 0
     for first, second, rate in zip(forward.branches, backward.branches, forward.rates):
         second = fragments.inlined(second, lambda eqn: analysis.contains(jaxprs.children(eqn)[0], table.PRODUCTS))
         products = _recomputed_products(second, backward, positions)
@@ -101,13 +110,16 @@ def _split(
         both = fragments.without_repeated_slices(both)
         saving = branch_parts.own_part(both)._replace(gives=range(len(forward.out_avals)))
         halves.append(residuals.Halves(saving, Part(rest, reads, range(len(backward.out_avals)))))
-        spared += rate * sum(work.of_eqn(eqn).effort for eqn in products)
+        spared += dataclasses.replace(sum(map(work.of_eqn, products), Work()), bytes=0) * rate
         saved_bytes = max(saved_bytes, sum(arrays.local_nbytes(var.aval) for var in saved))
     # Whichever branch is taken writes all that is saved, if only as zeros.
-    platform = platforms.NOMINAL
     writing = Work(bytes=saved_bytes).seconds(platform)
-    if not saved_bytes or Work(effort=spared).seconds(platform) < platform.reuse_gain * writing:
+    if not saved_bytes or spared.seconds(platform) < platform.reuse_gain * writing:
         return None
+    own_bytes = sum(arrays.local_nbytes(port.aval) for port in (*forward.inputs, *forward.outputs) if port.is_mapped)
+    is_large = saved_bytes * forward.lane_count >= platform.held_bytes
+    if forward.lanes and is_large and saved_bytes > platform.reuse_growth * own_bytes:
+        return None  # Such as the logits of a language model, which passes exist to keep out of memory.
     everything = lambda part: set(part.jaxpr.eqns)
     return residuals.split(forward, halves, forward.outputs, inputs, backward.outputs, everything, varying)
 

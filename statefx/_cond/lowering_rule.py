@@ -1,5 +1,6 @@
 """Turns a conditional into StableHLO: the chosen lowering, and what must hold around any of them."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from statefx._cond import forward_reuse
 from statefx._cond.conditional import Conditional
 from statefx._cost import platforms, work
 from statefx._cost.overrides import overrides
-from statefx._hlo import deferred_slices, read_order
+from statefx._hlo import deferred_slices, neighbours, read_order
 from statefx._jaxpr import arrays
 from statefx._lanes import draws, lowering_rule, memory
 from statefx._lanes.lowering import Lowering
@@ -29,16 +30,19 @@ def lower(
 ) -> list[ir.Value]:
     if cond.lanes:
         cond = cond.with_bodies(draws.for_each_lane)
-    target = lowering_rule.target_of(ctx, cond, fuses=_fuses(cond, operands))
+    target = dataclasses.replace(lowering_rule.target_of(ctx, cond), fuses=_fuses(cond, operands))
+    if target.is_gpu:
+        fusible = tuple(neighbours.is_pointwise(ctx.module_context.module, x) for x in operands)
+        target = dataclasses.replace(target, fusible=fusible, kernels_before=neighbours.kernels_before())
     decision = lowering_rule.decide(ctx, cond, lowerings, target)
     skips = decision.choice.lowering.skips
 
     deferred_slices.request(ctx.module_context.module, operands, platforms.NOMINAL.deferred_slice_elements)
     avals = cond.operand_avals()
     state = [operands[i] for i in cond.aliases() if i is not None and work.is_worth_keeping_in_place(avals[i])]
-    after_reads = read_order.after_reads(state, partitioned=target.placement.is_partitioned) if skips else None
+    after_reads = read_order.after_reads(ctx, state, partitioned=target.placement.is_partitioned) if skips else None
     emit = functools.partial(_emit, ctx, decision, index, after_reads)
-    return forward_reuse.emit_reusing(ctx, decision.op, emit, index, operands, skips=skips)
+    return forward_reuse.emit_reusing(ctx, decision.op, emit, index, operands, target, skips=skips)
 
 
 def _fuses(cond: Conditional, operands: Sequence[ir.Value]) -> bool:

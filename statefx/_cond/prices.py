@@ -1,15 +1,16 @@
 """What the prices of a conditional's lowerings have in common."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
 from statefx._compat.jax_core import Jaxpr
 from statefx._cond.conditional import Conditional
-from statefx._cost import schedule, work
+from statefx._cost import kernels, schedule, work
 from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
-from statefx._jaxpr import jaxprs
+from statefx._jaxpr import arrays, jaxprs
 from statefx._lanes import levels, profiles
 from statefx._lanes.lowering import MOVES_LANES, Target
 
@@ -18,7 +19,24 @@ def of_one_branch(cond: Conditional, target: Target) -> Price:
     """The price of running, for one lane, just the branch that it takes."""
     seconds = [work.of_jaxpr(branch).seconds(target.platform) for branch in cond.branches]
     usual = target.platform.branch_seconds + sum(rate * each for rate, each in zip(cond.rates, seconds))
-    return Price(usual, usual)
+    if not target.platform.is_gpu:
+        return Price(usual, usual)
+    stored = sum(map(arrays.local_nbytes, itertools.compress(cond.operand_avals(), target.fusible)))
+    waits = not all(map(kernels.fit_in_graph, cond.branches))
+    usual += work.Work(bytes=2 * stored).seconds(target.platform) + waits * target.platform.wait_seconds
+    usual += (1 + missing_kernels(cond, target)) * target.platform.branch_seconds
+    is_sure = cond.rates[seconds.index(max(seconds))] >= target.platform.sure_rate
+    is_wasteful = is_sure and stored >= target.platform.large_bytes
+    drawback = "its branch is nearly certain, and a select need not store the operands" if is_wasteful else None
+    return Price(usual, usual, drawback, waits=waits)
+
+
+def missing_kernels(cond: Conditional, target: Target) -> int:
+    """How many more kernels a conditional needs around it, for XLA to put it in a CUDA graph."""
+    if not all(map(kernels.fit_in_graph, cond.branches)):
+        return 0
+    known = 1 + target.kernels_before + sum(map(kernels.at_least, cond.branches))
+    return max(target.platform.graph_kernels - known, 0)
 
 
 def profiles_of(cond: Conditional, target: Target) -> list[Profile]:
@@ -35,8 +53,8 @@ def of_skipping(cond: Conditional, target: Target, seconds_at: Callable[[Sequenc
     costs, level = profiles_of(cond, target), levels.flattened(cond, lanes)
     heaviest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
     # A select fuses with the code around it. Anything else stores its operands and results, each in a kernel.
-    kernels = target.platform.gather_branches + sum(level.in_mapped) + sum(level.out_mapped)
-    unfused = lanes * costs[heaviest].fetching / 4 + kernels * target.platform.branch_seconds
+    launches = target.platform.gather_branches + sum(level.in_mapped) + sum(level.out_mapped)
+    unfused = lanes * costs[heaviest].fetching / 4 + launches * target.platform.branch_seconds
 
     def with_share(share: float) -> float:
         return unfused + seconds_at([share if b == heaviest else 1 - share for b in range(len(costs))])
@@ -59,5 +77,5 @@ def visit_seconds(branch: Jaxpr, cost: Profile, platform: Platform) -> float:
     visit = platform.visit_branches * platform.branch_seconds + cost.fetching
     if not branch.eqns:
         return visit
-    kernels = sum(1 for _ in jaxprs.walk(branch))
-    return visit + cost.fixed + cost.per_lane + kernels * platform.branch_seconds / 2
+    launches = cost.kernels or sum(1 for _ in jaxprs.walk(branch)) * platform.branch_seconds / 2
+    return visit + cost.fixed + cost.per_lane + launches

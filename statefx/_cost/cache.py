@@ -13,7 +13,7 @@ import jax
 import platformdirs
 
 from statefx._compat import jax_lowering
-from statefx._cost import calibration
+from statefx._cost import calibration, platforms
 from statefx._cost.files import write_atomically
 from statefx._cost.platforms import Constants
 
@@ -46,7 +46,8 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
 
     Returns:
         A record of `branch_seconds`, to take one branch; `lane_seconds`, to sort, fetch and put back one lane;
-        `bytes_per_second`; and `flops_per_second`.
+        `bytes_per_second`; `flops_per_second` and `half_flops_per_second`, of float32 and bfloat16 products; and on a
+        GPU `launch_seconds`, to start a kernel. Each is rounded by up to a factor of two.
 
     Raises:
         TypeError: If `device` is not a `jax.Device`.
@@ -56,7 +57,7 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
         UserWarning: If the machine was busy. Then this process uses the constants, but they are not stored.
     """
     device = jax.local_devices()[0] if device is None else device
-    if not isinstance(device, jax.Device):
+    if not isinstance(device, jax.Device) or not jax_lowering.is_present(device):
         raise TypeError(f"device must be one of jax.local_devices(), but is {device!r}.")
     with _lock:
         constants, was_busy = _measure(device)
@@ -73,6 +74,8 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
 
 
 def constants_for(device: jax.Device) -> Constants:
+    if not jax_lowering.is_present(device):
+        return platforms.public(device.platform, device.device_kind)
     path = _path(device)
     with _lock:
         if path not in _known:
@@ -101,6 +104,8 @@ def _measure(device: jax.Device) -> tuple[Constants, bool]:
 
 def _agreed(device: jax.Device, constants: Constants) -> Constants:
     """Processes that chose different lowerings would run different programs, and wait for each other for ever."""
+    if not jax_lowering.can_publish():
+        return platforms.public(device.platform, device.device_kind)
     own = json.dumps(dataclasses.asdict(constants))
     return Constants(**json.loads(jax_lowering.first_published(f"statefx/constants/{device.platform}", own)))
 
@@ -122,8 +127,9 @@ def _read(device: jax.Device) -> Constants | None:
     """None if the file is missing, damaged, absurd, or for another device or version."""
     try:
         stored = json.loads(_path(device).read_bytes())
-        constants = Constants(*(float(stored[field.name]) for field in dataclasses.fields(Constants)))
+        given = {field.name: stored.get(field.name) for field in dataclasses.fields(Constants)}
+        constants = Constants(**{name: float(value) for name, value in given.items() if value is not None})
         is_current = all(stored[key] == value for key, value in _header(device).items())
-    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return None
     return constants if is_current and constants.is_plausible() else None

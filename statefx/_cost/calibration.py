@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from statefx._compat import jax_settings
+from statefx._cost import platforms
 from statefx._cost.platforms import Constants
 
 _TURNS = 20
@@ -38,6 +39,12 @@ def _branches(x: jax.Array) -> jax.Array:
     return lax.fori_loop(0, _TRIPS, lambda _, y: lax.cond(y[0] > 0, jnp.negative, jnp.cos, y), x)
 
 
+def _kernels(x: jax.Array) -> jax.Array:
+    for _ in range(_TRIPS):
+        x = lax.optimization_barrier(-x)  # Or they would be fused.
+    return x
+
+
 def _lanes(x: jax.Array) -> jax.Array:
     order = jnp.argsort((x > 0).astype(jnp.int32))
     return x.at[order].set(-x[order])
@@ -53,6 +60,8 @@ _BRANCH = Probe(_branches, _ones, [512])
 _LANE = Probe(_lanes, lambda size: np.sin(np.arange(size, dtype=np.float32)), [1 << 12, 1 << 17, 1 << 22])
 _STREAM = Probe(jnp.negative, _ones, [1 << 21, 1 << 24, 1 << 27])
 _PRODUCT = Probe(lambda x: x @ x, lambda side: np.eye(side, dtype=np.float32), [512, 2048, 4096, 8192])
+_HALF_PRODUCT = _PRODUCT._replace(argument=lambda side: np.eye(side, dtype=jnp.bfloat16))
+_KERNELS = Probe(_kernels, _ones, [1])
 
 
 class Timer:
@@ -92,20 +101,25 @@ def measure(device: jax.Device) -> Constants:
 
 
 def _measure(device: jax.Device) -> Constants:
+    is_gpu = device.platform == "gpu"
     with jax.disable_jit(False), jax.transfer_guard("allow"):
         # A CPU has no launch to hide, and larger probes would seldom get a turn without interruption.
         least_seconds = 0.0 if device.platform == "cpu" else _LEAST_LAUNCHES * Timer(_LAUNCH, 1, device).seconds
-        timers = [_large_enough(probe, least_seconds, device) for probe in (_BRANCH, _LANE, _STREAM, _PRODUCT)]
+        probes = [_BRANCH, _LANE, _STREAM, _PRODUCT, _HALF_PRODUCT, *([_KERNELS] if is_gpu else [])]
+        timers = [_large_enough(probe, least_seconds, device) for probe in probes]
         for _ in range(_TURNS):
             for timer in timers:
                 timer.take_turn()
-    branch, lane, stream, product = timers
-    return Constants(
+    branch, lane, stream, product, half_product, *kernels = timers
+    measured = Constants(
         branch_seconds=branch.seconds / _TRIPS,
         lane_seconds=lane.seconds / lane.size,
         bytes_per_second=8 * stream.size / stream.seconds,  # Each float32 is read and written.
         flops_per_second=2 * product.size**3 / product.seconds,
+        half_flops_per_second=2 * half_product.size**3 / half_product.seconds,
+        launch_seconds=kernels[0].seconds / _TRIPS if is_gpu else None,
     )
+    return platforms.rounded(measured, platforms.public("gpu", device.device_kind) if is_gpu else None)
 
 
 def _large_enough(probe: Probe, least_seconds: float, device: jax.Device) -> Timer:

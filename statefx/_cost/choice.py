@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from statefx._cost.platforms import Platform
 
+WAITS = "skipping would save too little to repay waiting for the host"
+
 
 class Price(NamedTuple):
     """Seconds for one call of a conditional, or for one trip of a loop."""
@@ -15,6 +17,7 @@ class Price(NamedTuple):
     # A cost that is not in these seconds, such as data that moves between devices. It loses to any price with none.
     drawback: str | None = None
     note: str | None = None  # Why the price is what it is, where that would surprise.
+    waits: float = 0  # How often a GPU would wait for the host, where a select would not.
 
 
 def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platform) -> tuple[str, str]:
@@ -22,6 +25,11 @@ def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platfo
 
     `baseline` skips nothing, as the user's code would without statefx. No later price may risk losing much to it.
     """
+    whole = prices[baseline].usual if baseline else math.inf
+    prices = {
+        name: price._replace(drawback=WAITS) if platform.waits_too_much(whole, price.waits) else price
+        for name, price in prices.items()
+    }
     sound = {name: price for name, price in prices.items() if price.drawback is None} or prices
     remarks = [price.drawback for name, price in prices.items() if name not in sound]
     limit = platform.worst_case * sound[baseline].worst if baseline and baseline in sound else math.inf
@@ -33,8 +41,8 @@ def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platfo
             remarks.append("skipping would lose if little could be skipped, and no rate says that much can")
         else:
             best = name
-    if best != baseline and len(sound) == len(prices):
-        remarks = []
+    if baseline and best != baseline:  # Only what spoke against the usual form is of interest.
+        remarks = [prices[baseline].drawback]
     estimates = "estimated " + ", ".join(f"{name} {price.usual * 1e6:.3g} us" for name, price in sound.items())
     shown = [sound[best].note or (estimates if len(sound) > 1 else None), *dict.fromkeys(remarks)]
     return best, "; ".join(filter(None, shown))

@@ -1,11 +1,14 @@
-"""Every number that depends on the device: four measured constants, and the thresholds that go with them.
+"""Every number that depends on the device: the measured constants, and the thresholds that go with them.
 
-The defaults of the thresholds were fitted on a CPU, with benchmarks/run.py. They change cost, and never a value.
+The defaults of the thresholds were fitted on a CPU, with benchmarks/run.py. Those of a GPU are assumed: they come from
+public figures and from counts of compiled code, not from times. They change cost, and never a value.
 """
 
 import dataclasses
+import math
 
-KIB, MIB = 1 << 10, 1 << 20
+from statefx._cost import gpus
+from statefx._cost.gpus import KIB, MIB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +19,9 @@ class Constants:
     lane_seconds: float  # To sort one lane by its branch, fetch it and put it back.
     bytes_per_second: float
     flops_per_second: float  # Of a float32 matrix product.
+    # A file from an earlier release lacks these.
+    half_flops_per_second: float | None = None  # Of a bfloat16 product.
+    launch_seconds: float | None = None  # To start one kernel. Measured only on a GPU.
 
     def is_plausible(self) -> bool:
         """Whether some device could have these. Each range is far wider than from a slow CPU to an accelerator."""
@@ -24,6 +30,8 @@ class Constants:
             and 1e-12 <= self.lane_seconds <= 1e-3
             and 1e7 <= self.bytes_per_second <= 1e15
             and 1e7 <= self.flops_per_second <= 1e18
+            and (self.half_flops_per_second is None or 1e6 <= self.half_flops_per_second <= 1e18)
+            and (self.launch_seconds is None or 1e-10 <= self.launch_seconds <= 1e-2)
         )
 
 
@@ -41,6 +49,8 @@ class Platform(Constants):
     spreadable_copies: int = 16  # For so few lanes, as in a top-k, up to `in_place_bytes` are.
     shared_total_bytes: int = 4 * KIB  # A smaller gradient is cheap to keep for each lane.
     deferred_slice_elements: int = 4096  # A smaller slice costs about as much as the conditional that would skip it.
+    direct_read_bytes: int = 128 * KIB  # On a GPU, a lane's larger buffer is read where it lies, and never fetched.
+    unrolled_lanes: int = 8  # That takes a product for each lane of a pass, so such a pass has at most this many.
 
     # Work. Likewise read from NOMINAL.
     elementwise_flops: float = 8  # One addition outside a product takes as long as this.
@@ -53,10 +63,25 @@ class Platform(Constants):
     lane_move_flops: float = 1 << 12  # Moving a lane to where it can be skipped.
     shared_work_flops: float = 1e4  # More work on shared values is done once, before the passes.
     reuse_gain: float = 2  # A product is saved if computing it takes this many times as long as writing it.
+    reuse_growth: float = 8  # And if a lane saves at most this many times the size of its operands and results.
 
     # The choice.
     margin: float = 1.2  # Prices are rough, so a lowering must be this many times faster than an earlier one.
     worst_case: float = 1.12  # What skipping may cost, over not skipping, if no lane can be skipped after all.
+
+    double_slowdown: float = 2  # A float64 product takes this many times as long as a float32 one.
+
+    # A device that the host steers. It takes a branch by itself only inside a graph of kernels, which holds no loop.
+    wait_seconds: float = 0.0  # For the host to read an index or a flag back. 0 where the device steers itself.
+    wait_share: float = 0.05  # Of a site's time, the most that waits which skipping adds may take.
+    graph_kernels: int = 0  # XLA makes no graph of fewer.
+    most_trips: int = 16  # Of a loop of known length over passes. Each launches a graph, even if it has no lanes.
+    trip_branches: float = 3  # That launch.
+    sure_rate: float = 0.9  # A branch as likely as this is not worth storing its operands for.
+
+    # Between devices.
+    link_bytes_per_second: float = 5e9
+    collective_seconds: float = 5e-5  # The least that one takes.
 
     # Passes over some lanes.
     uncached_byte_flops: float = 8  # A byte of a batch costs at least this. The probe of bandwidth fits in the caches.
@@ -70,6 +95,8 @@ class Platform(Constants):
     ladder_branches: float = 200  # and the whole pass is long enough to repay compiling them.
     ladder_rungs: int = 3  # Each size is one more copy of the code to compile.
     rung_gain: float = 1.1  # A size is left out unless it is this many times faster than the whole pass.
+    held_bytes: int = 4 * MIB  # With a larger intermediate value for all lanes, they run in several passes
+    full_speed: float = 1.08  # if that takes at most this many times as long as one.
     group_headroom: float = 1.4  # An expert's pass holds this many times its mean number of lanes.
     rewritable_bytes: int = 16 * MIB  # Outputs that a select may rewrite on every call. Larger ones stay in place.
     rewritable_share: float = 0.3  # Rewriting them counts as cheap up to this share of a branch's time.
@@ -95,6 +122,14 @@ class Platform(Constants):
         """The part of `lane_seconds` that a lane pays in a pass."""
         return self.lane_seconds / 2
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.wait_seconds > 0
+
+    def waits_too_much(self, seconds: float, waits: float = 1) -> bool:
+        """Whether so many waits for the host would show in work of that length."""
+        return waits * self.wait_seconds > self.wait_share * seconds
+
     def uncached(self) -> "Platform":
         """The platform for a batch too large for the caches."""
         slowest = self.flops_per_second / self.uncached_byte_flops
@@ -104,10 +139,55 @@ class Platform(Constants):
 # Stands in where there is no device to ask: while tracing, and in an export.
 NOMINAL = Platform(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
 
-# What differs from NOMINAL on each of JAX's platforms.
-_THRESHOLDS: dict[str, dict[str, int]] = {"cpu": {"one_kernel_bytes": KIB}}
+# What differs from NOMINAL on a GPU, where `branch_seconds` is the start of a kernel.
+_GPU = {
+    "graph_kernels": 5,  # The default of --xla_gpu_graph_min_graph_size.
+    "kernel_branches": 1,
+    "pass_branches": 3,  # Listing the lanes of the pass, fetching them, and putting them back.
+    "gather_branches": 4,
+    "pass_gain": 1.2,
+    "short_pass_gain": 1.2,
+    "vector_elements": 1,
+    "collective_seconds": 2e-5,
+}
 
 
-def of(name: str, measured: Constants) -> Platform:
-    """`name` is a device's `platform`."""
-    return dataclasses.replace(NOMINAL, **vars(measured), **_THRESHOLDS.get(name, {}))
+def public(platform: str, device_kind: str) -> Constants:
+    """The constants of a device that cannot be measured."""
+    if platform != "gpu":
+        return Constants(*dataclasses.astuple(NOMINAL)[:4])
+    card = gpus.nearest(device_kind)
+    # Real kernels reach about these shares of the peaks. The times are typical of CUDA on a server.
+    return Constants(
+        branch_seconds=1.2e-5,
+        lane_seconds=2e-10,
+        bytes_per_second=0.85 * card.bytes_per_second,
+        flops_per_second=0.6 * card.flops_per_second,
+        half_flops_per_second=0.6 * card.half_flops_per_second,
+        launch_seconds=2.5e-6,
+    )
+
+
+def rounded(measured: Constants, expected: Constants | None) -> Constants:
+    """To powers of two, or to what is expected if that is as near, so that noise seldom changes a program."""
+
+    def coarse(name: str, value: float) -> float:
+        known = getattr(expected, name, None)
+        return known if known and 0.5 <= value / known <= 2 else 2.0 ** round(math.log2(value))
+
+    return Constants(**{name: value and coarse(name, value) for name, value in vars(measured).items()})
+
+
+def of(platform: str, device_kind: str, constants: Constants) -> Platform:
+    """`platform` and `device_kind` are those of a `jax.Device`."""
+    known = {name: value for name, value in vars(constants).items() if value is not None}
+    if platform != "gpu":
+        return dataclasses.replace(NOMINAL, **known, one_kernel_bytes=KIB if platform == "cpu" else 0)
+    card, fields = gpus.nearest(device_kind), vars(public(platform, device_kind)) | known | _GPU
+    fields |= {
+        "wait_seconds": fields["branch_seconds"],  # Calibration times a branch outside any graph.
+        "branch_seconds": fields["launch_seconds"],
+        "double_slowdown": card.flops_per_second / card.double_flops_per_second,
+        "link_bytes_per_second": card.link_bytes_per_second / 2,
+    }
+    return dataclasses.replace(NOMINAL, **fields)

@@ -3,6 +3,9 @@
 Each size of pass is another copy of the code to compile, so there are few. With light shared weights, one
 size serves, repeated as needed. With heavy ones, every pass pays for reading them: then there is a ladder
 of sizes, and a call makes a single pass, the smallest that holds its lanes.
+
+On a GPU, a loop that repeats as needed would wait for the host. There the loop is bounded: it makes as many trips as
+all lanes could need, and a trip that has no lanes left skips its pass.
 """
 
 import math
@@ -22,13 +25,17 @@ class Profile(NamedTuple):
     fetching: float = 0.0  # To fetch a lane and put it back, in a pass over some lanes.
     merging: float = 0.0  # To choose between a lane's new and old outputs, in a pass over all.
     has_shared_work: bool = False  # Whether work on shared values is worth doing once, before the passes.
+    held_bytes: int = 0  # The lane's largest intermediate value.
+    kernels: float = 0.0  # Seconds to start those of a pass, where `fixed` does not hide that: on a GPU.
+    fits_in_graph: bool = True
+    is_unrolled: bool = False  # Whether a pass may hold a product for each of its lanes.
 
     def over_all(self, lanes: int) -> float:
-        return self.fixed + lanes * self.per_lane
+        return self.fixed + self.kernels + lanes * self.per_lane
 
     def over_some(self, lanes: int, platform: Platform) -> float:
         each = self.per_lane + self.fetching + platform.fetch_seconds
-        return self.fixed + platform.pass_branches * platform.branch_seconds + lanes * each
+        return self.fixed + self.kernels + platform.pass_branches * platform.branch_seconds + lanes * each
 
 
 class Pass(NamedTuple):
@@ -39,17 +46,27 @@ class Pass(NamedTuple):
 class Schedule(NamedTuple):
     passes: tuple[Pass, ...]  # The largest first.
     whole_above: int | None = None  # With more live lanes than this, one pass runs over the whole batch instead.
+    is_bounded: bool = False
+    is_short: bool = False  # Whether a pass may have too few kernels for a CUDA graph.
 
     def is_crowded(self, live: float) -> bool:
         return self.whole_above is not None and live > self.whole_above
 
+    def bounds(self, lanes: int) -> list[int]:
+        """How often each pass can run."""
+        waiting = [lanes if self.whole_above is None else self.whole_above, *(above for _, above in self.passes)]
+        return [max(-(-(most - above) // size), 0) for most, (size, above) in zip(waiting, self.passes)]
+
     def seconds(self, live: float, lanes: int, cost: Profile, platform: Platform) -> float:
+        # A loop that is not bounded waits once more than it has trips, and so does the conditional around it.
+        trips = sum(self.bounds(lanes)) * platform.trip_branches * platform.branch_seconds
+        total, wait = (trips, 0.0) if self.is_bounded else (2 * platform.wait_seconds, platform.wait_seconds)
         if self.is_crowded(live):
-            return cost.over_all(lanes) + 2 * lanes * cost.merging
-        total = lanes * platform.sort_seconds
+            return total + cost.over_all(lanes) + 2 * lanes * cost.merging
+        total += lanes * platform.sort_seconds
         for size, above in self.passes:
             count = max(math.ceil((live - above) / size), 0)
-            total += count * cost.over_some(size, platform)
+            total += count * (cost.over_some(size, platform) + wait)
             live -= count * size
         return total
 
@@ -57,13 +74,15 @@ class Schedule(NamedTuple):
 def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | None, one_size: bool) -> Schedule:
     """`share` is how many of the lanes are live as a rule, if that is known."""
     whole = cost.over_all(lanes) + lanes * cost.merging
+    shares = SHARES if share is None else (share / 2, share, min(2 * share, 1))
+    if platform.is_gpu:
+        return _for_gpu(cost, lanes, platform, shares, one_size)
     is_long = whole >= platform.ladder_branches * platform.branch_seconds
     if not one_size and is_long and cost.fixed >= platform.ladder_fixed_share * whole:
         halves = [-(-lanes // 2**k) for k in range(1, platform.ladder_rungs + 1)]
         gaining = {size for size in halves if cost.over_some(size, platform) * platform.rung_gain < whole}
         if sizes := sorted(gaining, reverse=True):
             return Schedule(tuple(map(Pass, sizes, [*sizes[1:], 0])), whole_above=sizes[0])
-    shares = SHARES if share is None else (share / 2, share, min(2 * share, 1))
 
     def mean_log_seconds(size: int) -> float:
         # Half a pass of padding on average, so that no size wins by dividing these very counts.
@@ -74,10 +93,55 @@ def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | 
     size = min(_sizes(lanes), key=mean_log_seconds)
     if one_size:
         return Schedule((Pass(size, 0),))
-    each = cost.over_some(size, platform)
+    if fast := _at_full_speed(cost, lanes, platform):
+        return _in_two_sizes(cost, size, fast[0], platform)
+    return Schedule((Pass(size, 0),), whole_above=_most_in_passes(cost, size, lanes, platform))
+
+
+def _most_in_passes(cost: Profile, size: int, lanes: int, platform: Platform) -> int:
+    """Up to how many live lanes passes of a size are clearly faster than one over all."""
+    each, whole = cost.over_some(size, platform), cost.over_all(lanes) + lanes * cost.merging
     is_short = each < platform.short_pass_branches * platform.branch_seconds
     worthwhile = int(whole / (each * (platform.short_pass_gain if is_short else platform.pass_gain)))
-    return Schedule((Pass(size, 0),), whole_above=min(worthwhile * size, lanes * 3 // 4))
+    return min(worthwhile * size, lanes * 3 // 4)
+
+
+def _at_full_speed(cost: Profile, lanes: int, platform: Platform) -> list[int]:
+    """The sizes of pass that get through all lanes about as fast as one pass over all, which takes far more memory."""
+    if lanes * cost.held_bytes < platform.held_bytes:
+        return []
+    limit = platform.full_speed * (cost.over_all(lanes) + lanes * cost.merging)
+    sizes = (size for size in _sizes(lanes) if 2 * size <= lanes)
+    return [size for size in sizes if -(-lanes // size) * cost.over_some(size, platform) <= limit]
+
+
+def _in_two_sizes(cost: Profile, small: int, large: int, platform: Platform) -> Schedule:
+    if large < 2 * small:
+        return Schedule((Pass(large, 0),))
+    instead = int(cost.over_some(large, platform) / cost.over_some(small, platform))
+    return Schedule((Pass(large, min(instead * small, large - 1)), Pass(small, 0)))
+
+
+def _for_gpu(cost: Profile, lanes: int, platform: Platform, shares: Sequence[float], one_size: bool) -> Schedule:
+    """One size of pass. Beside it comes one pass over all lanes only if no size is fast enough for all."""
+    if cost.fits_in_graph:
+        sizes = [size for size in _sizes(lanes) if size * platform.most_trips >= lanes]
+    else:  # A bounded loop would wait on each trip, so the passes repeat as needed, and are long.
+        sizes = [size for size in _sizes(lanes) if not platform.waits_too_much(cost.over_some(size, platform))]
+    if cost.is_unrolled:
+        sizes = [size for size in sizes if size <= platform.unrolled_lanes] or [min(lanes, platform.unrolled_lanes)]
+    fast = [] if one_size else [size for size in _at_full_speed(cost, lanes, platform) if size in sizes]
+
+    is_short = cost.kernels < platform.graph_kernels * platform.branch_seconds / 2
+
+    def with_size(size: int) -> Schedule:
+        most = None if one_size or fast else _most_in_passes(cost, size, lanes, platform)
+        return Schedule((Pass(size, 0),), most, cost.fits_in_graph, is_short)
+
+    def mean_log_seconds(own: Schedule) -> float:
+        return sum(math.log(own.seconds(lanes * each, lanes, cost, platform)) for each in shares)
+
+    return min(map(with_size, fast or sizes or [lanes]), key=mean_log_seconds)
 
 
 def for_groups(cost: Profile, lanes: int, groups: int, platform: Platform, largest_share: float | None) -> Schedule:
@@ -88,10 +152,20 @@ def for_groups(cost: Profile, lanes: int, groups: int, platform: Platform, large
     small = _nearest(min(max(platform.group_headroom * usual, balanced / 8), balanced), lanes)
     crowded = lanes if largest_share is None else platform.group_headroom * largest_share * lanes
     large = _nearest(min(max(4 * small, 2 * balanced), crowded), lanes)
-    if large < 2 * small:
-        return Schedule((Pass(small, 0),))
-    instead = int(cost.over_some(large, platform) / cost.over_some(small, platform))
-    return Schedule((Pass(large, min(instead * small, large - 1)), Pass(small, 0)))
+    return Schedule((Pass(small, 0),)) if large < 2 * small else _in_two_sizes(cost, small, large, platform)
+
+
+def block_size(cost: Profile, lanes: int, groups: int, platform: Platform) -> int:
+    """For many groups in passes of one size."""
+    sizes = (size for size in _sizes(lanes) if size <= max(2 * lanes / groups, 1))
+    return min(sizes, key=lambda size: seconds_in_blocks(cost, size, lanes, groups, platform))
+
+
+def seconds_in_blocks(cost: Profile, size: int, lanes: int, groups: int, platform: Platform) -> float:
+    """Each group leaves half a pass empty on average. A GPU makes as many trips as the worst routing needs."""
+    used, most = min(max(lanes / size + groups / 2, groups), lanes), min(lanes / size + groups, lanes)
+    launch = platform.trip_branches * platform.branch_seconds if platform.is_gpu else 0
+    return used * cost.over_some(size, platform) + most * launch
 
 
 def _sizes(lanes: int) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 
 from statefx._compat import jax_lowering
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
@@ -19,12 +20,14 @@ class Work:
     flops: float = 0.0
     effort: float = 0.0  # The FLOPs of a matrix product that would take as long.
     bytes: float = 0.0
+    half: float = 0.0  # The part of `effort` that is products of 16 bits or fewer,
+    double: float = 0.0  # and of 64.
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.flops + other.flops, self.effort + other.effort, self.bytes + other.bytes)
+        return Work(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __mul__(self, factor: float) -> "Work":
-        return Work(self.flops * factor, self.effort * factor, self.bytes * factor)
+        return Work(*(factor * each for each in vars(self).values()))
 
     @property
     def is_expensive(self) -> bool:
@@ -35,8 +38,10 @@ class Work:
         """One number, in FLOPs of a product, by which to compare work where no device is known."""
         return self.effort + platforms.NOMINAL.byte_flops * self.bytes
 
-    def seconds(self, device: platforms.Constants) -> float:
-        return self.effort / device.flops_per_second + self.bytes / device.bytes_per_second
+    def seconds(self, device: platforms.Platform) -> float:
+        single = self.effort - self.half + self.double * (device.double_slowdown - 1)
+        half = self.half / (device.half_flops_per_second or device.flops_per_second)
+        return single / device.flops_per_second + half + self.bytes / device.bytes_per_second
 
 
 def is_large(aval: Aval) -> bool:
@@ -96,7 +101,8 @@ def of_eqn(eqn: Eqn) -> Work:
     is_static = all(isinstance(d, int) for aval in ins for d in getattr(aval, "shape", ()))
     if is_static and (row.kind in table.PRODUCTS or row.effort is None):
         flops = _product_flops(eqn, ins, outs[0]) if row.kind in table.PRODUCTS else _unlisted_flops(eqn, ins)
-        return Work(flops, flops, sum(map(nbytes, ins + outs)))
+        width = max(aval.dtype.itemsize for aval in ins) if row.kind in table.PRODUCTS else 4
+        return Work(flops, flops, sum(map(nbytes, ins + outs)), flops * (width <= 2), flops * (width >= 8))
     elements = max(map(size, ins + outs))
     return Work(elements, elements * platforms.NOMINAL.elementwise_flops * (row.effort or 1))
 

@@ -19,7 +19,7 @@ from statefx._lanes.operation import Level
 
 def start(op: Dispatch, operands: Sequence[jax.Array]) -> tuple[passes.Task, list[jax.Array]]:
     """The task of one expert, and the outputs before any has run."""
-    level = _of_one_expert(op, op.lanes[0])
+    level = of_one_expert(op, op.lanes[0])
     aliases = op.replace(lanes=(level,)).aliases()
     return passes.task(op.branches[0], level, aliases), op.starting_outputs(aliases, operands)
 
@@ -29,7 +29,7 @@ def operands_for(op: Dispatch, operands: Sequence[jax.Array], expert: jax.Array)
 
 
 def profile(op: Dispatch, level: Level, platform: Platform) -> Profile:
-    return profiles.of(op.branches[0], _of_one_expert(op, level), [None] * len(op.out_avals), platform)
+    return profiles.of(op.branches[0], of_one_expert(op, level), [None] * len(op.out_avals), platform)
 
 
 def eagerly(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -44,5 +44,5 @@ def eagerly(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array]) -> li
     return arrays.conform_all(outs, op.result_avals())
 
 
-def _of_one_expert(op: Dispatch, level: Level) -> Level:
+def of_one_expert(op: Dispatch, level: Level) -> Level:
     return level._replace(in_axes=tuple(None if i == op.index_operand else a for i, a in enumerate(level.in_axes)))

@@ -14,6 +14,7 @@ from statefx._explain import lineage, report
 from statefx._explain.findings import shape_of
 from statefx._explain.staged_step import Staged
 from statefx._hlo import copies as compiled_copies
+from statefx._hlo.program import Program
 from statefx._jaxpr import arrays
 
 _ORDER = (
@@ -67,14 +68,11 @@ def undonated(arguments: Sequence[LargeArgument]) -> list[report.Undonated]:
 
 
 def copies(
-    compiled: jax.stages.Compiled, arguments: Sequence[LargeArgument], *, has_lanes: bool
+    program: Program | None, arguments: Sequence[LargeArgument], devices: Sequence[jax.Device], *, has_lanes: bool
 ) -> list[report.Copy] | None:
-    executable: Any = compiled.runtime_executable()
-    is_cpu = all(device.platform == "cpu" for device in executable.local_devices())
     # The text shows one device's share, which may be small though the argument is large.
-    found = compiled_copies.copies(
-        compiled.as_text(), platforms.NOMINAL.large_bytes // jax.device_count(), is_cpu=is_cpu
-    )
+    least = platforms.NOMINAL.large_bytes // len(devices)
+    found = compiled_copies.copies(program, least, is_cpu=devices[0].platform == "cpu")
     if found is None:
         return None
     by_name = {argument.name: argument for argument in arguments}

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from statefx._compat import jax_lowering
 from statefx._cost.overrides import overrides
-from statefx._explain import arguments, findings, report, sites, skippable, staged_step
+from statefx._explain import arguments, device_costs, findings, report, sites, skippable, staged_step
+from statefx._hlo import gpu_dump, program
 
 
 def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.Report:
@@ -16,7 +18,8 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     >>> report.sites[0].lowering, report.undonated[0].path
     ('cond', 'memory')
 
-    The step need not use statefx. Arrays count as large from 1 MiB.
+    The step need not use statefx. Arrays count as large from 1 MiB. To ask about a GPU that is not at hand, give the
+    arguments shardings over `statefx.testing.absent_devices`.
 
     Put `vmap` and `grad` inside the step. A batched conditional is reported with its lanes, and each derivative of a
     conditional or a loop is a site of its own.
@@ -34,7 +37,10 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     """
     jitted = staged_step.as_jitted(jitted)
     staged = staged_step.stage(jitted, args, kwargs, plan=overrides.value.plan)
-    compiled = staged.lowered.compile()
+    devices = jax_lowering.devices_of(staged.lowered)
+    is_gpu = devices[0].platform == "gpu"
+    compiled, dump = gpu_dump.compiled_with_dump(staged.lowered) if is_gpu else (staged.lowered.compile(), None)
+    code = program.parsed(compiled.as_text())
     memory = compiled.memory_analysis()
     large = arguments.large_arguments(staged, jitted, args, kwargs)
     with_lanes = [decision for decision in staged.decisions if decision.op.lanes]
@@ -42,11 +48,14 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     return report.Report(
         sites=sites.describe(staged),
         selects=findings.selects(staged.jaxpr, vectorised),
-        copies=arguments.copies(compiled, large, has_lanes=bool(with_lanes)),
+        copies=arguments.copies(code, large, devices, has_lanes=bool(with_lanes)),
         undonated=arguments.undonated(large),
         constants=findings.constants(staged.jaxpr),
         dense_gradients=sites.dense_gradients(staged),
         residuals=findings.residuals(staged.jaxpr),
         temp_bytes=None if memory is None else int(memory.temp_size_in_bytes),
         skippable=skippable.ranked(staged.jaxpr),
+        waits=device_costs.waits(code, dump),
+        temporaries=device_costs.temporaries(code, dump),
+        collectives=device_costs.collectives(code),
     )

@@ -37,9 +37,10 @@ class LoweredSite:
         wastes_work: Whether it computes an expensive branch that is not taken.
         remedy: What to do about that.
         kind: "conditional" or "loop".
-        flops: A rough count for one step in which every lane takes the most expensive branch. A loop of unknown
-            length counts 16 trips.
+        flops: A rough count for one device and one step in which every lane takes the most expensive branch. A loop
+            of unknown length counts 16 trips.
         bytes: What that step reads and writes, each lane counted apart.
+        devices: How many devices share out its lanes. In a `shard_map` of yours, `lanes` is one device's already.
     """
 
     key: str
@@ -56,10 +57,12 @@ class LoweredSite:
     kind: str
     flops: float
     bytes: float
+    devices: int
 
     def __str__(self) -> str:
         label = f"loop {self.key}" if self.kind == "loop" and self.name else self.key
         lanes = "" if self.lanes is None else f" over {self.lanes} lanes"
+        lanes += f" on {self.devices} devices" if self.devices > 1 else ""
         has_state = self.role == "forward" and (self.reads or self.writes)
         reads = "Writes" if self.kind == "loop" else f"Reads {text.some(self.reads)}; writes"
         state = f" {reads} {text.some(self.writes)}." if has_state else ""
@@ -193,6 +196,46 @@ class LargeArray:
         return f"{text.location(self.source)}: {self.shape}, {text.size(self.bytes)}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Wait:
+    """A point at which the host waits for a GPU, in order to decide what to launch next.
+
+    Attributes:
+        source: The file and line.
+        kind: "conditional", "loop" or "callback". A loop waits on each trip.
+        remedy: How to avoid it.
+    """
+
+    source: str
+    kind: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{text.location(self.source)}: {'each trip of a loop' if self.kind == 'loop' else 'a ' + self.kind}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """An exchange between devices in a conditional or a loop of statefx's.
+
+    Attributes:
+        source: The file and line of the call.
+        kind: XLA's name for it, such as "all-reduce".
+        shape: The types of what it gives one device.
+        bytes: Their size.
+        remedy: None. Plain code needs most of these too, as to gather sharded weights and to sum their gradients.
+    """
+
+    source: str
+    kind: str
+    shape: str
+    bytes: int
+    remedy: None = None
+
+    def __str__(self) -> str:
+        return f"{text.location(self.source)}: {self.kind} of {self.shape}, {text.size(self.bytes)}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What `explain` found. Print it, show it in a notebook, or read its fields.
@@ -207,6 +250,9 @@ class Report:
         residuals: What loops save for their gradients, largest first.
         temp_bytes: The temporary memory that the step needs on one device; None if XLA does not say.
         skippable: Plain conditionals, selects and batched loops, by the work that statefx could skip, most first.
+        waits: On a GPU, where the host waits for it; None if that could not be read.
+        temporaries: On a GPU, the lines whose results take the most temporary memory.
+        collectives: What devices exchange in statefx's conditionals and loops; None if the text could not be read.
     """
 
     sites: list[LoweredSite]
@@ -218,6 +264,9 @@ class Report:
     residuals: list[LargeArray]
     temp_bytes: int | None
     skippable: list[Skippable]
+    waits: list[Wait] | None
+    temporaries: list[LargeArray]
+    collectives: list[Collective] | None
 
     def to_dict(self) -> dict[str, Any]:
         """Every finding, as values that JSON can hold."""
@@ -238,6 +287,9 @@ class Report:
             ("Large constants", self.constants),
             ("Dense gradients through resets", self.dense_gradients),
             ("Largest residuals saved by loops", self.residuals),
+            ("Waits for the host", self.waits or []),
+            ("Largest temporary values", self.temporaries),
+            ("Collectives in conditionals and loops", self.collectives or []),
         ]
         return [(title, findings) for title, findings in sections if findings]
 

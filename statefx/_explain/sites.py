@@ -51,7 +51,7 @@ def _calls(jaxpr: Jaxpr, repeats: float) -> Iterator[tuple[CallSite, str | None,
 
 
 def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
-    op = decision.op
+    op, devices = decision.op, decision.target.placement.lane_devices
     wastes_work = _wastes_work(decision)
     return report.LoweredSite(
         key=decision.occurrence.key,
@@ -66,8 +66,9 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
         wastes_work=wastes_work,
         remedy=_SKIP if wastes_work else None,
         kind="loop" if call.is_loop else "conditional",
-        flops=call.work.flops,
-        bytes=call.work.bytes,
+        flops=call.work.flops / devices,
+        bytes=call.work.bytes / devices,
+        devices=devices,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from statefx._hlo import trails
-from statefx._hlo.program import ArrayType, Instruction, Path, Program, Unreadable
+from statefx._hlo.program import UNREADABLE, ArrayType, Instruction, Path, Program
 
 _log = logging.getLogger("statefx")
 _LEAST_FETCH = 1 << 16  # Bytes in one pass, of which a step makes many.
@@ -29,13 +29,14 @@ class _Found(NamedTuple):
     how: str
 
 
-def copies(text: str | None, least_bytes: int, *, is_cpu: bool = False) -> list[CompiledCopy] | None:
-    """The copies of at least that size, and the round trips and fetches of lanes; None if the text cannot be read."""
+def copies(program: Program | None, least_bytes: int, *, is_cpu: bool = False) -> list[CompiledCopy] | None:
+    """The copies of at least that size, and the round trips and fetches of lanes; None if that cannot be told."""
+    if program is None:
+        return None
     try:
-        finder = _Finder(Program(text or ""), least_bytes, is_cpu)
-        found = list(finder.within(finder.program.entry, True))
-    except (Unreadable, KeyError, IndexError, ValueError) as error:
-        _log.info("could not read the compiled program: %r", error)
+        found = list(_Finder(program, least_bytes, is_cpu).within(program.entry, True))
+    except UNREADABLE as error:
+        _log.info("could not follow the compiled program: %r", error)
         return None
     return [
         CompiledCopy(argument.origin if argument else None, array.shape, array.bytes, how, always and how != "fetch")

@@ -16,7 +16,6 @@ lowering rule cannot see yet whether the loop overwrites the data, nor on JAX 0.
 """
 
 import collections
-import functools
 from collections.abc import Iterator, Sequence
 
 from jax.extend.mlir import ir, passmanager
@@ -35,7 +34,7 @@ OWN_SCOPE = "statefx_own"  # The name scope right around each conditional that s
 def request(module: ir.Module, operands: Sequence[ir.Value], least_elements: int) -> None:
     """Asks for the edit, if one of a conditional's operands is large enough to gain by it."""
     if any(read_order.size(operand) >= least_elements for operand in operands):
-        module_hook.when_finished(module, functools.partial(_edit, least_elements=least_elements))
+        module_hook.when_finished(module, _edit, least_elements)
 
 
 def _edit(module: ir.Module, least_elements: int) -> None:

@@ -8,6 +8,7 @@ before anything reads the module. If that report stops coming, the edits are lef
 import functools
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import jax.monitoring
 from jax.extend.mlir import ir
@@ -17,22 +18,25 @@ from statefx._hlo import edits_allowed
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _MOST_WAITING = 4  # A module whose lowering failed never finishes, and must be let go in the end.
 
-Edit = Callable[[ir.Module], None]
+Edit = Callable[..., None]
 
 
 class _Waiting(threading.local):
     def __init__(self) -> None:
-        self.edits: list[tuple[ir.Module, Edit]] = []
+        self.edits: list[tuple[ir.Module, dict[Edit, tuple[Any, ...]]]] = []
 
 
 _waiting = _Waiting()
 
 
-def when_finished(module: ir.Module, edit: Edit) -> None:
-    """Calls `edit(module)` at the end of lowering, unless an edit of that module is waiting already."""
-    if edits_allowed() and all(module != other for other, _ in _waiting.edits):
-        _start_listening()
-        _waiting.edits.append((module, edit))
+def when_finished(module: ir.Module, edit: Edit, *args: Any) -> None:
+    """Calls `edit(module, *args)` once, at the end of lowering."""
+    if not edits_allowed():
+        return
+    _start_listening()
+    if all(module != other for other, _ in _waiting.edits):
+        _waiting.edits.append((module, {}))
+    next(edits for other, edits in _waiting.edits if other == module)[edit] = args
 
 
 @functools.cache
@@ -44,13 +48,14 @@ def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
     if event != _LOWERED:
         return
     # The event also comes when a rule lowers something else on the way, and when lowering fails.
-    edits, _waiting.edits = _waiting.edits, []
-    for module, edit in edits[-_MOST_WAITING:]:
+    modules, _waiting.edits = _waiting.edits, []
+    for module, edits in modules[-_MOST_WAITING:]:
         if _is_finished(module):
             with module.context, ir.Location.unknown():
-                edit(module)
+                for edit, args in edits.items():
+                    edit(module, *args)
         else:
-            _waiting.edits.append((module, edit))
+            _waiting.edits.append((module, edits))
 
 
 def _is_finished(module: ir.Module) -> bool:

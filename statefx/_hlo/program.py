@@ -10,10 +10,14 @@ The text is a list of computations, each a list of instructions in an order that
 
 import codecs
 import dataclasses
+import functools
+import logging
 import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from statefx._jaxpr import source
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) (?:\(.*\) -> .* )?\{$")
 # Operands may come with their types, and the layouts of a TPU have brackets: {1,0:T(8,128)}.
@@ -30,6 +34,9 @@ class Unreadable(Exception):
     pass
 
 
+UNREADABLE = Unreadable, KeyError, IndexError, ValueError
+
+
 class ArrayType(NamedTuple):
     shape: str  # Such as "f32[8,4]".
     elements: int
@@ -39,6 +46,7 @@ class ArrayType(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Instruction:
+    name: str
     computation: str
     type: str
     opcode: str
@@ -55,10 +63,12 @@ class Instruction:
     @property
     def array(self) -> ArrayType | None:
         """None for a tuple or a token."""
-        if (match := _ARRAY.match(self.type)) is None:
-            return None
-        elements = math.prod(map(int, re.findall(r"\d+", match[3])))
-        return ArrayType(f"{match[1]}[{match[3]}]", elements, elements * int(match[2] or 8) // 8, match[4] or "")
+        return _array_type(match) if (match := _ARRAY.match(self.type)) else None
+
+    @property
+    def arrays(self) -> list[ArrayType]:
+        """Those of a tuple too."""
+        return list(map(_array_type, _ARRAY.finditer(self.type)))
 
     @property
     def elements(self) -> int:
@@ -81,12 +91,21 @@ class Instruction:
     def origin(self) -> str | None:
         """JAX's name for an argument, or the name scopes of an operation."""
         match = re.search(r'op_name="((?:[^"\\]|\\.)*)"', self.attributes)
-        return codecs.escape_decode(match[1])[0].decode() if match else None
+        return _unescaped(match[1]) if match else None
+
+
+def parsed(text: str | None) -> "Program | None":
+    """None if the text cannot be read."""
+    try:
+        return Program(text or "")
+    except UNREADABLE as error:
+        logging.getLogger("statefx").info("could not read the compiled program: %r", error)
+        return None
 
 
 class Program:
     def __init__(self, text: str) -> None:
-        self.entry = ""
+        self.text, self.entry = text, ""
         self.bodies: dict[str, dict[str, Instruction]] = {}
         self.roots: dict[str, Instruction] = {}
         computation = ""
@@ -121,7 +140,7 @@ class Program:
         is_root, name, kind, opcode, inside, attributes = match.groups(default="")
         body = self.bodies[computation]
         inputs = [body[operand] for operand in re.findall(r"%([\w.\-]+)", inside)]
-        instruction = Instruction(computation, kind, opcode, inputs, attributes)
+        instruction = Instruction(name, computation, kind, opcode, inputs, attributes)
         if opcode == "parameter":
             instruction.number = int(inside)
         elif opcode.endswith("-done") and inputs:
@@ -132,6 +151,33 @@ class Program:
 
     def instructions(self, computation: str) -> Iterator[Instruction]:
         return (each for each in self.bodies[computation].values() if not _is_under_way(each))
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Instruction]:
+        return {name: each for body in self.bodies.values() for name, each in body.items()}
+
+    def source(self, instruction: Instruction) -> str:
+        """The user's file and line behind an instruction, or behind what holds it."""
+        frame = re.search(r"\bstack_frame_id=(\d+)", instruction.attributes)
+        if found := source.first_outside_libraries(self._stack(int(frame[1]) if frame else 0)):
+            return found
+        caller = self.callers.get(instruction.computation)
+        return self.source(caller[0]) if caller else "unknown"
+
+    def _stack(self, frame: int) -> Iterator[tuple[str, int]]:
+        while frame in self._frames:
+            file, line, parent = self._frames[frame]
+            yield file, line
+            frame = parent if parent < frame else 0
+
+    @functools.cached_property
+    def _frames(self) -> dict[int, tuple[str, int, int]]:
+        """XLA lists files, places and frames ahead of the program. It prints a frame's parent one too high."""
+        files = dict(re.findall(r'^(\d+) "(.*)"$', self.text.partition("FunctionNames")[0], re.MULTILINE))
+        places = re.findall(r"^(\d+) \{file_name_id=(\d+) .*?\bline=(\d+)", self.text, re.MULTILINE)
+        lines = {place: (_unescaped(files[file]), int(line)) for place, file, line in places}
+        frames = re.findall(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", self.text, re.MULTILINE)
+        return {int(frame): (*lines[place], int(parent) - 1) for frame, place, parent in frames}
 
     def results(self, computation: str) -> list[Instruction]:
         root = self.roots[computation]
@@ -163,6 +209,15 @@ class Program:
     def argument_behind(self, start: Instruction, path: Path, shape: str) -> Instruction | None:
         found = (at for at, _ in self.ancestors(start, path, shape))
         return next((at for at in found if at.number is not None and at.computation == self.entry), None)
+
+
+def _unescaped(text: str) -> str:
+    return codecs.escape_decode(text)[0].decode()
+
+
+def _array_type(match: re.Match[str]) -> ArrayType:
+    elements = math.prod(map(int, re.findall(r"\d+", match[3])))
+    return ArrayType(f"{match[1]}[{match[3]}]", elements, elements * int(match[2] or 8) // 8, match[4] or "")
 
 
 def _is_under_way(instruction: Instruction) -> bool:

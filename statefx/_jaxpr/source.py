@@ -15,7 +15,7 @@ def _folders() -> tuple[str, ...]:
     return tuple(os.path.dirname(file) + os.sep for file in files if file)
 
 
-def _first_outside_libraries(frames: Iterable[tuple[str, int]]) -> str | None:
+def first_outside_libraries(frames: Iterable[tuple[str, int]]) -> str | None:
     folders = _folders()
     for file, line in frames:
         if not file.startswith(folders) and os.path.basename(file) != "contextlib.py":
@@ -30,12 +30,12 @@ def caller() -> str:
             yield frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
 
-    return _first_outside_libraries(stack()) or "unknown"
+    return first_outside_libraries(stack()) or "unknown"
 
 
 def of(eqn: jax_core.Eqn, default: str = "unknown") -> str:
     """The frames of an equation end at the jaxpr that holds it, so one in a library's `jit` has no line."""
-    return _first_outside_libraries(jax_core.frames(eqn)) or default
+    return first_outside_libraries(jax_core.frames(eqn)) or default
 
 
 def is_ours(eqn: jax_core.Eqn) -> bool:

@@ -17,10 +17,12 @@ from jax import lax
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._cost import platforms
 from statefx._hlo import read_order
-from statefx._jaxpr import analysis, interpreter, jaxprs, table
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, write_order, writes
+from statefx._lanes import buffers, direct_reads, write_order, writes
+from statefx._lanes.direct_reads import Unread
 from statefx._mesh import casts
 
 
@@ -32,13 +34,23 @@ class View:
     axis: int
     lane: jax.Array
     live: jax.Array | None  # In a pass, whether this lane's writes count. None for a lane that runs alone.
+    is_direct: bool = False  # Whether kernels read it where it lies. See `direct_reads`.
 
     @functools.cached_property
     def fetched(self) -> jax.Array:
         return lax.dynamic_index_in_dim(self.array, self.lane, self.axis, False, allow_negative_indices=False)
 
     def holding(self, array: jax.Array) -> "View":
-        return View(array, self.axis, self.lane, self.live)
+        return dataclasses.replace(self, array=array)
+
+    def unread(self, eqn: Eqn | None = None, values: Sequence[Any] = ()) -> Unread:
+        """Stands for the lane's value, or for what a partial read takes from it."""
+
+        def read(array: jax.Array, lane: jax.Array, *values: Any) -> jax.Array:
+            view = View(array, self.axis, lane, None)
+            return view.fetched if eqn is None else view.read(eqn, values)
+
+        return Unread(read, (self.array, self.lane, *values))
 
     def write(self, eqn: Eqn, values: Sequence[Any]) -> "View":
         write = writes.of(eqn, values).in_lane(self.lane, self.axis, self.array.shape[self.axis])
@@ -61,7 +73,8 @@ class View:
             operand_batching_dims=writes.past(numbers.operand_batching_dims, self.axis),
         )
         indices = writes.with_coordinate(self.lane, writes.widened(values[0]))
-        sizes = self._with_lane(params["slice_sizes"], 1)
+        indices, dims = writes.in_order(indices, numbers.start_index_map, numbers.operand_batching_dims)
+        numbers, sizes = numbers._replace(start_index_map=dims), self._with_lane(params["slice_sizes"], 1)
         return lax.gather(self.array, indices, numbers, sizes, mode=params["mode"], fill_value=params["fill_value"])
 
     def _window(self, starts: Sequence[Any], sizes: Sequence[int]) -> jax.Array:
@@ -76,13 +89,13 @@ class View:
 
 def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any]:
     """Evaluates a jaxpr on values and `View`s. An output is a `View` only if it is its alias, written in place."""
-    if not any(isinstance(x, View) for x in args):
+    if not any(isinstance(x, View | Unread) for x in args):
         return jaxprs.run(jaxpr, *args)
     aliases = [i if i is not None and isinstance(args[i], View) else None for i in aliases]
     chained = buffers.write_chains(jaxpr, aliases)
 
     def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
-        if not any(isinstance(x, View) for x in values):
+        if not any(isinstance(x, View | Unread) for x in values):
             return None
         kind, first = table.kind(eqn), values[0]
         if kind is Kind.RETYPE:
@@ -91,7 +104,13 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
             return run(jaxprs.children(eqn)[0], values, buffers.inner_aliases(eqn, chained))
         if kind is Kind.SCAN:
             return _scan(eqn, values, buffers.inner_aliases(eqn, chained))
+        if kind is Kind.DOT and any(map(_is_direct, values)):
+            own = (_unread(x) if _is_direct(x) else _value(x, atom) for x, atom in zip(values, eqn.invars))
+            return direct_reads.product(eqn, list(own))
         rest = list(map(_value, values[1:], eqn.invars[1:]))
+        if _is_direct(first) and _only_picks_much(eqn):
+            is_read = isinstance(first, View) and kind in table.READS
+            return [first.unread(eqn, rest) if is_read else _unread(first).then(eqn, rest)]
         if isinstance(first, View) and buffers.is_partial_read(eqn):
             return [casts.retype(first.read(eqn, rest), jax_core.aval_of(eqn.outvars[0]))]
         if isinstance(first, View) and kind in table.WRITES and buffers.is_in_chain(eqn, chained):
@@ -106,7 +125,23 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
 
 
 def _value(x: Any, atom: jax_core.Atom) -> Any:
-    return casts.retype(x.fetched, jax_core.aval_of(atom)) if isinstance(x, View) else x
+    if not isinstance(x, View | Unread):
+        return x
+    return casts.retype(_unread(x).value() if _is_direct(x) else x.fetched, jax_core.aval_of(atom))  # type: ignore[union-attr]
+
+
+def _is_direct(x: Any) -> bool:
+    return isinstance(x, Unread) or (isinstance(x, View) and x.is_direct)
+
+
+def _unread(x: View | Unread) -> Unread:
+    return x.unread() if isinstance(x, View) else x
+
+
+def _only_picks_much(eqn: Eqn) -> bool:
+    """Whether an equation slices, rearranges or casts its first operand, and its result is still large."""
+    is_view = table.kind(eqn) in table.REARRANGES | {Kind.SLICE, Kind.DYNAMIC_SLICE}
+    return is_view and arrays.nbytes(eqn.outvars[0].aval) >= platforms.NOMINAL.direct_read_bytes
 
 
 def _scan(eqn: Eqn, values: list[Any], aliases: buffers.Aliases) -> list[Any]:

@@ -26,16 +26,23 @@ _SYMBOLIC_LANES = 256  # An export that leaves the number of lanes open is price
 class Target:
     """Where an operation is to run."""
 
-    device: jax.Device | None  # None in an export, and for a device that this process does not have.
+    device: jax.Device | None  # None in an export, and for an absent device that is not a GPU.
     placement: Placement
     fuses: bool = False  # The large operands exist only as expressions, unless a conditional needs them.
+    # On a GPU: for each operand, whether it is a pointwise result, and so need not be stored for a select.
+    fusible: tuple[bool, ...] = ()
+    kernels_before: int = 0  # On a GPU: those that a conditional would share a graph with, as far as is known.
 
     @functools.cached_property
     def platform(self) -> Platform:
         """Asking may calibrate the device."""
         if self.device is None:
             return platforms.NOMINAL
-        return platforms.of(self.device.platform, cache.constants_for(self.device))
+        return platforms.of(self.device.platform, self.device.device_kind, cache.constants_for(self.device))
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device is not None and self.device.platform == "gpu"
 
     def lanes(self, op: Operation) -> int:
         """How many of the lanes one device has."""

@@ -45,10 +45,9 @@ def register(
     )
 
 
-def target_of(ctx: mlir.LoweringRuleContext, op: Operation, *, fuses: bool = False) -> Target:
-    device = None if jax_lowering.is_export(ctx) else jax_lowering.local_device(ctx)
+def target_of(ctx: mlir.LoweringRuleContext, op: Operation) -> Target:
     where = placement.of(ctx, [level.mesh_axis for level in op.lanes], [*op.in_avals, *op.out_avals])
-    return Target(device, where, fuses)
+    return Target(jax_lowering.device(ctx), where)
 
 
 def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.extend.core import Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._cost import platforms
 from statefx._jaxpr import analysis, arrays, jaxprs
 from statefx._lanes import buffers, lane_views, masks, rows, sums, totals
 from statefx._lanes.operation import LANES, Level
@@ -29,6 +31,7 @@ class Task:
     level: Level
     aliases: buffers.Aliases
     step: Jaxpr  # `jaxpr` as `(live, *operands, *totals) -> outputs`, for use under the pass's vmap.
+    reads_directly: bool = False  # Whether kernels read large buffers where they lie, as they can on a GPU.
 
     def on_all(
         self, live: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array | None]
@@ -143,13 +146,20 @@ class Task:
     def uses(self) -> list[buffers.Use]:
         return buffers.uses(self.jaxpr, self.aliases)
 
+    @functools.cached_property
+    def direct(self) -> list[bool]:
+        """The operands that kernels read where they lie in the batch."""
+        least = platforms.NOMINAL.direct_read_bytes if self.reads_directly else math.inf
+        is_large = lambda aval: buffers.is_buffer(aval) and arrays.nbytes(aval) >= least
+        return [own and is_large(aval) for aval, own in zip(self.jaxpr.in_avals, self.level.in_mapped)]
+
     @property
     def moved_bytes(self) -> int:
         """What `on_some` copies for each lane, beyond what the code itself reads and writes."""
         taken = [
             aval
-            for aval, use, mapped in zip(self.jaxpr.in_avals, self.uses, self.level.in_mapped)
-            if mapped and use.wholly
+            for aval, use, mapped, is_direct in zip(self.jaxpr.in_avals, self.uses, self.level.in_mapped, self.direct)
+            if mapped and use.wholly and not is_direct
         ]
         return sum(map(arrays.nbytes, taken)) + self.replaced_bytes
 
@@ -167,9 +177,8 @@ class Task:
     def _fetched_axes(self) -> dict[int, int]:
         """The lane axes of the operands that are taken out of the batch, and not left there behind a `View`."""
         mapped = ((i, axis) for i, axis in enumerate(self.level.in_axes) if axis is not None)
-        return {
-            i: axis for i, axis in mapped if not (self.uses[i].partly and buffers.is_buffer(self.jaxpr.in_avals[i]))
-        }
+        stays = lambda i: self.direct[i] or (self.uses[i].partly and buffers.is_buffer(self.jaxpr.in_avals[i]))
+        return {i: axis for i, axis in mapped if not stays(i)}
 
     @property
     def _out_axes(self) -> dict[int, int]:
@@ -177,18 +186,18 @@ class Task:
 
     def _view(self, i: int, x: Any, lane: jax.Array, live: jax.Array | None) -> Any:
         axis = self.level.in_axes[i]
-        return x if axis is None else lane_views.View(x, axis, lane, live)
+        return x if axis is None else lane_views.View(x, axis, lane, live, live is not None and self.direct[i])
 
     def _totals(self, outs: Sequence[Any]) -> list[jax.Array]:
         return [x for x, mapped in zip(outs, self.level.out_mapped) if not mapped]
 
 
-def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> Task:
+def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, *, reads_directly: bool = False) -> Task:
     summed = [not mapped for mapped in level.out_mapped]
     if any(summed) and not analysis.calls_out(jaxpr):
-        return Task(jaxpr, level, aliases, sums.accumulating(jaxpr, level.in_mapped, summed))
+        return Task(jaxpr, level, aliases, sums.accumulating(jaxpr, level.in_mapped, summed), reads_directly)
     live = Var(jax.core.ShapedArray((), jnp.dtype(bool)))
-    return Task(jaxpr, level, aliases, jax_core.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]))
+    return Task(jaxpr, level, aliases, jax_core.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]), reads_directly)
 
 
 def starting_outputs(

@@ -2,30 +2,42 @@
 
 import weakref
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Jaxpr
-from statefx._cost import work
+from statefx._cost import kernels, work
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays
+from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, passes, totals
 from statefx._lanes.operation import Level
 
-_known: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, tuple[Work, Work, int, int]]] = weakref.WeakKeyDictionary()
+
+class _Counts(NamedTuple):
+    few: Work  # Of a pass over two lanes,
+    more: Work  # and over four.
+    moved_bytes: int
+    replaced_bytes: int
+    held_bytes: int = 0
+    is_unrolled: bool = False
+
+
+_known: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, _Counts]] = weakref.WeakKeyDictionary()
 
 
 def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform) -> Profile:
     """Traces a pass over two lanes and one over four, so that `vmap` itself says what is shared."""
     platform = platform.uncached()
-    known, key = _known.setdefault(jaxpr, {}), (*level.in_mapped, *level.out_mapped, *aliases)
+    known, key = _known.setdefault(jaxpr, {}), (*level.in_mapped, *level.out_mapped, *aliases, platform.is_gpu)
     if key not in known:
-        known[key] = _measure(jaxpr, level, aliases)
-    few, more, moved, replaced = known[key]
+        known[key] = _measure(jaxpr, level, aliases, platform.is_gpu)
+    few, more, moved, replaced, held, is_unrolled = known[key]
     per_lane = max(more.seconds(platform) - few.seconds(platform), 0.0) / 2
     return Profile(
         fixed=max(few.seconds(platform) - 2 * per_lane, 0.0),
@@ -33,15 +45,19 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform)
         fetching=Work(bytes=2 * moved).seconds(platform),
         merging=Work(bytes=2 * replaced).seconds(platform),
         has_shared_work=2 * few.flops - more.flops > platform.shared_work_flops,
+        held_bytes=held,
+        kernels=platform.branch_seconds * kernels.count(jaxpr) if platform.is_gpu and jaxpr.eqns else 0.0,
+        fits_in_graph=kernels.fit_in_graph(jaxpr),
+        is_unrolled=is_unrolled,
     )
 
 
-def _measure(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> tuple[Work, Work, int, int]:
+def _measure(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, reads_directly: bool) -> _Counts:
     in_axes = tuple(0 if mapped else None for mapped in level.in_mapped)
     out_axes = tuple(0 if mapped else None for mapped in level.out_mapped)
-    task = passes.task(jaxpr, Level(level.size, in_axes, out_axes), aliases)
+    task = passes.task(jaxpr, Level(level.size, in_axes, out_axes), aliases, reads_directly=reads_directly)
     if analysis.only_routes(jaxpr):
-        return Work(), Work(), task.moved_bytes, task.replaced_bytes
+        return _Counts(Work(), Work(), task.moved_bytes, task.replaced_bytes)
 
     def on_all(live: jax.Array, *args: jax.Array) -> list[jax.Array]:
         operands, so_far = args[: len(in_axes)], iter(args[len(in_axes) :])
@@ -53,11 +69,16 @@ def _measure(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases) -> tuple[Work
                 outs.append(next(so_far))
         return task.on_all(live, operands, outs)
 
-    def work_for(count: int) -> Work:
+    def pass_over(count: int) -> Jaxpr:
         live = jax.core.ShapedArray((count,), jnp.dtype(bool))
         operands = [arrays.with_lanes(aval, count, axis) for aval, axis in zip(jaxpr.in_avals, in_axes)]
         so_far = [totals.accumulator(aval) for aval, axis in zip(jaxpr.out_avals, out_axes) if axis is None]
         traced = jax_core.trace(on_all, [live, *operands, *so_far])
-        return work.of_jaxpr(jax_core.dce(traced, [True] * len(out_axes), keep=True)[0])
+        return jax_core.dce(traced, [True] * len(out_axes), keep=True)[0]
 
-    return work_for(2), work_for(4), task.moved_bytes, task.replaced_bytes
+    few, more = pass_over(2), pass_over(4)
+    # What grows with the lanes is theirs.
+    made = ([arrays.nbytes(var.aval) for eqn in jaxprs.walk(each) for var in eqn.outvars] for each in (few, more))
+    held = max(((large - small) // 2 for small, large in zip(*made) if large == 2 * small), default=0)
+    is_unrolled = any(task.direct) and analysis.contains(jaxpr, [Kind.DOT])
+    return _Counts(work.of_jaxpr(few), work.of_jaxpr(more), task.moved_bytes, task.replaced_bytes, held, is_unrolled)

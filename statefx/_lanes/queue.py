@@ -1,7 +1,7 @@
 """Sorts lanes into groups, and works through a group in the passes of a schedule."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from statefx._compat import jax_core
-from statefx._cost.schedule import Pass
+from statefx._cost.schedule import Schedule
 from statefx._jaxpr import arrays
+from statefx._lanes import control
+from statefx._lanes.control import Values
 
 # From which places of a pass are live, their lanes and the outputs so far, to the new outputs.
-RunPass = Callable[[jax.Array, jax.Array, list[jax.Array]], list[jax.Array]]
+RunPass = Callable[[jax.Array, jax.Array, Values], Values]
 
 
 class Queue:
@@ -26,8 +28,10 @@ class Queue:
         self._bits = self.length.bit_length()
         if groups.bit_length() + self._bits < 32:
             # One key holds both numbers: XLA sorts a single array of integers ten times faster than a pair.
-            sort = lambda: lax.sort(group.astype(jnp.int32) << self._bits | lanes, is_stable=False)
-            keys = lax.platform_dependent(cpu=lambda: _listed(~group), default=sort) if group.dtype == bool else sort()
+            if group.dtype == bool:
+                keys = lax.platform_dependent(~group, cpu=_listed_in_turn, default=_listed_at_once)
+            else:
+                keys = lax.sort(group.astype(jnp.int32) << self._bits | lanes, is_stable=False)
             self._groups = self._lanes = keys
         else:
             self._groups, self._lanes = lax.sort(
@@ -42,26 +46,40 @@ class Queue:
         keys = self._lanes.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return keys & (1 << self._bits) - 1 if self._bits else keys
 
-    def drain(
-        self, start: Any, end: jax.Array, passes: Sequence[Pass], run: RunPass, outs: list[jax.Array]
-    ) -> list[jax.Array]:
-        """Runs the lanes from place `start` up to `end`. The last pass is padded with the last of them."""
+    def one_pass(self, at: jax.Array, end: jax.Array, size: int, run: RunPass, outs: Values) -> Values:
+        """Runs `size` lanes from place `at`. Those from `end` on are padding, and repeat the last before it."""
+        places = at + lax.iota(jnp.int32, size)
+        return run(places < end, self.lanes_at(jnp.minimum(places, end - 1)), outs)
 
-        def has_work(above: int, carry: tuple[jax.Array, list[jax.Array]]) -> jax.Array:
+    def drain(self, start: Any, end: jax.Array, schedule: Schedule, run: RunPass, outs: Values) -> Values:
+        """Runs the lanes from place `start` up to `end`."""
+
+        def has_work(above: int, carry: tuple[jax.Array, Values]) -> jax.Array:
             return end - carry[0] > above
 
-        def one_pass(size: int, carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
-            at, outs = carry
-            places = at + lax.iota(jnp.int32, size)
-            return at + size, run(places < end, self.lanes_at(jnp.minimum(places, end - 1)), outs)
+        def next_pass(size: int, carry: tuple[jax.Array, Values]) -> tuple[jax.Array, Values]:
+            return carry[0] + size, self.one_pass(carry[0], end, size, run, carry[1])
 
         carry = arrays.vary(jnp.asarray(start, jnp.int32), jax_core.varying(jax.typeof(end))), outs
-        for size, above in passes:
-            carry = lax.while_loop(functools.partial(has_work, above), functools.partial(one_pass, size), carry)
+        if schedule.is_bounded:
+            ((size, _),), (most,) = schedule.passes, schedule.bounds(self.length)
+            nth_pass = lambda i, outs: self.one_pass(carry[0] + i * size, end, size, run, outs)
+            return control.repeat_up_to(
+                most, (end - start + size - 1) // size, nth_pass, outs, is_short=schedule.is_short
+            )
+        for size, above in schedule.passes:
+            carry = lax.while_loop(functools.partial(has_work, above), functools.partial(next_pass, size), carry)
         return carry[1]
 
 
-def _listed(wanted: jax.Array) -> jax.Array:
+def _listed_at_once(wanted: jax.Array) -> jax.Array:
+    """The wanted lanes, in order, and then zeros."""
+    places = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, len(wanted))
+    found = jnp.zeros_like(places)
+    return found.at[places].set(found + lax.iota(jnp.int32, len(wanted)), mode="drop", wrap_negative_indices=False)
+
+
+def _listed_in_turn(wanted: jax.Array) -> jax.Array:
     """The wanted lanes, in order, and then any. A CPU runs this loop as one kernel, far faster than a sort."""
 
     def visit(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

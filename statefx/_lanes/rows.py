@@ -10,21 +10,34 @@ from jax import lax
 def take(x: jax.Array, lanes: jax.Array, axis: int) -> jax.Array:
     """These lanes of `x`, on the first axis."""
     if len(lanes) == 1:
-        rows = lax.dynamic_slice_in_dim(x, lanes[0], 1, axis, allow_negative_indices=False)
-    else:
-        rows = x.at[(slice(None),) * axis + (lanes,)].get(**_indexing(x, "promise_in_bounds"))
-    return jnp.moveaxis(rows, axis, 0)
+        return jnp.moveaxis(lax.dynamic_slice_in_dim(x, lanes[0], 1, axis, allow_negative_indices=False), axis, 0)
+    if _is_sharded(x) or not axis:
+        return jnp.moveaxis(x.at[(slice(None),) * axis + (lanes,)].get(**_indexing(x, "promise_in_bounds")), axis, 0)
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (axis,), tuple(range(axis + 1)))
+    sizes = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return lax.gather(x, _from_first_axis(lanes, axis), numbers, sizes, mode="promise_in_bounds")
 
 
 def put(out: jax.Array, rows: jax.Array, lanes: jax.Array, axis: int) -> jax.Array:
     """The reverse of `take`. Of several lanes, one that is out of bounds is dropped."""
-    rows = jnp.moveaxis(rows, 0, axis)
     if len(lanes) == 1:
-        return lax.dynamic_update_slice_in_dim(out, rows, lanes[0], axis, allow_negative_indices=False)
-    return out.at[(slice(None),) * axis + (lanes,)].set(rows, **_indexing(out, "drop"))
+        row = jnp.moveaxis(rows, 0, axis)
+        return lax.dynamic_update_slice_in_dim(out, row, lanes[0], axis, allow_negative_indices=False)
+    if _is_sharded(out) or not axis:
+        return out.at[(slice(None),) * axis + (lanes,)].set(jnp.moveaxis(rows, 0, axis), **_indexing(out, "drop"))
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, out.ndim)), (axis,), tuple(range(axis + 1)))
+    return lax.scatter(out, _from_first_axis(lanes, axis), rows, numbers, mode="drop")
+
+
+def _from_first_axis(lanes: jax.Array, axis: int) -> jax.Array:
+    """Coordinates on all axes up to the lanes'. XLA would transpose the array to bring indexed axes to the front."""
+    return jnp.stack([*[jnp.zeros_like(lanes)] * axis, lanes], axis=-1)
+
+
+def _is_sharded(x: jax.Array) -> bool:
+    return any(jax.typeof(x).sharding.spec)
 
 
 def _indexing(x: jax.Array, mode: str) -> dict[str, Any]:
-    sharding = jax.typeof(x).sharding
-    placed = {"out_sharding": sharding} if any(sharding.spec) else {}
+    placed = {"out_sharding": jax.typeof(x).sharding} if _is_sharded(x) else {}
     return {"mode": mode, "wrap_negative_indices": False, **placed}

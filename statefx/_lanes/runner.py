@@ -33,23 +33,29 @@ def run(
     for buffer in arrays.pick(outs, task.written):
         count = jnp.where(read_order.once_read(buffer), count, 0)
 
-    def in_passes(outs: list[jax.Array]) -> list[jax.Array]:
+    is_safe = not analysis.hazard(task.jaxpr)
+
+    def in_passes(count: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
         queue, start = place or (Queue(~live, 1), 0)
-        own, args = task.with_shared_work_done(operands) if cost.has_shared_work else (task, operands)
+        # A bounded loop has no conditional around it, which would make a GPU wait. So there this runs in any case.
+        is_done_first = cost.has_shared_work and (is_safe or not schedule.is_bounded)
+        own, args = task.with_shared_work_done(operands) if is_done_first else (task, operands)
         run_pass = lambda live, lanes, outs: own.on_some(live, lanes, args, outs)
-        return queue.drain(start, start + count, schedule.passes, run_pass, outs)
+        return queue.drain(start, start + count, schedule, run_pass, outs)
 
     def at_once_or_in_passes(outs: list[jax.Array]) -> list[jax.Array]:
         if schedule.whole_above is None:
-            return in_passes(outs)
-        at_once = task.on_all_padded if analysis.hazard(task.jaxpr) else task.on_all
+            return in_passes(count, outs)
+        at_once = task.on_all if is_safe else task.on_all_padded
         # Two conditionals, since XLA up to JAX 0.10 copies the buffers of one that writes them in both branches.
         is_crowded = count > schedule.whole_above
         outs = control.when(is_crowded, functools.partial(at_once, live, operands), outs)
-        return control.when(~is_crowded, in_passes, outs)
+        if schedule.is_bounded:
+            return in_passes(jnp.where(is_crowded, 0, count), outs)
+        return control.when(~is_crowded, functools.partial(in_passes, count), outs)
 
-    is_free_when_empty = schedule.whole_above is None and not cost.has_shared_work and not analysis.hazard(task.jaxpr)
-    if in_conditional and is_free_when_empty:
-        return in_passes(outs)
+    is_free_when_empty = schedule.whole_above is None and not cost.has_shared_work and is_safe
+    if schedule.is_bounded or (in_conditional and is_free_when_empty):
+        return at_once_or_in_passes(outs)
     # XLA may move work on shared values out of a loop that makes no trip, but not out of a conditional.
     return control.when(count > 0, at_once_or_in_passes, outs)

@@ -49,6 +49,14 @@ class Write:
         return dataclasses.replace(self, indices=with_coordinate(lane, self.indices), numbers=numbers, shape=shape)
 
     def apply(self, buffer: jax.Array) -> jax.Array:
+        numbers = self.numbers
+        indices, dims = in_order(self.indices, numbers.scatter_dims_to_operand_dims, numbers.operand_batching_dims)
+        ordered = dataclasses.replace(
+            self, indices=indices, numbers=numbers._replace(scatter_dims_to_operand_dims=dims)
+        )
+        return ordered._scatter(buffer)
+
+    def _scatter(self, buffer: jax.Array) -> jax.Array:
         aval = jax.typeof(buffer)
         indices, update = casts.retype(self.indices, aval), casts.retype(self.update, aval)
         options: dict[str, Any] = {
@@ -120,6 +128,18 @@ def widened(index: Any) -> jax.Array:
 def with_coordinate(first: Any, indices: jax.Array) -> jax.Array:
     column = jnp.broadcast_to(jnp.asarray(first).astype(indices.dtype), (*indices.shape[:-1], 1))
     return jnp.concatenate([column, indices], axis=-1)
+
+
+def in_order(indices: jax.Array, dims: Sequence[int], batching: Sequence[int]) -> tuple[jax.Array, tuple[int, ...]]:
+    """The same coordinates for the leading axes in order, with zeros for those that had none.
+
+    XLA brings the indexed axes to the front, in the order of their coordinates. That would transpose the whole buffer.
+    """
+    ordered = tuple(d for d in range(max(dims) + 1) if d not in batching)
+    if ordered == tuple(dims):
+        return indices, ordered
+    columns = {d: indices[..., i] for i, d in enumerate(dims)}
+    return jnp.stack([columns.get(d, jnp.zeros_like(indices[..., 0])) for d in ordered], axis=-1), ordered
 
 
 def past(dims: Sequence[int], axis: int) -> tuple[int, ...]:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Jaxpr
-from statefx._cost import work
+from statefx._cost import kernels, work
 from statefx._cost.platforms import Platform
 from statefx._cost.work import Work
-from statefx._jaxpr import arrays, jaxprs, table
-from statefx._jaxpr.table import Kind
+from statefx._jaxpr import arrays, jaxprs
 from statefx._lanes import levels, profiles
 from statefx._lanes.lowering import MOVES_LANES, NO_DEVICE, Target
 from statefx._loop import masked_trip, serial
@@ -40,7 +39,7 @@ def as_one_batch(loop: Loop, target: Target) -> Loop:
 def of(loop: Loop, platform: Platform) -> Trip:
     """For a loop with one level of lanes."""
     kernel = platform.kernel_branches * platform.branch_seconds
-    launches = kernel * _kernels(loop.body)
+    launches = kernel * kernels.count(loop.body)
     (level,) = loop.lanes
     batch = profiles.of(loop.body, level._replace(out_axes=(0, *level.out_axes)), masked_trip.aliases(loop), platform)
     platform = platform.uncached()  # As the profile has it.
@@ -53,7 +52,8 @@ def of(loop: Loop, platform: Platform) -> Trip:
     if one.bytes >= platform.one_kernel_bytes:
         alone += launches
         visit += 2 * kernel * len(moved)
-    fixed = batch.fixed + launches + 2 * kernel  # Two more kernels test the flags.
+    fixed = batch.fixed + launches + 2 * kernel + platform.wait_seconds  # Two more kernels test the flags.
+    alone += platform.wait_seconds
     return Trip(fixed, max(batch.per_lane, 1e-12), alone, launches, fetch, visit + kernel / 10)
 
 
@@ -72,22 +72,6 @@ def drawback_of_skipping(loop: Loop, target: Target) -> str | None:
     if inner.seconds(target.platform) > _MOSTLY * work.of_jaxpr(loop.body).seconds(target.platform):
         return "its work is in inner loops, which skip the finished lanes"
     return None
-
-
-def _kernels(body: Jaxpr) -> float:
-    """One for each output, and one for each operation that is not pointwise. XLA fuses the rest into those."""
-    return len(body.out_avals) + _unfused(body)
-
-
-def _unfused(body: Jaxpr) -> float:
-    """An inner loop starts its kernels again on each of its trips."""
-    total = 0.0
-    for eqn in body.eqns:
-        repeats = table.kind(eqn) in (*table.LOOPS, Kind.SCAN) and not eqn.params.get("lanes")
-        count = _kernels if repeats else _unfused
-        inner = sum(map(count, jaxprs.children(eqn))) * (work.repeats(eqn) if repeats else 1)
-        total += inner + (table.kind(eqn) not in table.FUSED)
-    return total
 
 
 def _idle_vector_work(body: Jaxpr, platform: Platform) -> Work:

@@ -2,7 +2,14 @@
 
 import pytest
 
-from statefx._hlo.copies import CompiledCopy, copies
+from statefx._hlo import copies as finder
+from statefx._hlo.copies import CompiledCopy
+from statefx._hlo.program import parsed
+
+
+def copies(text, *args, **options):
+    return finder.copies(parsed(text), *args, **options)
+
 
 M = "f32[1024,512]{1,0}"
 TILED = "f32[1024,512]{1,0:T(8,128)}"

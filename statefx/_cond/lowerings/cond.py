@@ -12,7 +12,8 @@ from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._jaxpr import analysis
 from statefx._lanes import control, passes
-from statefx._lanes.lowering import Lowering
+from statefx._lanes.lowering import Lowering, Target
+from statefx._lanes.operation import Emitter
 
 
 def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -36,6 +37,11 @@ def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> 
     return outs
 
 
+def emitter(cond: Conditional, target: Target) -> Emitter:
+    missing = prices.missing_kernels(cond, target) if target.is_gpu else 0
+    return lambda cond, index, operands: emit(cond, control.after_kernels(index, missing), operands)
+
+
 LOWERING = Lowering[Conditional](
-    name="cond", applies=lambda cond: not cond.lanes, price=prices.of_one_branch, emitter=lambda *_: emit
+    name="cond", applies=lambda cond: not cond.lanes, price=prices.of_one_branch, emitter=emitter
 )

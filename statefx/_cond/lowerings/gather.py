@@ -52,7 +52,7 @@ def _layout(cond: Conditional, level: Level, platform: Platform) -> _Layout:
             )
     if filler is not None and len(schedules) == 1:
         ((b, own),) = schedules.items()
-        if own.whole_above is not None and _may_rewrite(cond, level.size, costs[b], platform):
+        if own.whole_above is not None and not own.is_bounded and _may_rewrite(cond, level.size, costs[b], platform):
             return _Layout(filler, [None] * len(aliases), costs, schedules, falls_back=True)
     return _Layout(filler, aliases, costs, schedules)
 
@@ -95,7 +95,8 @@ def price(cond: Conditional, target: Target) -> Price:
             total += lanes * costs[b].merging if falls_back else 0
         return total
 
-    return prices.of_skipping(cond, target, seconds_at)
+    waits = 0 if all(own.is_bounded for own in schedules.values()) else 3 * len(schedules)
+    return prices.of_skipping(cond, target, seconds_at)._replace(waits=waits)
 
 
 def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
@@ -112,7 +113,7 @@ def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, 
     # With many branches one sort serves all. Otherwise each sorts only if it turns out to need to.
     queue = Queue(index, len(cond.branches)) if len(schedules) > 2 else None
     for b, own in schedules.items():
-        task = passes.task(cond.branches[b], level, aliases)
+        task = passes.task(cond.branches[b], level, aliases, reads_directly=target.is_gpu)
         if not task.is_idle:
             place = None if queue is None else (queue, (index < b).sum(dtype=jnp.int32))
             outs = runner.run(task, costs[b], own, cond.takes(index, b), operands, outs, place)

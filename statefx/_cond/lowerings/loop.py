@@ -19,7 +19,8 @@ def price(cond: Conditional, target: Target) -> Price:
     costs, lanes = prices.profiles_of(cond, target), target.lanes(cond)
     visits = [prices.visit_seconds(branch, cost, target.platform) for branch, cost in zip(cond.branches, costs)]
     seconds_at = lambda shares: lanes * sum(share * visit for share, visit in zip(shares, visits))
-    return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target))
+    waits = 0 if all(cost.fits_in_graph for cost in costs) else lanes
+    return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target), waits=waits)
 
 
 def drawback(cond: Conditional, target: Target) -> str | None:

@@ -1,5 +1,6 @@
 """`select`: run every branch on every lane, and keep each lane's own results."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,22 @@ def obstacle(cond: Conditional) -> str | None:
 def drawback(cond: Conditional, target: Target) -> str | None:
     """On a device that it cannot measure, statefx skips, since that never costs much more."""
     can_skip = not cond.lanes or target.placement.keeps_lanes_local
+    if can_skip and target.is_gpu and _rewritten_state(cond, target) >= target.platform.large_bytes:
+        return "a select would rewrite large state that mostly stays as it is"
     return NO_DEVICE if target.device is None and can_skip else None
+
+
+def _rewritten_state(cond: Conditional, target: Target) -> int:
+    """The bytes that a likely branch hands on and another replaces cheaply, as in a reset. A CPU skips such rows."""
+    limit, avals = target.platform.skippable_lane_flops, cond.operand_avals()
+    if target.fuses or any(table.kind(eqn) in table.PRODUCTS for b in cond.branches for eqn in jaxprs.distinct_eqns(b)):
+        return 0
+    likely = [branch for branch, rate in zip(cond.branches, cond.rates) if rate >= 0.5]
+    kept = {i for branch in likely for i in analysis.sources(branch) if i is not None} - set(cond.written_aliases())
+    if cond.lanes:  # Pointwise work on activations is best left to one kernel, and so are short rows.
+        is_reset = all(work.of_jaxpr(branch).flops <= limit for branch in cond.branches)
+        kept = {i for i in kept if is_reset and cond.inputs[i].is_mapped and buffers.is_buffer(cond.in_avals[i])}
+    return sum(arrays.local_nbytes(avals[i]) for i in kept - set(arrays.positions(target.fusible)))
 
 
 def price(cond: Conditional, target: Target) -> Price:
@@ -33,7 +49,7 @@ def price(cond: Conditional, target: Target) -> Price:
         seconds, note = 0.0, "it fuses with the reads around it, so the dense gradient is never built"
     elif (lanes := target.lanes(cond)) <= 1:
         seconds = _seconds_for_one_lane(cond, target.platform)
-    elif not cond.has_uneven_rates and _is_one_kernel(cond, target.platform):
+    elif not cond.has_uneven_rates and _is_one_kernel(cond, target.platform) and not target.is_gpu:
         seconds = min(cost.over_all(lanes) for cost in prices.profiles_of(cond, target))
         note = "the branches are pointwise, so they fuse with the choice into one kernel"
     else:
@@ -47,7 +63,9 @@ def _seconds_for_one_lane(cond: Conditional, platform: Platform) -> float:
     aliases = cond.written_aliases()
     masked = {i for i, *flags in zip(aliases, *(buffers.kept(b, aliases) for b in cond.branches)) if all(flags)}
     rewriting = Work(bytes=2 * sum(arrays.local_nbytes(cond.in_avals[i]) for i in kept - masked))
-    return sum(map(work.of_jaxpr, cond.branches), rewriting).seconds(platform)
+    computing = sum(map(work.of_jaxpr, cond.branches), Work()).seconds(platform)
+    # On a GPU the choice joins the last kernel of the branch.
+    return (max if platform.is_gpu else operator.add)(computing, rewriting.seconds(platform))
 
 
 def seconds_for_lanes(cond: Conditional, target: Target) -> float:

@@ -15,7 +15,7 @@ from statefx._cost import schedule
 from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile, Schedule
-from statefx._experts import groups
+from statefx._experts import blocks, groups
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
 from statefx._lanes import levels, shards
@@ -32,12 +32,19 @@ def _passes(op: Dispatch, level: Level, platform: Platform) -> tuple[Profile, Sc
 def price(op: Dispatch, target: Target) -> Price:
     lanes = max(target.lanes(op), 1)
     cost, own = _passes(op, levels.flattened(op, lanes), target.platform)
+    if target.is_gpu:
+        size = schedule.block_size(cost, lanes, op.experts, target.platform)
+        seconds = schedule.seconds_in_blocks(cost, size, lanes, op.experts, target.platform)
+        waits = 0 if cost.fits_in_graph else lanes / size + op.experts
+        return Price(seconds, seconds, prices.drawback(target), waits=waits)
     busy = min(op.experts, lanes)
     seconds = busy * own.seconds(math.ceil(lanes / busy), lanes // busy, cost, target.platform)
     return Price(seconds, seconds, prices.drawback(target))
 
 
 def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
+    if target.is_gpu:
+        return blocks.run(op, index, operands, target.platform)
     task, outs = groups.start(op, operands)
     cost, own = _passes(op, op.lanes[0], target.platform)
     if cost.has_shared_work:
@@ -49,7 +56,7 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
         expert = queue.group_at(start)
         end, args = (index <= expert).sum(dtype=jnp.int32), groups.operands_for(op, operands, expert)
         run_pass = lambda live, lanes, outs: task.on_some(live, lanes, args, outs)
-        return end, queue.drain(start, end, own.passes, run_pass, outs)
+        return end, queue.drain(start, end, own, run_pass, outs)
 
     _, outs = lax.while_loop(lambda carry: carry[0] < total, next_expert, (jnp.zeros_like(total), outs))
     return arrays.conform_all(outs, op.result_avals())

@@ -18,7 +18,7 @@ from jax import lax
 
 from statefx._compat import jax_core
 from statefx._cost import work
-from statefx._cost.choice import Price
+from statefx._cost.choice import WAITS, Price
 from statefx._cost.platforms import Platform
 from statefx._jaxpr import arrays
 from statefx._lanes import levels, rows, shards
@@ -43,14 +43,16 @@ class Stages(NamedTuple):
 
 
 def stages_for(trip: Trip, lanes: int, platform: Platform) -> Stages:
-    # The smallest chunk in which the lanes cost as much as the fixed part.
-    chunk = min(max(_rounded(trip.fixed / trip.per_lane), -(-lanes // platform.most_chunks)), lanes // 4)
+    # The smallest chunk in which the lanes cost as much as the fixed part, and dwarf a wait for the host.
+    least = max(trip.fixed, 1.5 * platform.wait_seconds / platform.wait_share)
+    chunk = min(max(_rounded(least / trip.per_lane), -(-lanes // platform.most_chunks)), lanes // 4)
     if chunk > 1 and platform.chunk_gain * trip.masked(chunk) < trip.masked(lanes):
         fetch = trip.fetch + platform.lane_seconds * (1 + lanes / chunk / platform.flags_in_a_fetch)
         # One lane's trip, in a chunk that is between `_MOST` and full, and that fetches each lane about four times.
         in_chunk = trip.masked(chunk) / ((1 + _MOST) / 2 * chunk) + 4 * fetch / work.WHILE_TRIPS
         if platform.chunk_gain * in_chunk < trip.alone:
             last_few = min(_rounded(trip.masked(chunk) / trip.alone), int(_MOST * chunk))
+            last_few = 0 if platform.waits_too_much(trip.alone) else last_few
             few = min(_rounded(trip.masked(lanes) / in_chunk), lanes)
             patience = _rounded((lanes * platform.lane_seconds + chunk * trip.fetch) / in_chunk)
             return Stages(few, patience, chunk, last_few if last_few >= platform.last_stage_lanes else 0)
@@ -71,13 +73,16 @@ def obstacle(loop: Loop) -> str | None:
 def price(loop: Loop, target: Target) -> Price:
     batch, platform = trip_prices.as_one_batch(loop, target), target.platform
     trip, lanes = trip_prices.of(batch, platform), batch.lane_count
-    whole, few = trip.masked(lanes), max(stages_for(trip, lanes, platform).few, 1)
+    stages = stages_for(trip, lanes, platform)
+    whole, few = trip.masked(lanes), max(stages.few, 1)
     usual = sum(share * whole * min(live / few, 1) for live, share in trip_prices.live_lanes(lanes).items())
     drawback = trip_prices.drawback_of_skipping(loop, target)
     if loop.nesting is Nesting.COPIED and whole < platform.copied_loop_branches * platform.branch_seconds:
         drawback = drawback or "a trip is too cheap to repay more copies of code that is copied already"
     if trip.masked(loop.lanes[-1].size) < 2 * trip.launches and not levels.can_merge_all(loop):
         drawback = drawback or "its nested batches would run one after another, and each start its own kernels"
+    if platform.waits_too_much(trip.masked(stages.chunk) if stages.chunk else trip.alone):
+        drawback = drawback or WAITS
     return Price(usual, whole, drawback)
 
 

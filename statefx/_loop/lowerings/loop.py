@@ -1,6 +1,6 @@
 """`loop`: run one lane after another, each to its end. With no lanes this is `lax.while_loop`."""
 
-from statefx._cost.choice import Price
+from statefx._cost.choice import WAITS, Price
 from statefx._lanes import levels, shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._loop import serial, trip_prices
@@ -18,7 +18,8 @@ def price(loop: Loop, target: Target) -> Price:
     trip, lanes = trip_prices.of(batch, target.platform), batch.lane_count
     one = trip.alone + trip.visit / loop.trips
     usual = sum(share * live * one for live, share in trip_prices.live_lanes(lanes).items())
-    return Price(usual, target.platform.serial_margin * lanes * one, trip_prices.drawback_of_skipping(loop, target))
+    drawback = WAITS if target.platform.waits_too_much(one) else trip_prices.drawback_of_skipping(loop, target)
+    return Price(usual, target.platform.serial_margin * lanes * one, drawback)
 
 
 LOWERING = Lowering[Loop](

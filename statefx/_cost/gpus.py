@@ -1,0 +1,73 @@
+"""NVIDIA's public figures for the GPUs that statefx can price, and compile for, without having one."""
+
+from typing import NamedTuple
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+class Card(NamedTuple):
+    device_kind: str  # As JAX reports it.
+    generation: int  # The major compute capability.
+    cores: int
+    units_per_core: int  # For float32.
+    gigahertz: float
+    memory_bytes: int
+    cache_bytes: int
+    shared_bytes_per_core: int
+    bytes_per_second: float
+    link_bytes_per_second: float  # NVLink, in one direction.
+    # Peak rates of dense products. JAX multiplies float32 as TF32 by default.
+    flops_per_second: float
+    half_flops_per_second: float
+    double_flops_per_second: float
+
+
+CARDS = {
+    "A100": Card(
+        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 80 * GIB, 40 * MIB, 164 * KIB, 2.04e12, 3e11, 156e12, 312e12, 19.5e12
+    ),
+    "H100": Card(
+        "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 80 * GIB, 50 * MIB, 228 * KIB, 3.35e12, 45e10, 494e12, 989e12, 67e12
+    ),
+    "H200": Card(
+        "NVIDIA H200", 9, 132, 128, 1.98, 140 * GIB, 50 * MIB, 228 * KIB, 4.8e12, 45e10, 494e12, 989e12, 67e12
+    ),
+    "B200": Card(
+        "NVIDIA B200", 10, 148, 128, 1.965, 179 * GIB, 126 * MIB, 228 * KIB, 7.7e12, 9e11, 1100e12, 2250e12, 37e12
+    ),
+}
+
+
+def nearest(device_kind: str) -> Card:
+    """The card of that family, as for another model of the H100. Any other GPU is taken for the slowest."""
+    return next((card for name, card in CARDS.items() if name in device_kind), CARDS["A100"])
+
+
+def target_config(card: Card) -> str:
+    """The card as XLA's `GpuTargetConfigProto`, in text form."""
+    fields = {
+        "core_count": card.cores,
+        "fpus_per_core": card.units_per_core,
+        "clock_rate_ghz": card.gigahertz,
+        "device_memory_size": card.memory_bytes,
+        "memory_bandwidth": int(card.bytes_per_second),
+        "l2_cache_size": card.cache_bytes,
+        "shared_memory_per_core": card.shared_bytes_per_core,
+        "shared_memory_per_block_optin": card.shared_bytes_per_core - KIB,  # CUDA keeps the rest for itself.
+        # The same on all these generations.
+        "shared_memory_per_block": 48 * KIB,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_core_limit": 1 << 16,
+        "registers_per_block_limit": 1 << 16,
+        "block_dim_limit_x": (1 << 31) - 1,
+        "block_dim_limit_y": (1 << 16) - 1,
+        "block_dim_limit_z": (1 << 16) - 1,
+    }
+    info = " ".join(f"{name}: {value}" for name, value in fields.items())
+    return (
+        f'platform_name: "CUDA" device_description_str: "{card.device_kind}" dnn_version_info {{ major: 9 minor: 10 }} '
+        f'gpu_device_info {{ name: "{card.device_kind}" {info} '
+        f"cuda_compute_capability {{ major: {card.generation} }} }}"
+    )

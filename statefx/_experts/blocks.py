@@ -1,0 +1,86 @@
+"""Runs the lanes of a `dispatch` in blocks of one size, each of one expert. That is one loop, and one copy of the code.
+
+Each expert's lanes are padded to whole blocks, so there are at most `lanes / size + experts`, and a GPU can run a loop
+of that length with no wait for the host. With blocks of two:
+
+    the experts of the sorted lanes    0 0 0 2 2 3
+    blocks                             0 0 | 0 - | 2 2 | 3 -
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from statefx._cost import schedule
+from statefx._cost.platforms import Platform
+from statefx._experts import groups, stacks
+from statefx._experts.dispatch import Dispatch
+from statefx._jaxpr import arrays
+from statefx._lanes import control, passes, totals
+from statefx._lanes.control import Values
+from statefx._lanes.queue import Queue, RunPass
+
+# From the expert, whether this is its first block, how to run a pass, and the loop's carry, to its next carry.
+Step = Callable[[jax.Array, jax.Array, Callable[[RunPass, Values], Values], Values], Values]
+
+
+def run(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], platform: Platform) -> Values:
+    (level,) = op.lanes
+    size = schedule.block_size(groups.profile(op, level, platform), level.size, op.experts, platform)
+    queue = Queue(index, op.experts)
+    counts = (index[:, None] == jnp.arange(op.experts)[None]).sum(0, dtype=jnp.int32)
+    ends, blocks = jnp.cumsum(counts), (counts + size - 1) // size
+    block_ends = jnp.cumsum(blocks)
+    step, start, finish = _with_narrow_gradients(op, operands) or _with_whole_stacks(op, operands)
+
+    def one_block(block: jax.Array, carry: Values) -> Values:
+        expert = (block_ends <= block).sum(dtype=jnp.int32)
+        end, count, own, own_end = (stacks.take(x, expert, 0)[0] for x in (ends, counts, blocks, block_ends))
+        nth = block - (own_end - own)
+        one_pass = lambda run_pass, outs: queue.one_pass(end - count + nth * size, end, size, run_pass, outs)
+        return step(expert, nth == 0, one_pass, carry)
+
+    if platform.is_gpu:
+        most = min((level.size + op.experts * (size - 1)) // size, level.size)
+        carry = control.repeat_up_to(most, block_ends[-1], one_block, start, is_short=True)
+    else:
+        carry = control.repeat(block_ends[-1], one_block, start)
+    return arrays.conform_all(finish(carry), op.result_avals())
+
+
+def _with_whole_stacks(op: Dispatch, operands: Sequence[jax.Array]) -> tuple[Step, Values, Callable[[Values], Values]]:
+    task, outs = groups.start(op, operands)
+
+    def step(expert: jax.Array, _: jax.Array, one_pass: Callable[..., Values], outs: Values) -> Values:
+        args = groups.operands_for(op, operands, expert)
+        return one_pass(lambda live, lanes, outs: task.on_some(live, lanes, args, outs), outs)
+
+    return step, outs, lambda outs: outs
+
+
+def _with_narrow_gradients(
+    op: Dispatch, operands: Sequence[jax.Array]
+) -> tuple[Step, Values, Callable[[Values], Values]] | None:
+    """A gradient of 16 bits is summed in 32. This keeps that wide total for one expert at a time, and not for all."""
+    found, level = stacks.of(op), groups.of_one_expert(op, op.lanes[0])
+    if found is None:
+        return None
+    gradients = {j: axis for j, axis in enumerate(found.out_axes) if axis is not None}
+    is_own = [*arrays.pick(found.in_axes, level.in_mapped), *arrays.pick(found.out_axes, level.out_mapped)]
+    narrow = {j: stacks.resized(found.one_expert.out_avals[j], axis, op.experts) for j, axis in gradients.items()}
+    if any(axis is not None for axis in is_own) or all(totals.accumulator(aval) == aval for aval in narrow.values()):
+        return None
+    one = op.replace(branches=(found.one_expert,), lanes=(level,))
+    task, count = passes.task(found.one_expert, level, one.aliases()), len(one.out_avals)
+
+    def step(expert: jax.Array, is_first: jax.Array, one_pass: Callable[..., Values], carry: Values) -> Values:
+        args = [stacks.take(x, expert, a) for x, a in zip(groups.operands_for(op, operands, expert), found.in_axes)]
+        outs = [totals.masked(~is_first, x) if j in gradients else x for j, x in enumerate(carry[:count])]
+        outs = one_pass(lambda live, lanes, outs: task.on_some(live, lanes, args, outs), outs)
+        return outs + [stacks.put(whole, outs[j], expert, gradients[j]) for j, whole in zip(gradients, carry[count:])]
+
+    def finish(carry: Values) -> Values:
+        return arrays.place(carry[count:], [j in gradients for j in range(count)], carry[:count])
+
+    return step, [*one.starting_outputs(task.aliases, operands), *map(arrays.zeros, narrow.values())], finish
