@@ -146,6 +146,6 @@ def lowered_as_for_a_gpu(slowdown=1):
     card = platforms.of("gpu", "H100", platforms.public("gpu", "H100"))
     rates = ("bytes_per_second", "flops_per_second", "half_flops_per_second")
     card = dataclasses.replace(card, **{name: getattr(card, name) / slowdown for name in rates})
-    with mock.patch.object(Target, "platform", card), mock.patch.object(Target, "is_gpu", True):
-        with overrides(dataclasses.replace(overrides.value, recorder=Recorder())):  # So that nothing cached is used.
-            yield
+    afresh = overrides(dataclasses.replace(overrides.value, recorder=Recorder()))
+    with mock.patch.object(Target, "platform", card), mock.patch.object(Target, "is_gpu", True), afresh:
+        yield

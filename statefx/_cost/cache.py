@@ -73,9 +73,13 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
     return constants
 
 
+def platform_of(device: jax.Device) -> platforms.Platform:
+    """A device that is present is measured. One that is not has its public figures."""
+    names = device.platform, device.device_kind
+    return platforms.of(*names, constants_for(device) if jax_lowering.is_present(device) else platforms.public(*names))
+
+
 def constants_for(device: jax.Device) -> Constants:
-    if not jax_lowering.is_present(device):
-        return platforms.public(device.platform, device.device_kind)
     path = _path(device)
     with _lock:
         if path not in _known:

@@ -36,9 +36,7 @@ class Target:
     @functools.cached_property
     def platform(self) -> Platform:
         """Asking may calibrate the device."""
-        if self.device is None:
-            return platforms.NOMINAL
-        return platforms.of(self.device.platform, self.device.device_kind, cache.constants_for(self.device))
+        return platforms.NOMINAL if self.device is None else cache.platform_of(self.device)
 
     @property
     def is_gpu(self) -> bool:

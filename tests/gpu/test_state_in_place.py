@@ -67,7 +67,7 @@ def test_the_check_fails_for_lax_cond():
 
     args = spec(SHAPE), spec((), "int32"), spec((512, 512))
     assert count(donating(step), *args).temp >= 128
-    with pytest.raises(AssertionError, match="memory f32.*on every step"):
+    with pytest.raises(AssertionError, match=r"memory f32.*on every step"):
         assert_in_place(donating(step), *args)
 
 

@@ -2,12 +2,15 @@
 
 import functools
 import json
+import os
+import sys
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 from cards import BF16, MIB, count, has_graphs, like, mesh, needs_compiler, spec
+from helpers import python
 from jax import lax
 from jax._src import config
 
@@ -147,14 +150,18 @@ def test_explain_reports_each_wait_with_its_line():
 
 @with_graphs
 def test_the_remedy_for_a_loop_removes_its_waits():
-    args = spec((512, 512)), spec((512, 512)), spec((), "int32")
-    flag, value = statefx.explain(waiting, *args).waits[1].remedy.split("XLA_FLAGS=--")[1].rstrip(".").split("=")
-    assert statefx.explain(jax.jit(waiting, compiler_options={flag: value}), *args).waits == []
+    report = statefx.explain(waiting, spec((512, 512)), spec((512, 512)), spec((), "int32"))
+    code = (
+        "import cards, statefx, test_waits_and_memory as t; x = cards.spec((512, 512));"
+        "print(statefx.explain(t.waiting, x, x, cards.spec((), 'int32')).waits)"
+    )
+    env = {"XLA_FLAGS": report.waits[1].remedy.split("XLA_FLAGS=")[1].rstrip("."), "JAX_PLATFORMS": "cpu"}
+    assert python("-c", code, env=env | {"PYTHONPATH": os.pathsep.join(sys.path)}).stdout == "[]\n"
 
 
 def test_explain_reports_a_stored_tree_of_updates():
     def step(params, grads, cond):
-        updates = cond(grads[0][0, 0] > 0, lambda: [jnp.tanh(g) for g in grads], lambda: [g / 2 for g in grads])
+        updates = cond(grads[0][0, 0] > 0, lambda: [g @ g for g in grads], lambda: [g / 2 for g in grads])
         return optax.apply_updates(params, updates)
 
     params = [spec((1024, 1024))] * 4
@@ -166,7 +173,7 @@ def test_explain_reports_a_stored_tree_of_updates():
 
 @pytest.mark.parametrize("kind", ["A100", "H200", "B200"])
 def test_other_cards_compile(kind):
-    step = jax.jit(lambda memory, i: (statefx.periodic_reset(i, memory, every=100), memory[i] * 2), donate_argnums=0)
+    step = jax.jit(lambda memory, i: (memory[i] * 2, statefx.periodic_reset(i, memory, every=100)), donate_argnums=0)
     cards = mesh(kind, data=2)
     assert kind in cards.devices[0].device_kind
     statefx.testing.assert_in_place(step, spec((4096, 4096), "float32", None, "data", on=cards), 3)

@@ -20,7 +20,8 @@ def price(cond: Conditional, target: Target) -> Price:
     visits = [prices.visit_seconds(branch, cost, target.platform) for branch, cost in zip(cond.branches, costs)]
     seconds_at = lambda shares: lanes * sum(share * visit for share, visit in zip(shares, visits))
     waits = 0 if all(cost.fits_in_graph for cost in costs) else lanes
-    return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target), waits=waits)
+    copies = "a lane that runs alone would copy its large buffer" if any(cost.is_unrolled for cost in costs) else None
+    return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target) or copies, waits=waits)
 
 
 def drawback(cond: Conditional, target: Target) -> str | None:
