@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from statefx._experts.dispatch import Dispatch
 from statefx._lanes import lowering
@@ -24,13 +25,10 @@ def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: floa
     check_callable({"true_fun": true_fun, "false_fun": false_fun})
     rate = 0.5 if rate is None else _share(rate, "rate")
     pred = predicate(pred, "pred")
-    if pred.ndim:
-        raise TypeError(
-            f"pred must be a scalar, but has shape {pred.shape}. For a choice in each row, use jax.vmap over "
-            "the conditional; for one choice, reduce it with .any() or .all()."
-        )
     if true_fun is false_fun:
-        return Call(np.int32(0), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0}))
+        return Call(
+            np.zeros(pred.shape, np.int32), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0})
+        )
     return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
 
 
@@ -49,36 +47,34 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
         raise ValueError("branches is empty. Give switch at least one function.")
     check_callable({f"branches[{i}]": fun for i, fun in enumerate(branches)})
     shares = _shares(rates, len(branches))
-    index = _clamped(index, len(branches))
+    index = clamped(index, len(branches))
     firsts: dict[int, int] = {}
     for i, fun in enumerate(branches):
         firsts.setdefault(id(fun), i)
     slots = {key: slot for slot, key in enumerate(firsts)}
     table = np.array([slots[id(fun)] for fun in branches], np.int32)
     if len(firsts) < len(branches):
-        index = jnp.asarray(table)[index] if isinstance(index, jax.core.Tracer) else table[index]
+        # Not a lookup, which JAX refuses if an explicit mesh axis splits the index.
+        index = (
+            lax.select_n(index, *(jnp.full_like(index, slot) for slot in table))
+            if isinstance(index, jax.Array)
+            else table[index]
+        )
     merged = tuple(map(float, np.bincount(table, shares)))
     funs, labels = [branches[i] for i in firsts.values()], [f"branches[{i}]" for i in firsts.values()]
     repeated = frozenset(np.flatnonzero(np.bincount(table) > 1).tolist())
-    index = index if len(funs) > 1 else np.int32(0)
+    index = index if len(funs) > 1 else np.zeros(index.shape, np.int32)
     return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated)
 
 
 def for_dispatch(
-    index: Any,
-    fun: Any,
-    experts: int,
-    expert_bytes: int,
-    strategy: str,
-    rates: Sequence[float] | None,
-    name: str | None,
+    index: Any, fun: Any, strategy: str, rates: Sequence[float] | None, name: str | None, **fields: Any
 ) -> Call:
+    """`fields` are those of a `Dispatch`."""
     check_options(strategy, name)
-    largest_share = None if rates is None else max(_shares(rates, experts))
-    fields = {"experts": experts, "expert_bytes": expert_bytes, "largest_share": largest_share}
-    return Call(
-        _clamped(index, experts), [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields
-    )
+    fields["largest_share"] = None if rates is None else max(_shares(rates, fields["experts"]))
+    index = clamped(index, fields["experts"])
+    return Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields)
 
 
 def for_loop(cond_fun: Any, body_fun: Any, max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> Options:
@@ -182,12 +178,10 @@ def _shares(rates: Any, number: int) -> list[float]:
     return [share / sum(shares) for share in shares]
 
 
-def _clamped(index: Any, number: int) -> Any:
+def clamped(index: Any, number: int) -> Any:
     index = on_host(numeric(index, "index", "biu", "an integer"))
-    if index.ndim:
-        raise TypeError(f"index must be a scalar, but has shape {index.shape}. For a choice in each row, use jax.vmap.")
     if not isinstance(index, jax.Array):
-        return np.int32(min(max(int(index), 0), number - 1))
+        return np.asarray(np.clip(index.astype(object), 0, number - 1), np.int32)[()]
     if index.dtype == bool:
         return (index if number > 1 else jnp.zeros_like(index)).astype(jnp.int32)
     return jnp.clip(index, 0, min(number - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)

@@ -142,11 +142,16 @@ def is_check_effect(effect: Any) -> bool:
 def own_axes(eqn: Eqn) -> set[Hashable]:
     """The named axes over which an equation itself communicates, or whose index it reads."""
     if eqn.primitive is private_core.pvary_p or any(map(is_jaxpr, eqn.params.values())) or "branches" in eqn.params:
-        return set()
+        return set(eqn.params.get("manual_axes", ())) if "experts" in eqn.params else set()
     # `ppermute` and `pbroadcast` declare no effect.
     named = eqn.params.get("axis_name", ())
     declared = {effect.name for effect in eqn.effects if isinstance(effect, private_core.NamedAxisEffect)}
     return declared.union(named if isinstance(named, tuple | list) else [named])
+
+
+def axis_effects(axes: Sequence[Hashable]) -> set[Any]:
+    """The effects of a collective over these axes."""
+    return set(map(private_core.NamedAxisEffect, axes))
 
 
 def bound_axes(eqn: Eqn) -> set[Hashable]:

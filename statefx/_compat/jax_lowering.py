@@ -9,7 +9,7 @@ from jax._src import config, distributed, sharding_impls, xla_bridge
 from jax._src.interpreters import mlir
 from jax.experimental import topologies
 
-from statefx._compat import jax_binding
+from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
 
 T = TypeVar("T")
@@ -87,17 +87,39 @@ def operand_avals(ctx: mlir.LoweringRuleContext) -> Sequence[Aval]:
     return cast(Sequence[Aval], ctx.avals_in)
 
 
-def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the compiler, after lowering, decides how values are split between devices."""
+def manual_axes(ctx: mlir.LoweringRuleContext) -> frozenset[Any]:
+    """Those of the `shard_map`s around the code that is being lowered."""
+    return frozenset(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
     context = ctx.module_context.axis_context
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        mesh = operand_avals(ctx)[0].sharding.mesh
-    if not mesh.empty:
-        return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return context.num_devices if isinstance(context, sharding_impls.ShardingContext) else context.mesh.size
+
+
+def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether values may be split between devices, by their types or by the compiler."""
+    context = ctx.module_context.axis_context
     if isinstance(context, sharding_impls.ShardingContext):
         return context.num_devices > 1
     return any(size > 1 and axis not in context.manual_axes for axis, size in context.mesh.shape.items())
+
+
+def lower_unchecked(ctx: mlir.LoweringRuleContext, *args: Any, fun: Callable[..., Any]) -> Any:
+    """A lowering rule for a function with collectives, whose operands were typed outside the `shard_map` around it."""
+    context = ctx.module_context.axis_context
+    mesh = context.mesh.abstract_mesh.update_axis_types(
+        dict.fromkeys(context.manual_axes, jax.sharding.AxisType.Manual)
+    )
+
+    def local(aval: Any) -> Aval:
+        sharding = jax.NamedSharding(mesh, aval.sharding.spec)
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=sharding)
+
+    inner = ctx.replace(avals_in=list(map(local, ctx.avals_in)), avals_out=list(map(local, ctx.avals_out)))
+    axes = jax_core.with_axes([(axis, mesh.shape[axis]) for axis in context.manual_axes])
+    with jax.sharding.use_abstract_mesh(mesh), axes, config._check_vma(False):
+        return mlir.lower_fun(fun, multiple_results=False)(inner, *args)
 
 
 def counted_flops(eqn: Eqn) -> float:

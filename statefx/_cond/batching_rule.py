@@ -8,7 +8,7 @@ from jax.interpreters import batching
 from statefx._compat import jax_core
 from statefx._cond.conditional import Conditional
 from statefx._lanes import batch_axes
-from statefx._lanes.operation import Axes, Level, name_of
+from statefx._lanes.operation import Axes, level_of
 
 
 def batch(cond: Conditional, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
@@ -29,7 +29,7 @@ def with_level(
     # Keeping an operand's axis lets the output reuse its buffer.
     kept = [0 if alias is None else dims[1 + alias] or 0 for alias in cond.aliases()]
     out_dims = [None if is_sum else dim for dim, is_sum in zip(kept, summed)]
-    level = Level(axis.size, tuple(dims[1:]), tuple(out_dims), axis.explicit_mesh_axis, name_of(axis))
+    level = level_of(axis, args, dims[1:], out_dims)
     index = batching.bdim_at_front(args[0], dims[0], axis.size, axis.explicit_mesh_axis)
     return cond.replace(lanes=(level, *cond.lanes)).apply(index, args[1:]), out_dims
 

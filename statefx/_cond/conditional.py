@@ -23,6 +23,7 @@ class Port(NamedTuple):
     aval: Aval
     axes: tuple[int | None, ...]
     is_index: bool = False  # It is the index again, so all lanes of a pass have one value of it.
+    is_replicated: bool = False  # It is known to be the same on the devices among which `dispatch` moves lanes.
 
     @property
     def is_mapped(self) -> bool:
@@ -34,10 +35,10 @@ class Port(NamedTuple):
         return not self.axes or (self.is_mapped and not self.is_index)
 
     def tangent(self) -> "Port":
-        return Port(self.aval.to_tangent_aval(), self.axes)
+        return self._replace(aval=self.aval.to_tangent_aval(), is_index=False)
 
     def cotangent(self) -> "Port":
-        return Port(self.aval.to_ct_aval(), self.axes)
+        return self._replace(aval=self.aval.to_ct_aval(), is_index=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,12 @@ class Conditional(Operation, primitive="statefx_branch"):
         taken = set()
         for branch in self.branches:
             for j, i in enumerate(analysis.sources(branch, updated=True)):
-                if i is None or i in taken or aliases[j] is not None:
+                if (
+                    i is None
+                    or i in taken
+                    or aliases[j] is not None
+                    or self.in_avals[i].shape != self.out_avals[j].shape
+                ):
                     continue
                 axes = [(level.in_axes[i], level.out_axes[j]) for level in self.lanes]
                 if all(given is not None and given == made for given, made in axes):

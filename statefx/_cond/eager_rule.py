@@ -14,7 +14,7 @@ from statefx._lanes.operation import Emitter
 
 
 def evaluate(cond: Conditional, index: Any, *operands: Any, lanes: Emitter) -> list[Any]:
-    if any(level.mesh_axis for level in cond.lanes):
+    if cond.own_axes or any(level.mesh_axis for level in cond.lanes):
         return jax.jit(lambda *args: cond.apply(*args))(index, operands)
     if cond.calls_out() or any(map(draws.depend_on_batch, cond.branches)):
         lanes = loop.emit

@@ -16,7 +16,7 @@ from statefx._cost import platforms, work
 from statefx._cost.overrides import overrides
 from statefx._hlo import deferred_slices, neighbours, read_order
 from statefx._jaxpr import arrays
-from statefx._lanes import draws, lowering_rule, memory
+from statefx._lanes import draws, lowering_rule, memory, scanned_buffers
 from statefx._lanes.lowering import Lowering
 from statefx._lanes.lowering_rule import Decision
 
@@ -28,9 +28,10 @@ def lower(
     index: ir.Value,
     *operands: ir.Value,
 ) -> list[ir.Value]:
+    cond = cond.with_bodies(scanned_buffers.carried)
     if cond.lanes:
         cond = cond.with_bodies(draws.for_each_lane)
-    target = dataclasses.replace(lowering_rule.target_of(ctx, cond), fuses=_fuses(cond, operands))
+    target = dataclasses.replace(lowering_rule.target_of(ctx, cond, [index, *operands]), fuses=_fuses(cond, operands))
     if target.is_gpu:
         fusible = tuple(neighbours.is_pointwise(ctx.module_context.module, x) for x in operands)
         target = dataclasses.replace(target, fusible=fusible, kernels_before=neighbours.kernels_before())
@@ -40,7 +41,7 @@ def lower(
     deferred_slices.request(ctx.module_context.module, operands, platforms.NOMINAL.deferred_slice_elements)
     avals = cond.operand_avals()
     state = [operands[i] for i in cond.aliases() if i is not None and work.is_worth_keeping_in_place(avals[i])]
-    after_reads = read_order.after_reads(ctx, state, partitioned=target.placement.is_partitioned) if skips else None
+    after_reads = read_order.after_reads(ctx, state) if skips else None
     emit = functools.partial(_emit, ctx, decision, index, after_reads)
     return forward_reuse.emit_reusing(ctx, decision.op, emit, index, operands, target, skips=skips)
 
@@ -62,8 +63,7 @@ def _emit(
     """`after_reads` is always false, and waits for the reads of the state. `forward_reuse` may have changed `cond`."""
     flags = [] if after_reads is None else [after_reads]
     forced = dict(overrides.value.forced).get(decision.occurrence.call)
-    target = decision.target if cond is decision.op else lowering_rule.target_of(ctx, cond)
-    emitter = decision.choice.lowering.emitter(cond, target)
+    emitter = decision.choice.lowering.emitter(cond, decision.target)
 
     def run(cond: Conditional, index: jax.Array, args: Sequence[jax.Array]) -> list[jax.Array]:
         if forced is not None:

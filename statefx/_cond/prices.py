@@ -12,7 +12,7 @@ from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._jaxpr import arrays, jaxprs
 from statefx._lanes import levels, profiles
-from statefx._lanes.lowering import MOVES_LANES, Target
+from statefx._lanes.lowering import Target
 
 
 def of_one_branch(cond: Conditional, target: Target) -> Price:
@@ -47,7 +47,7 @@ def profiles_of(cond: Conditional, target: Target) -> list[Profile]:
 
 def of_skipping(cond: Conditional, target: Target, seconds_at: Callable[[Sequence[float]], float]) -> Price:
     """The price of a lowering that takes `seconds_at(shares)` when those shares of the lanes take each branch."""
-    lanes, moves = target.lanes(cond), drawback(target)
+    lanes, moves = target.lanes(cond), target.placement.obstacle
     if lanes <= 1:
         return of_one_branch(cond, target)._replace(drawback=moves)
     costs, level = profiles_of(cond, target), levels.flattened(cond, lanes)
@@ -66,10 +66,6 @@ def of_skipping(cond: Conditional, target: Target, seconds_at: Callable[[Sequenc
     if len(costs) > 2:
         return Price(unfused + seconds_at(cond.rates), worst, moves)
     return Price(statistics.geometric_mean(map(with_share, schedule.SHARES)), worst, moves)
-
-
-def drawback(target: Target) -> str | None:
-    return None if target.placement.keeps_lanes_local else MOVES_LANES
 
 
 def visit_seconds(branch: Jaxpr, cost: Profile, platform: Platform) -> float:

@@ -15,7 +15,6 @@ class Card(NamedTuple):
     cache_bytes: int
     shared_bytes_per_core: int
     bytes_per_second: float
-    link_bytes_per_second: float  # NVLink, in one direction.
     # Peak rates of dense products. JAX multiplies float32 as TF32 by default.
     flops_per_second: float
     half_flops_per_second: float
@@ -24,17 +23,13 @@ class Card(NamedTuple):
 
 CARDS = {
     "A100": Card(
-        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 80 * GIB, 40 * MIB, 164 * KIB, 2.04e12, 3e11, 156e12, 312e12, 19.5e12
+        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 80 * GIB, 40 * MIB, 164 * KIB, 2.04e12, 156e12, 312e12, 19.5e12
     ),
     "H100": Card(
-        "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 80 * GIB, 50 * MIB, 228 * KIB, 3.35e12, 45e10, 494e12, 989e12, 67e12
+        "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 80 * GIB, 50 * MIB, 228 * KIB, 3.35e12, 494e12, 989e12, 67e12
     ),
-    "H200": Card(
-        "NVIDIA H200", 9, 132, 128, 1.98, 140 * GIB, 50 * MIB, 228 * KIB, 4.8e12, 45e10, 494e12, 989e12, 67e12
-    ),
-    "B200": Card(
-        "NVIDIA B200", 10, 148, 128, 1.965, 179 * GIB, 126 * MIB, 228 * KIB, 7.7e12, 9e11, 1100e12, 2250e12, 37e12
-    ),
+    "H200": Card("NVIDIA H200", 9, 132, 128, 1.98, 140 * GIB, 50 * MIB, 228 * KIB, 4.8e12, 494e12, 989e12, 67e12),
+    "B200": Card("NVIDIA B200", 10, 148, 128, 1.965, 179 * GIB, 126 * MIB, 228 * KIB, 7.7e12, 1100e12, 2250e12, 37e12),
 }
 
 

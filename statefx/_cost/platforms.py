@@ -79,9 +79,9 @@ class Platform(Constants):
     trip_branches: float = 3  # That launch.
     sure_rate: float = 0.9  # A branch as likely as this is not worth storing its operands for.
 
-    # Between devices.
-    link_bytes_per_second: float = 5e9
-    collective_seconds: float = 5e-5  # The least that one takes.
+    # Sharded experts. A device sends each other one this much more than an even share of its lanes at a time,
+    exchange_headroom: float = 1.125
+    exchange_deviations: float = 4  # or, if that is more, this many standard deviations of random routing.
 
     # Passes over some lanes.
     uncached_byte_flops: float = 8  # A byte of a batch costs at least this. The probe of bandwidth fits in the caches.
@@ -148,7 +148,6 @@ _GPU = {
     "pass_gain": 1.2,
     "short_pass_gain": 1.2,
     "vector_elements": 1,
-    "collective_seconds": 2e-5,
 }
 
 
@@ -188,6 +187,5 @@ def of(platform: str, device_kind: str, constants: Constants) -> Platform:
         "wait_seconds": fields["branch_seconds"],  # Calibration times a branch outside any graph.
         "branch_seconds": fields["launch_seconds"],
         "double_slowdown": card.flops_per_second / card.double_flops_per_second,
-        "link_bytes_per_second": card.link_bytes_per_second / 2,
     }
     return dataclasses.replace(NOMINAL, **fields)

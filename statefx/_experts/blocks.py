@@ -25,14 +25,19 @@ from statefx._lanes.queue import Queue, RunPass
 Step = Callable[[jax.Array, jax.Array, Callable[[RunPass, Values], Values], Values], Values]
 
 
-def run(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], platform: Platform) -> Values:
+def run(
+    op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], platform: Platform, so_far: Values | None = None
+) -> Values:
+    """The results. With `so_far`, which has a value for each summed result, those are running totals."""
     (level,) = op.lanes
     size = schedule.block_size(groups.profile(op, level, platform), level.size, op.experts, platform)
     queue = Queue(index, op.experts)
-    counts = (index[:, None] == jnp.arange(op.experts)[None]).sum(0, dtype=jnp.int32)
+    counts = queue.counts(op.experts)
     ends, blocks = jnp.cumsum(counts), (counts + size - 1) // size
     block_ends = jnp.cumsum(blocks)
-    step, start, finish = _with_narrow_gradients(op, operands) or _with_whole_stacks(op, operands)
+    narrow = None if so_far else _with_narrow_gradients(op, operands)
+    step, start, finish = narrow or _with_whole_stacks(op, operands)
+    start = arrays.place(so_far, [not mapped for mapped in level.out_mapped], start) if so_far else start
 
     def one_block(block: jax.Array, carry: Values) -> Values:
         expert = (block_ends <= block).sum(dtype=jnp.int32)
@@ -46,7 +51,7 @@ def run(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], platform:
         carry = control.repeat_up_to(most, block_ends[-1], one_block, start, is_short=True)
     else:
         carry = control.repeat(block_ends[-1], one_block, start)
-    return arrays.conform_all(finish(carry), op.result_avals())
+    return carry if so_far else arrays.conform_all(finish(carry), op.result_avals())
 
 
 def _with_whole_stacks(op: Dispatch, operands: Sequence[jax.Array]) -> tuple[Step, Values, Callable[[Values], Values]]:
@@ -66,13 +71,14 @@ def _with_narrow_gradients(
     found, level = stacks.of(op), groups.of_one_expert(op, op.lanes[0])
     if found is None:
         return None
+    one_expert = found.with_narrow_results().on(1)
     gradients = {j: axis for j, axis in enumerate(found.out_axes) if axis is not None}
     is_own = [*arrays.pick(found.in_axes, level.in_mapped), *arrays.pick(found.out_axes, level.out_mapped)]
-    narrow = {j: stacks.resized(found.one_expert.out_avals[j], axis, op.experts) for j, axis in gradients.items()}
+    narrow = {j: stacks.resized(one_expert.out_avals[j], axis, op.experts) for j, axis in gradients.items()}
     if any(axis is not None for axis in is_own) or all(totals.accumulator(aval) == aval for aval in narrow.values()):
         return None
-    one = op.replace(branches=(found.one_expert,), lanes=(level,))
-    task, count = passes.task(found.one_expert, level, one.aliases()), len(one.out_avals)
+    one = op.replace(branches=(one_expert,), lanes=(level,))
+    task, count = passes.task(one_expert, level, one.aliases()), len(one.out_avals)
 
     def step(expert: jax.Array, is_first: jax.Array, one_pass: Callable[..., Values], carry: Values) -> Values:
         args = [stacks.take(x, expert, a) for x, a in zip(groups.operands_for(op, operands, expert), found.in_axes)]

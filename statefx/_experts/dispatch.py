@@ -1,14 +1,16 @@
 """One `dispatch` between tracing and lowering."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 import jax
 
+from statefx._compat import jax_core
 from statefx._compat.jax_core import Jaxpr
 from statefx._cond.conditional import Conditional, Port
 from statefx._cost import platforms, work
+from statefx._jaxpr import arrays
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,14 +24,40 @@ class Dispatch(Conditional, primitive="statefx_dispatch"):
     expert_bytes: int  # The weights of one.
     largest_share: float | None = None  # Of the lanes, that one expert gets as a rule.
     index_operand: int | None = None  # None if a derivative has no use for the weights.
+    # The mesh axes that split the experts: explicit or automatic ones, or else manual ones of the user's. Along those
+    # a stack is one device's share, and a lane's code runs on the device that has its expert.
+    expert_axes: tuple[Hashable, ...] = ()
+    manual_axes: tuple[Hashable, ...] = ()
+    replicated: tuple[frozenset[int], frozenset[int]] = frozenset(), frozenset()  # Among operands, and results.
+
+    @property
+    def own_axes(self) -> tuple[Hashable, ...]:
+        return (*self.expert_axes, *self.manual_axes)
+
+    def effects(self) -> set[Any]:
+        return super().effects() | jax_core.axis_effects(self.manual_axes)
 
     @property
     def inputs(self) -> list[Port]:
-        return [port._replace(is_index=i == self.index_operand) for i, port in enumerate(super().inputs)]
+        ports = enumerate(super().inputs)
+        return [p._replace(is_index=i == self.index_operand, is_replicated=i in self.replicated[0]) for i, p in ports]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [port._replace(is_replicated=j in self.replicated[1]) for j, port in enumerate(super().outputs)]
 
     def rewired(self, branches: Sequence[Jaxpr], inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
         position = next((i for i, port in enumerate(inputs) if port.is_index), None)
-        return super().rewired(branches, inputs, outputs).replace(index_operand=position)
+        ins, outs = (frozenset(arrays.positions(port.is_replicated for port in ports)) for ports in (inputs, outputs))
+        return super().rewired(branches, inputs, outputs).replace(index_operand=position, replicated=(ins, outs))
+
+    def as_written(self, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        if self.manual_axes:
+            raise NotImplementedError(
+                f"The dispatch at {self.site.source} moves lanes along the manual axis {self.manual_axes[0]!r}, where "
+                "checkify cannot follow them. Check its operands and results outside."
+            )
+        return super().as_written(index, operands)
 
     def branch_of(self, index: jax.Array) -> jax.Array:
         """An index past the experts picks the idle branch."""

@@ -7,6 +7,7 @@ Its code takes whole stacks, and an operand that is the index. Derivatives keep 
     gradient = dynamic_update_slice(zeros, dw, index)     `gradient` is a stacked result
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,9 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Atom, Aval, Eqn, Jaxpr, aval_of
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
 from statefx._experts.dispatch import Dispatch
-from statefx._jaxpr import analysis, jaxprs, table
+from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 
@@ -25,49 +26,72 @@ class Stacks(NamedTuple):
 
     in_axes: list[int | None]
     out_axes: list[int | None]
-    one_expert: Jaxpr  # The code, on stacks of one expert. It gives them in the dtype in which it computes them.
+    code: Jaxpr
+    axes: dict[Var, int]  # Of all the stacks in the code.
+
+    def on(self, experts: int) -> Jaxpr:
+        """The code, for stacks of so many experts."""
+        replaced = {var: Var(resized(aval_of(var), axis, experts)) for var, axis in self.axes.items()}
+        read = lambda atoms: [atom if isinstance(atom, Literal) else replaced.get(atom, atom) for atom in atoms]
+        eqns = []
+        for eqn in self.code.eqns:
+            eqn = eqn.replace(invars=read(eqn.invars), outvars=read(eqn.outvars))
+            if table.kind(eqn) is Kind.UPDATE_SLICE and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape:
+                zeros = jax_core.trace(functools.partial(_zeros, aval_of(eqn.outvars[0])), [])
+                eqns += zeros.eqns
+                eqn = eqn.replace(invars=[*zeros.jaxpr.outvars, *eqn.invars[1:]])
+            eqns.append(eqn)
+        code = jax_core.with_signature(
+            self.code, read(self.code.jaxpr.invars), read(self.code.jaxpr.outvars), eqns=eqns
+        )
+        return jax_core.dce(code, [True] * len(self.out_axes), keep=True)[0]
+
+    def with_narrow_results(self) -> "Stacks":
+        """With each stacked result as it is computed, before any cast to the dtype in which lanes are summed."""
+        casts = (eqn for eqn in self.code.eqns if table.kind(eqn) is Kind.CONVERT and eqn.outvars[0] in self.axes)
+        before = {eqn.outvars[0]: eqn.invars[0] for eqn in casts}
+        outputs = [atom if isinstance(atom, Literal) else before.get(atom, atom) for atom in self.code.jaxpr.outvars]
+        return self._replace(code=jax_core.with_signature(self.code, self.code.jaxpr.invars, outputs))
 
 
 def of(op: Dispatch) -> Stacks | None:
-    """None if the code uses its index in another way."""
+    """None if the code uses its index in another way, or not at all."""
     if op.index_operand is None:
         return None
     code = op.branches[0]
     indices, zeros = _copies_of(code, code.jaxpr.invars[op.index_operand]), analysis.zero_values(code)
     axes: dict[Var, int] = {}
-    origins: dict[Atom, Atom] = {var: var for var in code.jaxpr.invars}  # Through the casts of `shard_map`.
-    eqns: list[Eqn] = []
-    narrow: dict[Atom, Atom] = {}  # What each stacked result was, before a cast for its sum.
     for eqn in code.eqns:
         kind, variables = table.kind(eqn), set(jaxprs.variables(eqn.invars))
-        first = eqn.invars[0] if eqn.invars and not isinstance(eqn.invars[0], Literal) else None
         starts = eqn.invars[1:] if kind is Kind.DYNAMIC_SLICE else eqn.invars[2:] if kind is Kind.UPDATE_SLICE else ()
         axis = next((d for d, start in enumerate(starts) if not isinstance(start, Literal) and start in indices), None)
-        if kind in (Kind.RETYPE, Kind.VARY) and first in origins:
-            origins[eqn.outvars[0]] = origins[first]
-        if axis is not None and kind is Kind.DYNAMIC_SLICE and first in origins:
-            axes.update({var: axis for var, origin in origins.items() if origin is origins[first]})
-        elif axis is not None and kind is Kind.UPDATE_SLICE and analysis.is_zero(eqn.invars[0], zeros):
+        if axis is not None and kind is Kind.DYNAMIC_SLICE:
+            copies = (
+                _copies_of(code, var) for var in code.jaxpr.invars if aval_of(var).shape == eqn.invars[0].aval.shape
+            )
+            axes.update(dict.fromkeys(next((each for each in copies if eqn.invars[0] in each), ()), axis))
+        elif axis is not None and analysis.is_zero(eqn.invars[0], zeros):
             axes[eqn.outvars[0]] = axis
-        elif kind in (Kind.ADD, Kind.CONVERT, Kind.RETYPE) and variables and variables <= axes.keys():
+        elif (_only_relabels(eqn) or kind in (Kind.ADD, Kind.CONVERT)) and variables and variables <= axes.keys():
             axes[eqn.outvars[0]] = axes[next(iter(variables))]
-            if kind is Kind.CONVERT:
-                narrow[eqn.outvars[0]] = eqn.invars[0]
-        eqns.append(eqn)
-    if not all(_is_understood(eqn, axes, indices) for eqn in eqns):
+    if not all(_is_understood(eqn, axes, indices) for eqn in code.eqns):
         return None
-    in_axes, out_axes = (
-        [None if isinstance(atom, Literal) else axes.get(atom) for atom in atoms]
-        for atoms in (code.jaxpr.invars, code.jaxpr.outvars)
-    )
-    outputs = [atom if isinstance(atom, Literal) else narrow.get(atom, atom) for atom in code.jaxpr.outvars]
-    return Stacks(in_axes, out_axes, _on_one_expert(jax_core.with_signature(code, code.jaxpr.invars, outputs), axes))
+    read = lambda atoms: [None if isinstance(atom, Literal) else axes.get(atom) for atom in atoms]
+    return Stacks(read(code.jaxpr.invars), read(code.jaxpr.outvars), code, axes)
 
 
-def _copies_of(code: Jaxpr, index: Var) -> set[Var]:
-    found = {index}
+def _zeros(aval: Aval) -> list[jax.Array]:
+    return [arrays.zeros(aval)]
+
+
+def _only_relabels(eqn: Eqn) -> bool:
+    return table.kind(eqn) in (Kind.RETYPE, Kind.VARY) or eqn.primitive.name == table.RESHARD
+
+
+def _copies_of(code: Jaxpr, var: Var) -> set[Var]:
+    found = {var}
     for eqn in code.eqns:
-        if table.kind(eqn) in (Kind.RETYPE, Kind.VARY) and not found.isdisjoint(jaxprs.variables(eqn.invars)):
+        if _only_relabels(eqn) and not found.isdisjoint(jaxprs.variables(eqn.invars)):
             found.add(eqn.outvars[0])
     return found
 
@@ -85,24 +109,6 @@ def _is_understood(eqn: Eqn, axes: dict[Var, int], indices: set[Var]) -> bool:
 def resized(aval: Aval, axis: int | None, experts: int) -> Aval:
     """The type of a stack with another number of experts."""
     return aval if axis is None else aval.update(shape=(*aval.shape[:axis], experts, *aval.shape[axis + 1 :]))
-
-
-def _on_one_expert(code: Jaxpr, axes: dict[Var, int]) -> Jaxpr:
-    """With one expert in each stack, taking it and giving it are the identity."""
-    replaced: dict[Var, Atom] = {var: Var(resized(aval_of(var), axis, 1)) for var, axis in axes.items()}
-    read = lambda atom: atom if isinstance(atom, Literal) else replaced.get(atom, atom)
-    eqns = []
-    for eqn in code.eqns:
-        kind = table.kind(eqn)
-        if kind is Kind.DYNAMIC_SLICE and not isinstance(eqn.invars[0], Literal) and eqn.invars[0] in axes:
-            replaced[eqn.outvars[0]] = read(eqn.invars[0])
-        elif kind is Kind.UPDATE_SLICE and eqn.outvars[0] in axes:
-            replaced[eqn.outvars[0]] = read(eqn.invars[1])
-        else:
-            eqns.append(eqn.replace(invars=list(map(read, eqn.invars)), outvars=list(map(read, eqn.outvars))))
-    inputs, outputs = list(map(read, code.jaxpr.invars)), list(map(read, code.jaxpr.outvars))
-    jaxpr = jax_core.with_signature(jax_core.with_body(code, eqns=eqns), inputs, outputs)
-    return jax_core.dce(jaxpr, [True] * len(outputs), keep=True)[0]
 
 
 def take(stack: jax.Array, expert: jax.Array, axis: int | None) -> jax.Array:

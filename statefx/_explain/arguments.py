@@ -21,7 +21,7 @@ _ORDER = (
     "Write it with statefx.cond or statefx.reset_if, which keep it in place. Finish reading the old value "
     "before that, in the same function or loop body, and do not return it."
 )
-_REMEDIES = {
+REMEDIES = {
     "select": "Write it with statefx.cond or statefx.reset_if, and pass strategy='cond' or a low rate=.",
     "round trip": (
         "Write straight to the whole array, with .at[] or lax.dynamic_update_slice, and return the result as it is."
@@ -91,7 +91,7 @@ def copies(
                 shape=copy.shape,
                 bytes=copy.bytes,
                 every_step=copy.every_step,
-                remedy=report.DONATE if needs_donating else _REMEDIES.get(copy.how, _ORDER),
+                remedy=report.DONATE if needs_donating else REMEDIES.get(copy.how, _ORDER),
                 how=copy.how,
                 is_waste=is_state and is_frequent,
             )

@@ -19,5 +19,5 @@ def on_all_lanes(eqn: Eqn) -> list[Jaxpr]:
             fun = jax.vmap(fun, level.in_axes, axis_name=LANES, axis_size=level.size)
         return jax_core.trace(fun, op.operand_avals())
 
-    with jax_core.surroundings(eqn):
+    with jax_core.surroundings(eqn), op.call_context():
         return list(map(batched, jaxprs.children(eqn)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from statefx._compat import jax_lowering
 from statefx._cost.overrides import overrides
-from statefx._explain import arguments, device_costs, findings, report, sites, skippable, staged_step
+from statefx._explain import arguments, device_costs, findings, lane_copies, report, sites, skippable, staged_step
 from statefx._hlo import gpu_dump, program
 
 
@@ -45,10 +45,14 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     large = arguments.large_arguments(staged, jitted, args, kwargs)
     with_lanes = [decision for decision in staged.decisions if decision.op.lanes]
     vectorised = {decision.op.site for decision in with_lanes if decision.choice.lowering.vectorises}
+    copies = arguments.copies(code, large, devices, has_lanes=bool(with_lanes))
+    if copies is not None:
+        known = {copy.path for copy in copies if copy.is_waste}
+        copies = [*(copy for copy in lane_copies.of(staged, large) if copy.path not in known), *copies]
     return report.Report(
         sites=sites.describe(staged),
         selects=findings.selects(staged.jaxpr, vectorised),
-        copies=arguments.copies(code, large, devices, has_lanes=bool(with_lanes)),
+        copies=copies,
         undonated=arguments.undonated(large),
         constants=findings.constants(staged.jaxpr),
         dense_gradients=sites.dense_gradients(staged),

@@ -32,7 +32,7 @@ _SMALL = 8  # A result with this many times fewer elements than the buffer is ch
 _DEPTH = 8
 
 
-def after_reads(ctx: mlir.LoweringRuleContext, buffers: Sequence[ir.Value], *, partitioned: bool) -> ir.Value | None:
+def after_reads(ctx: mlir.LoweringRuleContext, buffers: Sequence[ir.Value]) -> ir.Value | None:
     """A scalar that is always false and comes after the reads of `buffers` so far; None without reads."""
     if not edits_allowed():
         return None
@@ -42,7 +42,7 @@ def after_reads(ctx: mlir.LoweringRuleContext, buffers: Sequence[ir.Value], *, p
         for read, whole in list(_reads(buffer, size(buffer), block, set(), _DEPTH)):
             if is_gpu and whole:
                 read = barriers.fence(ctx.module_context.module, read)
-            elif whole and not partitioned and read.owner.name in _SLICES:
+            elif whole and not jax_lowering.hides_shardings(ctx) and read.owner.name in _SLICES:
                 read = _pin(read)
             total = _total(read if whole else _first(read))
             zero = _constant(np.float32(0))
@@ -57,8 +57,7 @@ def once_read(buffer: jax.Array) -> jax.Array:
 
 
 def _lower_once_read(ctx: mlir.LoweringRuleContext, buffer: ir.Value) -> list[ir.Value]:
-    partitioned = jax_lowering.hides_shardings(ctx) or any(jax_lowering.operand_avals(ctx)[0].sharding.spec)
-    never = after_reads(ctx, [buffer], partitioned=partitioned)
+    never = after_reads(ctx, [buffer])
     return [mlir.ir_constant(np.True_) if never is None else hlo.not_(never)]
 
 

@@ -33,19 +33,36 @@ def handed_on(eqn: Eqn, *, updated: bool) -> list[int | None]:
     """`sources`, for one equation."""
     kind = table.kind(eqn)
     nothing: list[int | None] = [None] * len(eqn.outvars)
-    if kind is Kind.RETYPE or (updated and kind in table.WRITES):
+    if kind is Kind.RETYPE or (updated and (kind in table.WRITES or only_relabels(eqn))):
         return [0]
     if kind in table.CALLS:
         return sources(jaxprs.children(eqn)[0], updated=updated)
     if updated and kind is Kind.SCAN:
         fixed, carried = jax_core.scan_counts(eqn)
         inner = sources(jaxprs.children(eqn)[0], updated=True)
-        return [i if j < carried and i == fixed + j else None for j, i in enumerate(inner)]
+        # A row that comes out written to in part is, stacked, the array that was scanned over.
+        is_row = lambda j, i: j >= carried and i >= fixed + carried and eqn.invars[i].aval == eqn.outvars[j].aval
+        return [
+            i if i is not None and (is_row(j, i) or (j < carried and i == fixed + j)) else None
+            for j, i in enumerate(inner)
+        ]
     if updated and kind in table.CONDITIONALS and not eqn.params.get("lanes") and interpreter.can_open(eqn):
         per_branch = [sources(branch, updated=True) for branch in jaxprs.children(eqn)]
         firsts = [next((i for i in options if i is not None), None) for options in zip(*per_branch)]
-        return [None if i is None else 1 + i for i in firsts]  # The index comes first.
+        operands = [None if i is None else 1 + i for i in firsts]  # The index comes first.
+        fits = lambda i, var: i is not None and jax_core.aval_of(eqn.invars[i]).shape == var.aval.shape
+        return [i if fits(i, var) else None for i, var in zip(operands, eqn.outvars)]
     return nothing
+
+
+def only_relabels(eqn: Eqn) -> bool:
+    """Whether an equation only adds, drops or moves axes of size 1, and so leaves each element where it lies."""
+    name = eqn.primitive.name
+    if name not in table.RELABELS or (name == table.RESHAPE and eqn.params["dimensions"] is not None):
+        return False
+    before, after = (jax_core.aval_of(atom).shape for atom in (eqn.invars[0], eqn.outvars[0]))
+    order = [d for d in eqn.params.get("permutation", ()) if before[d] != 1]
+    return order == sorted(order) and [n for n in before if n != 1] == [n for n in after if n != 1]
 
 
 def dependents(jaxpr: Jaxpr, flags: Sequence[bool]) -> set[Var]:

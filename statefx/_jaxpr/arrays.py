@@ -1,7 +1,7 @@
 """Small operations on arrays and their types that hold for keys, shardings and `shard_map` too."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -47,6 +47,12 @@ def local_size(aval: AbstractValue) -> int:
     return size(aval) // math.prod(sharding.mesh.shape[name] for name in names if sharding)
 
 
+def local_shape(aval: Aval) -> tuple[int, ...]:
+    """The shape on one device, as far as the type tells."""
+    mesh, spec = aval.sharding.mesh, aval.sharding.spec
+    return tuple(size // math.prod(mesh.shape[n] for n in mesh_names(entry)) for size, entry in zip(aval.shape, spec))
+
+
 def local_nbytes(aval: AbstractValue) -> int:
     return local_size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
@@ -54,6 +60,24 @@ def local_nbytes(aval: AbstractValue) -> int:
 def mesh_names(entry: Any) -> tuple[Any, ...]:
     """The mesh axes in one entry of a PartitionSpec."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def entry_without(entry: Any, axes: Collection[Hashable]) -> Any:
+    """An entry of a PartitionSpec, less some mesh axes."""
+    if entry is jax.P.UNCONSTRAINED or not any(name in axes for name in mesh_names(entry)):
+        return entry
+    return tuple(name for name in mesh_names(entry) if name not in axes) or None
+
+
+def spec_without(spec: jax.P, axes: Collection[Hashable]) -> jax.P:
+    return spec.update(partitions=[entry_without(entry, axes) for entry in spec])
+
+
+def without_axes(aval: Aval, axes: Collection[Hashable]) -> Aval:
+    """The type of a value that is not split over these axes."""
+    if not isinstance(aval, jax.core.ShapedArray) or not any(aval.sharding.spec):
+        return aval
+    return aval.update(sharding=aval.sharding.update(spec=spec_without(aval.sharding.spec, axes)))
 
 
 def is_key(x: Any) -> bool:
@@ -70,8 +94,15 @@ def zeros(aval: Aval) -> jax.Array:
     return conform(ad.zeros_like_aval(aval), aval)
 
 
-def with_lanes(aval: Aval, count: int, axis: int | None = 0, mesh_axis: Any = None) -> Aval:
-    return aval if axis is None else cast(Aval, core.unmapped_aval(count, axis, aval, mesh_axis))
+def with_lanes(aval: Aval, count: int, axis: int | None = 0, mesh_axis: Any = None, mesh: Any = None) -> Aval:
+    """An axis splits only one dimension. So if `mesh_axis` splits the lanes, it no longer splits one lane's value."""
+    if axis is None:
+        return aval
+    if mesh_axis:
+        aval = without_axes(aval, mesh_names(mesh_axis))
+        if aval.sharding.mesh.empty:  # As for a Python number.
+            aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
+    return cast(Aval, core.unmapped_aval(count, axis, aval, mesh_axis))
 
 
 def vary(x: Any, axes: frozenset[Any]) -> Any:

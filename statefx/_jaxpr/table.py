@@ -105,11 +105,19 @@ CONDITIONALS = frozenset({Kind.COND, Kind.BRANCH})
 LOOPS = frozenset({Kind.WHILE, Kind.LOOP})
 CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
+_SHIFTS = """concatenate conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum fft pad reduce_window
+    reduce_window_max reduce_window_min reduce_window_sum reshape rev select_and_gather_add select_and_scatter
+    select_and_scatter_add slice sort split stack tile unstack"""
+
 # The parameters by which a cast, a product or a multiplication names the dtype of its result.
 RESULT_DTYPE = ("new_dtype", "preferred_element_type", "out_dtype")
 # What saved plans call these primitives in the digest of a site. None leaves out one that only wraps or tags another.
 NAMES_IN_DIGESTS = {"statefx_dispatch": "statefx_branch", "statefx_stacked": None, "statefx_custom_jvp": None}
-DEVICE_PUT, TRANSPOSE = "device_put", "transpose"
+DEVICE_PUT, RESHAPE, RESHARD, TRANSPOSE = "device_put", "reshape", "reshard", "transpose"
+RELABELS = frozenset({"broadcast_in_dim", RESHAPE, "squeeze", TRANSPOSE})
+# These move elements along a dimension by fixed amounts. The kinds in CUTS do so only where they change its size.
+SHIFTS = frozenset(_SHIFTS.split())
+CUTS = frozenset({Kind.SLICE, Kind.PAD, Kind.ASSEMBLE})
 # What JAX adds two cotangents with. Code that people write uses "add".
 ADD_COTANGENTS = "add_any"
 

@@ -121,7 +121,7 @@ def is_in_chain(eqn: Eqn, chained: set[Var]) -> bool:
 
 def _uses_by(eqn: Eqn, chained: set[Var]) -> list[Use]:
     kind, others = table.kind(eqn), [Use(wholly=True)] * (len(eqn.invars) - 1)
-    if kind is Kind.RETYPE:
+    if kind in (Kind.RETYPE, Kind.ORDER) or (is_in_chain(eqn, chained) and analysis.only_relabels(eqn)):
         return [Use()]
     if is_partial_read(eqn) or (kind in table.WRITES and is_in_chain(eqn, chained)):
         return [Use(partly=True), *others]
@@ -129,7 +129,7 @@ def _uses_by(eqn: Eqn, chained: set[Var]) -> list[Use]:
         return uses(jaxprs.children(eqn)[0], inner_aliases(eqn, chained))
     if kind is Kind.SCAN:
         aliases = inner_aliases(eqn, chained)
-        fixed, _ = jax_core.scan_counts(eqn)
+        fixed, carried = jax_core.scan_counts(eqn)
         inner = uses(jaxprs.children(eqn)[0], aliases)
-        return [use if i < fixed or i in aliases else Use(wholly=True) for i, use in enumerate(inner)]
+        return [use if i < fixed or i in aliases[:carried] else Use(wholly=True) for i, use in enumerate(inner)]
     return [Use(wholly=True), *others]

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from statefx._compat import jax_core
@@ -42,6 +43,14 @@ class View:
 
     def holding(self, array: jax.Array) -> "View":
         return dataclasses.replace(self, array=array)
+
+    def reshaped(self, shape: Sequence[int]) -> "View":
+        """The view with other axes of size 1. The lane axis stays between the same larger ones."""
+        larger = [d for d, size in enumerate(shape) if size != 1]
+        before = sum(size != 1 for size in self.array.shape[: self.axis])
+        axis = larger[before - 1] + 1 if before else 0
+        array = self.array.reshape(*shape[:axis], self.array.shape[self.axis], *shape[axis:])
+        return dataclasses.replace(self, array=array, axis=axis)
 
     def unread(self, eqn: Eqn | None = None, values: Sequence[Any] = ()) -> Unread:
         """Stands for the lane's value, or for what a partial read takes from it."""
@@ -100,6 +109,10 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
         kind, first = table.kind(eqn), values[0]
         if kind is Kind.RETYPE:
             return [first]
+        if kind is Kind.ORDER:
+            return [read_order.once_read(first.array if isinstance(first, View) else first.args[0])]
+        if isinstance(first, View) and buffers.is_in_chain(eqn, chained) and analysis.only_relabels(eqn):
+            return [first.reshaped(jax_core.aval_of(eqn.outvars[0]).shape)]
         if kind in table.CALLS:
             return run(jaxprs.children(eqn)[0], values, buffers.inner_aliases(eqn, chained))
         if kind is Kind.SCAN:
@@ -111,7 +124,11 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
         if _is_direct(first) and _only_picks_much(eqn):
             is_read = isinstance(first, View) and kind in table.READS
             return [first.unread(eqn, rest) if is_read else _unread(first).then(eqn, rest)]
-        if isinstance(first, View) and buffers.is_partial_read(eqn):
+        if (
+            isinstance(first, View)
+            and kind in table.READS
+            and (kind is not Kind.GATHER or buffers.is_partial_read(eqn))
+        ):
             return [casts.retype(first.read(eqn, rest), jax_core.aval_of(eqn.outvars[0]))]
         if isinstance(first, View) and kind in table.WRITES and buffers.is_in_chain(eqn, chained):
             return [first.write(eqn, rest)]
@@ -119,9 +136,16 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
 
     outs = interpreter.run(write_order.reads_first(jaxpr, chained), args, rule)
     return [
-        x if stays else _value(x, output)
-        for x, output, stays in zip(outs, jaxpr.jaxpr.outvars, buffers.in_place(jaxpr, aliases))
+        _like(x, args[alias]) if stays and alias is not None else _value(x, output)
+        for x, output, alias, stays in zip(outs, jaxpr.jaxpr.outvars, aliases, buffers.in_place(jaxpr, aliases))
     ]
+
+
+def _like(x: Any, operand: View) -> Any:
+    """A result in its operand's shape has its lanes on the same axis, wherever axes of size 1 were in between."""
+    without_lanes = lambda view: np.delete(view.array.shape, view.axis).tolist()
+    is_alike = isinstance(x, View) and without_lanes(x) == without_lanes(operand)
+    return operand.holding(x.array.reshape(operand.array.shape)) if is_alike else x
 
 
 def _value(x: Any, atom: jax_core.Atom) -> Any:
@@ -146,8 +170,9 @@ def _only_picks_much(eqn: Eqn) -> bool:
 
 def _scan(eqn: Eqn, values: list[Any], aliases: buffers.Aliases) -> list[Any]:
     """A buffer that every step writes in place is carried whole. The body closes over those that it only reads."""
-    fixed, _ = jax_core.scan_counts(eqn)
+    fixed, carried = jax_core.scan_counts(eqn)
     (body,) = jaxprs.children(eqn)
+    aliases = [i if j < carried else None for j, i in enumerate(aliases)]
     # A conditional needs all of its operands fetched. A buffer that one may take is fetched once, before the scan.
     has_conditional = analysis.contains(body, table.CONDITIONALS)
     may_stay = [not (has_conditional and use.wholly) for use in buffers.uses(body, aliases)]

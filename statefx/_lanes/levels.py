@@ -31,7 +31,7 @@ def nested(one_level: Emitter, one_lane: Emitter, *, vectorised: bool = False) -
             return _vmapped(run, op, index, operands)
         if _can_merge(op):
             return _merged(run, op, index, operands)
-        return (_vmapped if vectorised else _scanned)(run, op, index, operands)
+        return (_vmapped if vectorised else scanned)(run, op, index, operands)
 
     return run
 
@@ -43,7 +43,7 @@ def in_turn(one_lane: Emitter) -> Emitter:
     """
 
     def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        return _scanned(run, op, index, operands) if op.lanes else one_lane(op, index, operands)
+        return scanned(run, op, index, operands) if op.lanes else one_lane(op, index, operands)
 
     return run
 
@@ -98,7 +98,8 @@ def _vmapped(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[j
     return [_leave(x, axis) for x, axis in zip(each(index, *operands), level.out_axes)]
 
 
-def _scanned(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def scanned(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Takes the lanes of the outermost level in turn."""
     level, rest = op.lanes[0], op.replace(lanes=op.lanes[1:])
     summed = [not mapped for mapped in level.out_mapped]
 
@@ -132,7 +133,8 @@ def _merged(run: Emitter, op: Operation, index: jax.Array, operands: Sequence[ja
     def axes(first: Sequence[int | None], second: Sequence[int | None]) -> tuple[int | None, ...]:
         return tuple(None if a is None and b is None else 0 for a, b in zip(first, second))
 
-    level = Level(count, axes(outer.in_axes, inner.in_axes), axes(outer.out_axes, inner.out_axes), outer.mesh_axis)
+    in_axes, out_axes = axes(outer.in_axes, inner.in_axes), axes(outer.out_axes, inner.out_axes)
+    level = outer._replace(size=count, in_axes=in_axes, out_axes=out_axes, name=None)
     args = list(map(flat, operands, outer.in_axes, inner.in_axes))
     outs = run(op.replace(lanes=(level, *op.lanes[2:])), flat(index, 0, 0), args)
     return list(map(unflat, outs, outer.out_axes, inner.out_axes))

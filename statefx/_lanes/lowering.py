@@ -17,7 +17,6 @@ from statefx._mesh.placement import Placement
 Op = TypeVar("Op", bound=Operation)
 
 NO_DEVICE = "there is no device to measure"
-MOVES_LANES = "gathering lanes could move them between devices"
 
 _SYMBOLIC_LANES = 256  # An export that leaves the number of lanes open is priced for this many.
 
@@ -84,7 +83,9 @@ def choose(
 
     names, remarks = tuple(candidates), list(dict.fromkeys(why_not.values()))
     if len(names) == 1:
-        return Choice(candidates[names[0]], "; ".join(remarks) or "it has one lane")
+        return Choice(
+            candidates[names[0]], "; ".join(remarks) or ("nothing else applies" if op.lanes else "it has one lane")
+        )
     if (name := planned(names)) is not None:
         return Choice(candidates[name], "the plan says so", names)
     prices = {name: each.price(op, target) for name, each in candidates.items()}

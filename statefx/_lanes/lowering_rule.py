@@ -1,5 +1,6 @@
 """The steps from an operation to StableHLO, once its shapes and its device are known: decide, then emit."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from statefx._jaxpr import arrays
 from statefx._lanes import levels, lowering
 from statefx._lanes.lowering import Choice, Lowering, Target
 from statefx._lanes.operation import Emitter, Nesting, Operation
-from statefx._mesh import placement
+from statefx._mesh import local_code, placement
+from statefx._mesh.placement import Placement
 
 _log = logging.getLogger("statefx")
 
@@ -45,9 +47,28 @@ def register(
     )
 
 
-def target_of(ctx: mlir.LoweringRuleContext, op: Operation) -> Target:
-    where = placement.of(ctx, [level.mesh_axis for level in op.lanes], [*op.in_avals, *op.out_avals])
-    return Target(jax_lowering.device(ctx), where)
+def target_of(ctx: mlir.LoweringRuleContext, op: Operation, args: Sequence[ir.Value]) -> Target:
+    """`args` are the index and the operands."""
+    where = placement.of(ctx, [level.mesh_axis for level in op.lanes])
+    if op.lanes and where.automatic_axes and not op.is_nested:
+        if op.has_symbolic_lanes or op.calls_out():  # JAX allows a callback only where all axes are manual, or none.
+            where = dataclasses.replace(where, obstacle="gathering lanes could move them between devices")
+        else:
+            is_own = [True, *map(any, zip(*(level.in_mapped for level in op.lanes)))]
+            where = placement.with_automatic_lanes(where, ctx, args, is_own)
+    return Target(jax_lowering.device(ctx), _checked(where, op) if op.lanes else where)
+
+
+def _checked(where: Placement, op: Operation) -> Placement:
+    """Devices must not go their own ways through code in which they might wait for each other."""
+    others = set(where.automatic_axes) - {*where.lane_axes, *op.own_axes}
+    if any(local_code.mapped_axes(body).intersection(where.lane_axes) for body in op.bodies):
+        obstacle = "its code has sharded experts or a shard_map over an axis that splits the lanes"
+    elif len(others) > 1 and (where.lane_axes or (where.is_manual and op.site.differs_along)):
+        obstacle = "with two more automatic axes, the compiler might add a collective that waits for every device"
+    else:
+        return where
+    return dataclasses.replace(where.only_explicit(), obstacle=obstacle)
 
 
 def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:

@@ -13,7 +13,7 @@ import jax
 
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._hlo import read_order
-from statefx._jaxpr import arrays, interpreter, table
+from statefx._jaxpr import analysis, arrays, interpreter, table
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, write_order, writes
 from statefx._mesh import casts
@@ -24,7 +24,7 @@ def if_live(jaxpr: Jaxpr, live: jax.Array, operands: Sequence[jax.Array], aliase
     chained = buffers.write_chains(jaxpr, aliases)
 
     def rule(eqn: Eqn, values: list[jax.Array]) -> list[jax.Array] | None:
-        if not buffers.is_in_chain(eqn, chained) or table.kind(eqn) is Kind.RETYPE:
+        if not buffers.is_in_chain(eqn, chained) or table.kind(eqn) is Kind.RETYPE or analysis.only_relabels(eqn):
             return None
         if table.kind(eqn) in table.WRITES:
             buffer, *rest = values

@@ -36,6 +36,7 @@ class Level(NamedTuple):
     out_axes: tuple[int | None, ...]
     mesh_axis: Any = None  # The explicit mesh axes that split the lanes between devices.
     name: Hashable | None = None  # The `axis_name` of the `vmap`.
+    mesh: Any = None  # That of `mesh_axis`.
 
     @property
     def in_mapped(self) -> list[bool]:
@@ -116,8 +117,13 @@ class Operation:
 
     def _with_lanes(self, avals: list[Aval], axes: list[tuple[int | None, ...]]) -> list[Aval]:
         for level, positions in zip(self.lanes[::-1], axes[::-1]):
-            avals = [arrays.with_lanes(a, level.size, i, level.mesh_axis) for a, i in zip(avals, positions)]
+            avals = [arrays.with_lanes(a, level.size, i, level.mesh_axis, level.mesh) for a, i in zip(avals, positions)]
         return avals
+
+    @property
+    def own_axes(self) -> tuple[Hashable, ...]:
+        """The mesh axes along which the operation itself moves lanes."""
+        return ()
 
     def effects(self) -> set[Any]:
         return jax_core.caller_effects(self.bodies)
@@ -201,6 +207,13 @@ _BY_PRIMITIVE: dict[Primitive, type[Operation]] = {}
 def of(eqn: Eqn) -> Any:
     """The `Operation` of an equation of statefx's."""
     return _BY_PRIMITIVE[eqn.primitive](**eqn.params)
+
+
+def level_of(axis: Any, args: Sequence[Any], in_axes: Axes, out_axes: Axes) -> Level:
+    """The level for a `vmap` that is under way."""
+    meshes = (mesh for x in args if not (mesh := jax.typeof(x).sharding.mesh).empty)
+    mesh = next(meshes, None) if axis.explicit_mesh_axis else None
+    return Level(axis.size, tuple(in_axes), tuple(out_axes), axis.explicit_mesh_axis, name_of(axis), mesh)
 
 
 def name_of(axis: Any) -> Hashable | None:

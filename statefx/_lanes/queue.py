@@ -23,7 +23,7 @@ class Queue:
 
     def __init__(self, group: jax.Array, groups: int) -> None:
         """If `group` is boolean, only the lanes for which it is false are listed."""
-        self.length = len(group)
+        self.length, self._group = len(group), group
         lanes = lax.iota(jnp.int32, self.length)
         self._bits = self.length.bit_length()
         if groups.bit_length() + self._bits < 32:
@@ -41,6 +41,11 @@ class Queue:
 
     def group_at(self, place: jax.Array) -> jax.Array:
         return lax.dynamic_index_in_dim(self._groups, place, 0, False, allow_negative_indices=False) >> self._bits
+
+    def counts(self, groups: int) -> jax.Array:
+        """How many lanes each of the first groups has."""
+        numbers = arrays.vary(lax.iota(jnp.int32, groups), jax_core.varying(jax.typeof(self._group)))
+        return (self._group[:, None] == numbers[None]).sum(0, dtype=jnp.int32)
 
     def lanes_at(self, places: jax.Array) -> jax.Array:
         keys = self._lanes.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)

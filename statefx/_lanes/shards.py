@@ -1,11 +1,13 @@
-"""Runs a lane lowering on each device's own lanes, when explicit mesh axes split them."""
+"""Runs a lowering on each device's own lanes, in a `shard_map` over the mesh axes that split them.
 
-import math
-from collections.abc import Sequence
-from typing import Any
+Shared operands that those axes split too, such as fully sharded weights, are gathered first. Sums over the lanes are
+added up afterwards. Other axes, such as that of tensor parallelism, stay with the compiler.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -13,57 +15,100 @@ from statefx._compat import jax_core, jax_lowering
 from statefx._compat.jax_core import Aval
 from statefx._jaxpr import arrays
 from statefx._lanes.operation import Emitter, Operation
-from statefx._mesh.placement import Placement
+from statefx._mesh import casts, exchanges, local_code
+from statefx._mesh.placement import MeshAxes, Placement
+
+Op = TypeVar("Op", bound=Operation)
+Split = Mapping[int, MeshAxes]  # For some dimensions of an array, the mesh axes that split them.
 
 
 def each(lowering: Emitter, placement: Placement) -> Emitter:
-    """If one lane's values span the same devices, those cannot work apart, and each gets all the lanes."""
-    axes, apart = placement.lane_axes, not placement.spans_lane_axes
-    if not axes:
-        return lowering
+    """`lowering` gets an operation with one device's lanes."""
 
     def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        mesh = jax.typeof(index).sharding.mesh
-        sizes = [
-            math.prod(mesh.shape[n] for n in arrays.mesh_names(level.mesh_axis)) if apart else 1 for level in op.lanes
-        ]
-        local = op.replace(
-            lanes=tuple(level._replace(size=level.size // n, mesh_axis=None) for level, n in zip(op.lanes, sizes))
-        )
-        args, results = [index, *operands], op.result_avals()
-        local_avals = [jax.core.ShapedArray([level.size for level in local.lanes], index.dtype), *local.operand_avals()]
-        if not apart:
-            return arrays.conform_all(lowering(local, *_head(arrays.conform_all(args, local_avals))), results)
-        # Traced out here: the branches' types and equations name the mesh as it is outside shard_map.
-        body = jax_core.trace(lambda *xs: lowering(local, *_head(xs)), local_avals)
-
-        def on_device(*xs: jax.Array) -> list[jax.Array]:
-            outs = _foreign_p.bind(*xs, body=body)
-            for level in op.lanes:
-                if level.mesh_axis:
-                    outs = [x if m else lax.psum(x, level.mesh_axis) for x, m in zip(outs, level.out_mapped)]
-            return outs
-
-        def spec(aval: Aval) -> jax.P:
-            return jax.P(
-                *(entry if axes.issuperset(arrays.mesh_names(entry)) else None for entry in aval.sharding.spec)
-            )
-
-        in_specs, out_specs = tuple(spec(jax.typeof(x)) for x in args), [spec(aval) for aval in results]
-        return jax.shard_map(
-            on_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=set(axes), check_vma=False
-        )(*args)
+        own = local(op, placement, placement.lane_axes)
+        if not placement.lane_axes:
+            return lowering(own, index, operands)
+        return on_devices(op, own, lambda index, operands: lowering(own, index, operands), placement, index, operands)
 
     return run
 
 
-def _head(values: Sequence[jax.Array]) -> tuple[Any, Sequence[jax.Array]]:
-    return values[0], values[1:]
+def local(op: Op, placement: Placement, manual: MeshAxes) -> Op:
+    """The operation as one device sees it, once the `manual` axes are."""
+    lanes = zip(op.lanes, placement.level_axes or [()] * len(op.lanes))
+    op = op.replace(
+        lanes=tuple(level._replace(size=level.size // placement.devices(axes), mesh_axis=None) for level, axes in lanes)
+    )
+    op = op.with_bodies(lambda body: local_code.without_axes(body, manual))
+    others = [axis for axis in placement.automatic_axes if axis not in manual]
+    if others and (manual or (placement.is_manual and op.site.differs_along)):
+        op = op.with_bodies(lambda body: local_code.without_shifts(body, placement.mesh, placement.devices(others)))
+    return op
+
+
+def on_devices(
+    op: Operation,
+    own: Operation,
+    run: Callable[[jax.Array, Sequence[jax.Array]], list[jax.Array]],
+    placement: Placement,
+    index: jax.Array,
+    operands: Sequence[jax.Array],
+    within: tuple[Sequence[Split], Sequence[Split]] | None = None,
+) -> list[jax.Array]:
+    """`run` computes the results of `own`. `within` says how one lane's operands and results stay split, if any do."""
+    in_within, out_within = within or ([{}] * len(op.in_avals), [{}] * len(op.out_avals))
+    ins = _entries(op.in_avals, in_within, [level.in_axes for level in op.lanes], placement)
+    outs = _entries(op.out_avals, out_within, [level.out_axes for level in op.lanes], placement)
+    ins = [list(placement.level_axes), *ins]
+    manual = {axis for entries in (*ins, *outs) for axes in entries for axis in axes}
+
+    def with_sums(index: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        results = arrays.conform_all(run(index, operands), own.result_avals())
+        lacking = (tuple(a for a in placement.lane_axes if not any(a in axes for axes in entries)) for entries in outs)
+        return list(map(exchanges.total, results, lacking))
+
+    index_aval = arrays.without_axes(jax.typeof(index), manual).update(shape=tuple(level.size for level in own.lanes))
+    # Traced out here: the types and equations of the code name the mesh as it is outside the `shard_map`.
+    body = jax_core.trace(with_sums, [index_aval, *own.operand_avals()])
+    in_specs, out_specs = ([jax.P(*(axes or None for axes in entries)) for entries in side] for side in (ins, outs))
+    mapped = jax.shard_map(
+        lambda *args: _foreign_p.bind(*args, body=body),
+        mesh=placement.mesh,
+        in_specs=tuple(in_specs),
+        out_specs=out_specs,
+        axis_names=manual,
+        check_vma=False,
+    )
+    args = [_laid_out(x, entries, manual, placement) for x, entries in zip([index, *operands], ins)]
+    results = zip(mapped(*args), op.result_avals())
+    return [arrays.conform(casts.retype(x, aval), aval) for x, aval in results]
+
+
+def _entries(
+    avals: Sequence[Aval], within: Sequence[Split], lane_dims: Sequence[Sequence[int | None]], placement: Placement
+) -> list[list[MeshAxes]]:
+    """For each operand or result, with its lanes, the manual axes of each dimension."""
+    found = [[split.get(d, ()) for d in range(aval.ndim)] for aval, split in zip(avals, within)]
+    for dims, axes in zip(lane_dims[::-1], placement.level_axes[::-1]):
+        for entries, dim in zip(found, dims):
+            if dim is not None:
+                entries.insert(dim, axes)
+    return found
+
+
+def _laid_out(x: jax.Array, entries: Sequence[MeshAxes], manual: set[Any], placement: Placement) -> jax.Array:
+    """`shard_map` moves nothing along an explicit axis by itself."""
+    have, explicit = jax.typeof(x).sharding.spec, placement.mesh.explicit_axes
+    kept = map(arrays.mesh_names, arrays.spec_without(have, manual))
+    want = jax.P(*((*(a for a in axes if a in explicit), *rest) or None for axes, rest in zip(entries, kept)))
+    return x if want == have else jax.reshard(x, jax.NamedSharding(placement.mesh, want))
 
 
 def _foreign_types(*avals: Aval, body: jax_core.Jaxpr) -> tuple[list[Aval], set[Any]]:
-    mesh = avals[0].sharding.mesh
-    outs = [aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec)) for aval in body.out_avals]
+    mesh = jax.sharding.get_abstract_mesh()
+    shardings = (jax.NamedSharding(mesh, aval.sharding.spec) for aval in body.out_avals)
+    outs = [jax.core.ShapedArray(a.shape, a.dtype, a.weak_type, sharding=s) for a, s in zip(body.out_avals, shardings)]
     return outs, set(body.effects)
 
 
@@ -71,4 +116,4 @@ def _foreign_types(*avals: Aval, body: jax_core.Jaxpr) -> tuple[list[Aval], set[
 _foreign_p = Primitive("statefx_foreign")
 _foreign_p.multiple_results = True
 _foreign_p.def_effectful_abstract_eval(_foreign_types)
-mlir.register_lowering(_foreign_p, jax_lowering.lower_jaxpr)
+mlir.register_lowering(_foreign_p, jax_lowering.lower_jaxpr, cacheable=False)

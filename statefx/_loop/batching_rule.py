@@ -10,7 +10,7 @@ from jax.interpreters import batching
 from statefx._compat import jax_core
 from statefx._jaxpr import arrays, fixed_points
 from statefx._lanes import batch_axes
-from statefx._lanes.operation import Axes, Level, name_of
+from statefx._lanes.operation import Axes, level_of
 from statefx._loop.loop import Loop
 
 
@@ -32,19 +32,12 @@ def batch(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple
 def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
     consts, carry = loop.split([dim is not None for dim in dims[1:]])
     mapped = [*consts, *[True] * len(carry)]
-    level = Level(axis.size, _leading(mapped), (0,) * len(carry), axis.explicit_mesh_axis, name_of(axis))
+    level = level_of(axis, args, _leading(mapped), (0,) * len(carry))
     going, *operands = (_with_axis(x, dim, axis) if flag else x for x, dim, flag in zip(args, dims, [True, *mapped]))
     loop = loop.replace(lanes=(level, *loop.lanes))
     if level.mesh_axis:
-        loop = _on_mesh(loop, next(jax.typeof(x).sharding.mesh for x, dim in zip(args, dims) if dim is not None))
         going, *operands = arrays.conform_all([going, *operands], [loop.flags_aval(), *loop.operand_avals()])
     return loop.apply(going, operands), level.out_axes
-
-
-def _on_mesh(loop: Loop, mesh: Any) -> Loop:
-    """The type of a Python number names no mesh, so it could not get a lane axis that is split over one."""
-    avals = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in loop.in_avals]
-    return loop if avals == loop.in_avals else loop.replace(body=jax_core.trace(loop.trip, avals))
 
 
 def _into_body(

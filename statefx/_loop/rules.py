@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 from statefx._compat import jax_core, jax_rules
 from statefx._compat.jax_core import Eqn
 from statefx._jaxpr import arrays, interpreter, structure
-from statefx._lanes import lowering_rule, sums
+from statefx._lanes import lowering_rule, scanned_buffers, sums
 from statefx._lanes.lowering import Lowering
 from statefx._loop import batching_rule, carry_writes, jvp_rule, partial_eval_rules, reverse_rules, serial, sum_rule
 from statefx._loop.loop import Loop
@@ -37,10 +37,10 @@ def register(lowerings: Sequence[Lowering]) -> None:
 
 
 def _lower(loop: Loop, ctx: mlir.LoweringRuleContext, lowerings: Sequence[Lowering], *args: ir.Value) -> list[ir.Value]:
-    loop = carry_writes.with_reads_first(loop)
+    loop = carry_writes.with_reads_first(loop.with_bodies(scanned_buffers.carried))
     if loop.is_inner_part and not loop.lanes:  # There is nothing to choose, and no report need list it.
         return lowering_rule.emit(ctx, loop, serial.alone, *args)
-    decision = lowering_rule.decide(ctx, loop, lowerings, lowering_rule.target_of(ctx, loop))
+    decision = lowering_rule.decide(ctx, loop, lowerings, lowering_rule.target_of(ctx, loop, args))
     return lowering_rule.emit(ctx, decision.op, decision.choice.lowering.emitter(decision.op, decision.target), *args)
 
 

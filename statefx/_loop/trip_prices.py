@@ -10,7 +10,7 @@ from statefx._cost.platforms import Platform
 from statefx._cost.work import Work
 from statefx._jaxpr import arrays, jaxprs
 from statefx._lanes import levels, profiles
-from statefx._lanes.lowering import MOVES_LANES, NO_DEVICE, Target
+from statefx._lanes.lowering import NO_DEVICE, Target
 from statefx._loop import masked_trip, serial
 from statefx._loop.loop import Loop
 
@@ -64,8 +64,8 @@ def live_lanes(lanes: int) -> dict[int, float]:
 
 
 def drawback_of_skipping(loop: Loop, target: Target) -> str | None:
-    if not target.placement.keeps_lanes_local:
-        return MOVES_LANES
+    if target.placement.obstacle:
+        return target.placement.obstacle
     if target.device is None:
         return NO_DEVICE
     inner = sum(map(work.of_eqn, masked_trip.skipping_loops(as_one_batch(loop, target))), Work())

@@ -5,42 +5,94 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import jax
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from statefx._compat import jax_lowering
-from statefx._compat.jax_core import Aval
+from statefx._hlo import shardings
+from statefx._hlo.shardings import Stated
 from statefx._jaxpr import arrays
+from statefx._mesh import automatic_axes
+
+MeshAxes = tuple[Hashable, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Inside a `shard_map` a site sees one device's share, so manual axes do not show here."""
+    """Inside a `shard_map` a site sees one device's share, so manual axes split none of its lanes."""
 
-    lane_axes: frozenset[Hashable] = frozenset()  # The explicit mesh axes that split the lanes.
-    lane_devices: int = 1  # How many devices those are.
-    spans_lane_axes: bool = False  # A shared operand, or one lane's value, is split over such an axis too.
-    is_automatic: bool = False  # The compiler decides, after lowering, how values are split.
-    has_split_operands: bool = False  # Over any explicit axis.
-
-    @property
-    def is_partitioned(self) -> bool:
-        return self.is_automatic or self.has_split_operands
+    mesh: Any = None  # An `AbstractMesh`.
+    level_axes: tuple[MeshAxes, ...] = ()  # For each `vmap`, the explicit and automatic axes that split its lanes.
+    automatic_axes: MeshAxes = ()  # Those over which the compiler, after lowering, decides how values are split.
+    is_manual: bool = False  # Whether the site lies in a `shard_map`.
+    obstacle: str | None = None  # Why devices cannot each pick among their own lanes.
 
     @property
-    def keeps_lanes_local(self) -> bool:
-        """Whether each device can pick among its own lanes, and so none moves to another device."""
-        return not self.is_automatic and not self.spans_lane_axes
+    def lane_axes(self) -> MeshAxes:
+        return tuple(axis for axes in self.level_axes for axis in axes)
+
+    @property
+    def lane_devices(self) -> int:
+        return self.devices(self.lane_axes)
+
+    def devices(self, axes: Iterable[Hashable]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def only_explicit(self) -> "Placement":
+        """Leaves the automatic axes to the compiler."""
+        explicit = tuple(tuple(axis for axis in axes if axis not in self.automatic_axes) for axes in self.level_axes)
+        return dataclasses.replace(self, level_axes=explicit)
 
 
-def of(ctx: mlir.LoweringRuleContext, lane_entries: Iterable[Any], one_lane: Sequence[Aval]) -> Placement:
-    """`lane_entries` has the entry of a PartitionSpec for each lane axis, and `one_lane` the types in one lane."""
-    index, *operands = jax_lowering.operand_avals(ctx)
-    axes = frozenset(name for entry in lane_entries for name in arrays.mesh_names(entry))
-    within = (name for aval in one_lane for entry in aval.sharding.spec for name in arrays.mesh_names(entry))
+class _Arguments(list[Stated]):
+    """What the module that is being lowered states of its arguments."""
+
+
+def of(ctx: mlir.LoweringRuleContext, explicit: Sequence[Any]) -> Placement:
+    """`explicit` has the entry of a PartitionSpec for each `vmap`. Automatic axes are taken to split no lanes."""
+    avals, manual = jax_lowering.operand_avals(ctx), jax_lowering.manual_axes(ctx)
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
+    mesh = next((each for each in meshes if not each.empty), None)
+    if mesh is None and jax_lowering.device_count(ctx) > 1:  # Only `jit` was given the shardings.
+        named = next((each.mesh for each in _arguments(ctx) if each.mesh), ())
+        names, sizes = zip(*named or [("devices", jax_lowering.device_count(ctx))])
+        mesh = jax.sharding.AbstractMesh(sizes, names, axis_types=(jax.sharding.AxisType.Auto,) * len(names))
+    automatic = () if mesh is None else (axis for axis in mesh.auto_axes if mesh.shape[axis] > 1 and axis not in manual)
     return Placement(
-        lane_axes=axes,
-        lane_devices=math.prod(index.sharding.mesh.shape[axis] for axis in axes),
-        spans_lane_axes=bool(axes) and not axes.isdisjoint(within),
-        is_automatic=jax_lowering.hides_shardings(ctx),
-        has_split_operands=any(any(aval.sharding.spec) for aval in operands),
+        mesh,
+        level_axes=tuple(map(arrays.mesh_names, explicit)),
+        automatic_axes=tuple(automatic),
+        is_manual=bool(manual),
     )
+
+
+def with_automatic_lanes(
+    known: Placement, ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], is_own: Sequence[bool]
+) -> Placement:
+    """Adds the automatic axes that seem to split the lanes. `args` are the index and the operands."""
+    shapes = [arrays.local_shape(aval) for aval in jax_lowering.operand_avals(ctx)]
+    arguments = _arguments(ctx)
+    # Shapes are compared as one device of the other axes has them. A constraint in a `shard_map` is in those terms.
+    others = [axis for axis in known.mesh.axis_names if axis not in known.automatic_axes]
+    stated = [*shardings.behind(arrays.pick(args, is_own)), *arguments]
+    stated = [each._replace(shape=_share_of(each, known, others)) for each in stated]
+    sizes = {axis: known.mesh.shape[axis] for axis in known.automatic_axes}
+    own, shared = arrays.pick(shapes, is_own), arrays.pick(shapes, (not flag for flag in is_own))
+    found = automatic_axes.of_lanes(shapes[0], own, shared, stated, sizes) if stated else None  # type: ignore[arg-type]
+    if found is None:
+        return dataclasses.replace(
+            known, obstacle="no argument or sharding constraint shows which devices have the lanes"
+        )
+    return dataclasses.replace(known, level_axes=tuple(a + b for a, b in zip(known.level_axes, found)))
+
+
+def _share_of(array: Stated, known: Placement, axes: Sequence[Hashable]) -> tuple[int, ...]:
+    return tuple(size // known.devices(a for a in own if a in axes) for size, own in zip(array.shape, array.axes))
+
+
+def _arguments(ctx: mlir.LoweringRuleContext) -> list[Stated]:
+    arguments = jax_lowering.of_module(ctx, _Arguments)
+    if not arguments:
+        arguments += shardings.of_arguments(ctx.module_context.module)
+    return arguments

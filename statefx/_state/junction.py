@@ -86,9 +86,10 @@ def join(
             differs_along=differing,
         )
         cond = call.operation(branches=tuple(joined), site=site, **call.fields)
-        cond = cond.rewired(
-            joined, [Port(aval, (), x is call.index) for aval, x in zip(in_avals, inputs)], cond.outputs
-        )
+        moved = set(call.fields.get("manual_axes", ()))
+        is_replicated = lambda x: bool(moved) and moved.isdisjoint(devices.differing_axes(x))
+        ports = [Port(aval, (), x is call.index, is_replicated(x)) for aval, x in zip(in_avals, inputs)]
+        cond = cond.rewired(joined, ports, cond.outputs)
         if overrides.value.recorder:
             labels = [entry.labels() for entry in entries]
             cond = _described(cond, inputs, {id(x): n for n, x in names()}, [labels[s.entry][s.leaf] for s in slots])

@@ -118,6 +118,13 @@ class Store:
         """
         return stream
 
+    def lane(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a branch of an array predicate, inside `branch`, and gives the lane keys of its own.
+
+        A stream that it draws from must then move on alike in all lanes.
+        """
+        return contextlib.nullcontext()
+
     # Loops, whose functions are traced more than once.
 
     def bookmark(self) -> Callable[[], None]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
+import numpy as np
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
@@ -169,7 +170,7 @@ def check_module(mdl: Any, function: str) -> None:
 
 def _route(call: Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
     linen_private.set_up(mdl)
-    store = LinenStore(mdl, call.funs, operands)
+    store = LinenStore(mdl, call.funs, operands, children=np.ndim(call.index) > 0)
 
     def bound(fun: Callable[..., Any]) -> Callable[..., Any]:
         if fun is unchanged:

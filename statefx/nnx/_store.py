@@ -139,6 +139,23 @@ class NnxStore(Store):
     def is_stream(self, key: Key) -> bool:
         return isinstance(self._owners[key.owner], nnx.RngCount)
 
+    @contextlib.contextmanager
+    def lane(self, number: jax.Array) -> Iterator[None]:
+        found = (each for each in self._search.found(nnx_private.VARIABLE) if isinstance(each, nnx.RngKey))
+        keys = [
+            (each, key)
+            for each in found
+            if not jnp.ndim(key := each.get_raw_value()) and self._guards.were_current(each)
+        ]
+        # A draw folds the count into the key, so the lanes' keys come from one that no count reaches.
+        folded = [jax.random.fold_in(jax.random.fold_in(key, np.uint32(2**32 - 1)), number) for _, key in keys]
+        for (variable, _), own in zip(keys, folded):
+            variable.set_raw_value(own)
+        yield
+        for (variable, key), own in zip(keys, folded):
+            if variable.get_raw_value() is own:  # A new seed is a write like any other.
+                variable.set_raw_value(key)
+
     def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
         count = self._owners[key.owner]
         # A count that is shared while its key is not belongs to a stream that is not shared.

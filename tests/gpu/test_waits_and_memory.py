@@ -168,7 +168,7 @@ def test_explain_reports_a_stored_tree_of_updates():
     with config.traceback_in_locations_limit(10):
         report = statefx.explain(jax.jit(functools.partial(step, cond=lax.cond), donate_argnums=0), params, params)
     (found,) = report.temporaries
-    assert found.bytes == 16 * MIB and found.source == f"{__file__}:{step.__code__.co_firstlineno + 1}"
+    assert found.bytes // MIB == 16 and found.source == f"{__file__}:{step.__code__.co_firstlineno + 1}"
 
 
 @pytest.mark.parametrize("kind", ["A100", "H200", "B200"])

@@ -11,7 +11,7 @@ from statefx._cond import prices
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._jaxpr import analysis
-from statefx._lanes import control, passes
+from statefx._lanes import control, passes, shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter
 
@@ -39,7 +39,8 @@ def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> 
 
 def emitter(cond: Conditional, target: Target) -> Emitter:
     missing = prices.missing_kernels(cond, target) if target.is_gpu else 0
-    return lambda cond, index, operands: emit(cond, control.after_kernels(index, missing), operands)
+    padded = lambda cond, index, operands: emit(cond, control.after_kernels(index, missing), operands)
+    return shards.each(padded, target.placement)
 
 
 LOWERING = Lowering[Conditional](

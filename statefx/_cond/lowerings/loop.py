@@ -27,7 +27,7 @@ def price(cond: Conditional, target: Target) -> Price:
 def drawback(cond: Conditional, target: Target) -> str | None:
     """A device that cannot be measured may be an accelerator, on which this is very slow."""
     can_gather = not cond.has_symbolic_lanes
-    return prices.drawback(target) or (NO_DEVICE if target.device is None and can_gather else None)
+    return target.placement.obstacle or (NO_DEVICE if target.device is None and can_gather else None)
 
 
 def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:

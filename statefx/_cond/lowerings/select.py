@@ -16,6 +16,7 @@ from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._lanes import buffers, levels, masks, passes, shards
 from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
 from statefx._lanes.operation import Emitter
+from statefx._mesh import local_code
 
 
 def obstacle(cond: Conditional) -> str | None:
@@ -24,7 +25,7 @@ def obstacle(cond: Conditional) -> str | None:
 
 def drawback(cond: Conditional, target: Target) -> str | None:
     """On a device that it cannot measure, statefx skips, since that never costs much more."""
-    can_skip = not cond.lanes or target.placement.keeps_lanes_local
+    can_skip = not target.placement.obstacle
     if can_skip and target.is_gpu and _rewritten_state(cond, target) >= target.platform.large_bytes:
         return "a select would rewrite large state that mostly stays as it is"
     return NO_DEVICE if target.device is None and can_skip else None
@@ -114,9 +115,13 @@ def unfilled_outputs(cond: Conditional, aliases: buffers.Aliases, operands: Sequ
 
 def emitter(cond: Conditional, target: Target, one_level: Emitter = emit) -> Emitter:
     all_levels = levels.nested(one_level, emit_one_lane, vectorised=True)
-    # Each device sums over its own lanes. Other arrays split by themselves, as they would under plain vmap.
-    is_summed = any(None in port.axes for port in cond.outputs)
-    return shards.each(all_levels, target.placement) if is_summed else all_levels
+    where = target.placement
+    if where.obstacle or not where.lane_axes:
+        return all_levels
+    # Automatic axes split the arrays as they would under plain vmap. No constraint may split one lane over them.
+    explicit = shards.each(all_levels, where.only_explicit()) if where.only_explicit().lane_axes else all_levels
+    automatic = set(where.lane_axes).intersection(where.automatic_axes)
+    return lambda cond, *args: explicit(cond.with_bodies(lambda body: local_code.without_axes(body, automatic)), *args)
 
 
 LOWERING = Lowering[Conditional](

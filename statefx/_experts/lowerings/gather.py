@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._cond import prices
 from statefx._cond.lowerings import cond as one_lane
 from statefx._cond.lowerings import gather
 from statefx._cost import schedule
@@ -36,10 +35,10 @@ def price(op: Dispatch, target: Target) -> Price:
         size = schedule.block_size(cost, lanes, op.experts, target.platform)
         seconds = schedule.seconds_in_blocks(cost, size, lanes, op.experts, target.platform)
         waits = 0 if cost.fits_in_graph else lanes / size + op.experts
-        return Price(seconds, seconds, prices.drawback(target), waits=waits)
+        return Price(seconds, seconds, target.placement.obstacle, waits=waits)
     busy = min(op.experts, lanes)
     seconds = busy * own.seconds(math.ceil(lanes / busy), lanes // busy, cost, target.platform)
-    return Price(seconds, seconds, prices.drawback(target))
+    return Price(seconds, seconds, target.placement.obstacle)
 
 
 def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:

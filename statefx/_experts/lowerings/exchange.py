@@ -1,0 +1,193 @@
+"""`exchange`: with sharded experts, lanes travel to the device that has their expert, and the weights stay.
+
+If the experts' mesh axis splits the lanes too, they travel in rounds. In each, a device sends every other one a parcel
+of fixed size, runs what it receives, and sends the results back. Even routing takes one round, and no lane is dropped
+however many it takes. If all devices along the axis have all the lanes, each runs those of its experts, and a sum
+joins the results.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from statefx._cond.lowerings import loop
+from statefx._cost.choice import Price
+from statefx._cost.platforms import Platform
+from statefx._experts import blocks, stacks
+from statefx._experts.dispatch import Dispatch
+from statefx._experts.lowerings import gather
+from statefx._jaxpr import arrays
+from statefx._lanes import control, levels, rows, shards, totals
+from statefx._lanes.control import Values
+from statefx._lanes.lowering import Lowering, Target
+from statefx._lanes.operation import Emitter, Level
+from statefx._lanes.queue import Queue
+from statefx._mesh import exchanges
+from statefx._mesh.placement import MeshAxes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    """How the lanes of one device reach the experts."""
+
+    axes: MeshAxes  # Those that split the experts.
+    devices: int
+    are_lanes_split: bool
+    platform: Platform
+    # The operands and results that stay on their device: the stacks, and what all devices have alike.
+    stay: tuple[Sequence[bool], Sequence[bool]]
+
+
+def emitter(_: Dispatch, target: Target) -> Emitter:
+    return functools.partial(emit, target=target)
+
+
+def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> Values:
+    where, axes = target.placement, op.own_axes
+    if op.index_operand is None:  # This derivative has no use for the weights.
+        plain = loop.LOWERING if op.calls_out() else gather.LOWERING
+        return plain.emitter(op, target)(op.replace(expert_axes=(), manual_axes=()), index, operands)
+    found = stacks.of(op)
+    if found is None:
+        raise NotImplementedError(
+            f"The sharded experts of the dispatch at {op.site.source} are under a transform that statefx cannot "
+            "follow. Apply it inside `fun`, or give every device all the experts."
+        )
+    devices, is_stack = where.devices(axes), [[axis is not None for axis in side] for side in found[:2]]
+    if op.manual_axes:
+        ports = zip((op.inputs, op.outputs), is_stack)
+        ins, outs = ([flag or port.is_replicated for port, flag in zip(*side)] for side in ports)
+        run = _on_any_levels(_Route(axes, devices, True, target.platform, (ins, outs)), is_stack)
+        return shards.each(run, where)(op, index, operands)
+
+    # A stack with a lane axis cannot be split over the same mesh axis twice, so there the lanes give way.
+    maps_stack = [_maps_stack(level, is_stack) for level in op.lanes]
+    are_lanes_split = set(axes) <= {axis for own, flag in zip(where.level_axes, maps_stack) if not flag for axis in own}
+    if not are_lanes_split:
+        kept = tuple(tuple(axis for axis in own if axis not in axes) for own in where.level_axes)
+        where = dataclasses.replace(where, level_axes=kept)
+    share = op.replace(branches=(found.on(op.experts // devices),))  # Lanes past the experts need no branch.
+    own = shards.local(share, where, (*where.lane_axes, *axes))
+    everything = [True] * len(op.in_avals), [True] * len(op.out_avals)
+    run = _on_any_levels(_Route(axes, devices, are_lanes_split, target.platform, everything), is_stack)
+    ins, outs = ([{} if axis is None else {axis: axes} for axis in side] for side in found[:2])
+    return shards.on_devices(op, own, functools.partial(run, own), where, index, operands, (ins, outs))
+
+
+def _maps_stack(level: Level, is_stack: Sequence[Sequence[bool]]) -> bool:
+    return any(arrays.pick(level.in_mapped + level.out_mapped, [*is_stack[0], *is_stack[1]]))
+
+
+def _on_any_levels(route: _Route, is_stack: Sequence[Sequence[bool]]) -> Emitter:
+    def one_lane(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array]) -> Values:
+        level = Level(1, (None,) * len(operands), tuple(None if flag else 0 for flag in is_stack[1]))
+        results = one_level(op.replace(lanes=(level,)), jnp.asarray(index)[None], operands)
+        return [x if flag else x[0] for x, flag in zip(results, is_stack[1])]
+
+    def one_level(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array]) -> Values:
+        if route.are_lanes_split:
+            return _in_rounds(op, index, operands, route)
+        return _where_they_are(op, index, operands, route, is_stack[1])
+
+    def run(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array]) -> Values:
+        if any(_maps_stack(level, is_stack) for level in op.lanes):  # An ensemble, or a gradient for each example.
+            return levels.scanned(run, op, index, operands)
+        return levels.nested(one_level, one_lane)(op, index, operands)
+
+    return run
+
+
+def _own_experts(
+    op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], route: _Route, so_far: Values
+) -> Values:
+    """`index` counts this device's experts, and is past them for a lane that is not to run."""
+    (level,), position = op.lanes, op.index_operand
+    level = level._replace(in_axes=tuple(0 if i == position else axis for i, axis in enumerate(level.in_axes)))
+    op = op.replace(lanes=(level,), experts=op.experts // route.devices, expert_axes=(), manual_axes=())
+    operands = [index if i == position else x for i, x in enumerate(operands)]
+    if not op.calls_out():
+        return blocks.run(op, index, operands, route.platform, so_far)
+    earlier = iter(so_far)
+    results = zip(loop.emit(op, index, operands), level.out_mapped)
+    return [x if mapped else totals.known(x).added_to(next(earlier)) for x, mapped in results]
+
+
+def _no_totals(op: Dispatch) -> Values:
+    summed = arrays.pick(op.out_avals, (not mapped for mapped in op.lanes[0].out_mapped))
+    return [arrays.zeros(totals.accumulator(aval)) for aval in summed]
+
+
+def _where_they_are(
+    op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], route: _Route, is_stack: Sequence[bool]
+) -> Values:
+    each = op.experts // route.devices
+    is_here = index // each == exchanges.position(index[0], route.axes)
+    results = _own_experts(op, jnp.where(is_here, index % each, each), operands, route, _no_totals(op))
+
+    def joined(x: jax.Array, axis: int | None) -> jax.Array:
+        return exchanges.total(
+            x if axis is None else arrays.where(is_here, x, arrays.zeros(jax.typeof(x)), axis), route.axes
+        )
+
+    results = [x if flag else joined(x, axis) for x, axis, flag in zip(results, op.lanes[0].out_axes, is_stack)]
+    return arrays.conform_all(results, op.result_avals())
+
+
+def _in_rounds(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], route: _Route) -> Values:
+    (level,), each, size = op.lanes, op.experts // route.devices, _parcel_size(op.lane_count, route)
+    sent = [mapped or not stays for mapped, stays in zip(level.in_mapped, route.stay[0])]
+    returned = [mapped or not stays for mapped, stays in zip(level.out_mapped, route.stay[1])]
+    axes = (tuple(0 if flag else None for flag in side) for side in (sent, returned))
+    visiting = op.replace(lanes=(Level(route.devices * size, *axes),))
+
+    owner = index // each
+    queue = Queue(owner, route.devices)
+    counts = queue.counts(route.devices)
+    ends = jnp.cumsum(counts)
+
+    def one_round(number: jax.Array, outs: Values) -> Values:
+        places = (ends - counts + number * size)[:, None] + lax.iota(jnp.int32, size)[None]
+        live = (places < ends[:, None]).reshape(-1)
+        lanes = queue.lanes_at(jnp.minimum(places.reshape(-1), level.size - 1))
+        experts = exchanges.swapped(jnp.where(live, rows.take(index, lanes, 0) % each, each), route.axes)
+
+        def arrived(x: jax.Array, axis: int | None) -> jax.Array:
+            parcels = lax.broadcast(x, lanes.shape) if axis is None else rows.take(x, lanes, axis)
+            return exchanges.swapped(parcels, route.axes)
+
+        args = [arrived(x, axis) if flag else x for x, axis, flag in zip(operands, level.in_axes, sent)]
+        so_far = arrays.pick(outs, (not flag for flag in returned))
+        results = _own_experts(visiting, experts, args, route, so_far)
+
+        def back(out: jax.Array, x: jax.Array, axis: int | None) -> jax.Array:
+            x = exchanges.swapped(x, route.axes)
+            if axis is None:
+                return out + arrays.where(live, x, arrays.zeros(jax.typeof(x))).sum(0, dtype=out.dtype)
+            return rows.put(out, x, jnp.where(live, lanes, level.size), axis)
+
+        return [back(*each) if flag else each[1] for *each, flag in zip(outs, results, level.out_axes, returned)]
+
+    rounds = exchanges.greatest((counts.max() + size - 1) // size, route.axes)
+    outs = control.repeat(rounds, one_round, op.starting_outputs([None] * len(returned), operands))
+    return arrays.conform_all(outs, op.result_avals())
+
+
+def _parcel_size(lanes: int, route: _Route) -> int:
+    even, platform = lanes / route.devices, route.platform
+    return min(
+        math.ceil(max(platform.exchange_headroom * even, even + platform.exchange_deviations * even**0.5)), lanes
+    )
+
+
+LOWERING = Lowering[Dispatch](
+    name="exchange",
+    applies=lambda op: bool(op.own_axes),
+    price=lambda *_: Price(0, 0),  # It has no rival.
+    emitter=emitter,
+    copies_code=True,
+)
