@@ -103,7 +103,9 @@ def dispatch(
         index = arguments.clamped(index, total)
         here = lambda: one_lane(index % count, *operands, experts=count)
         nothing = lambda: jax.tree.map(arrays.zeros, results)
-        own = conditionals.cond(index // count == lax.axis_index(manual_axes), here, nothing, rate=count / total)
+        own = conditionals.cond(
+            index // count == lax.axis_index(manual_axes), here, nothing, strategy="cond", rate=count / total
+        )
         return jax.tree.map(lambda x: lax.psum(x, manual_axes).astype(x.dtype), own)
 
     if not np.ndim(index):

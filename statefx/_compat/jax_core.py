@@ -160,6 +160,11 @@ def bound_axes(eqn: Eqn) -> set[Hashable]:
         return set(private_core.get_axis_env().axis_sizes) - {private_core.no_axis_name}
 
 
+def vmapped_mesh_axes() -> frozenset[Hashable]:
+    """The explicit mesh axes that split the lanes of the `vmap`s under way."""
+    return private_core.get_axis_env().explicit_mesh_axis_names
+
+
 def vmap_name(axis: Any) -> Hashable | None:
     """The `axis_name` of a `vmap` that is under way."""
     return None if axis.name is private_core.no_axis_name else axis.name
@@ -198,6 +203,12 @@ def surroundings(eqn: Eqn) -> Iterator[None]:
         mesh = jax.sharding.get_abstract_mesh()
         with private_core.extend_axis_env_nd([(axis, mesh.shape[axis]) for axis in mesh.manual_axes]):
             yield
+
+
+def context_with_mesh(context: Any, mesh: Any) -> Any:
+    """An equation's `ctx`, with another mesh."""
+    with context.manager, jax.sharding.use_abstract_mesh(mesh):
+        return core.new_jaxpr_eqn([], [], core.primitives.copy_p, {}, set()).ctx
 
 
 def argument_names(jaxpr: Jaxpr) -> Sequence[str]:

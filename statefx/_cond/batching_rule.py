@@ -13,7 +13,8 @@ from statefx._lanes.operation import Axes, level_of
 
 def batch(cond: Conditional, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
     args, dims = batch_axes.before_moves(args, dims)
-    if dims[0] is not None:
+    # Code that moves lanes between devices must keep its form, so there any batch becomes lanes.
+    if dims[0] is not None or (cond.own_axes and any(dim is not None for dim in dims)):
         _refuse_unbatchable(cond)
         return batch_axes.at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
     if all(dim is None for dim in dims) and not batch_axes.is_used(axis, cond.branches):

@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Var
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
 from statefx._experts.dispatch import Dispatch
-from statefx._jaxpr import analysis, arrays, jaxprs, table
+from statefx._jaxpr import analysis, arrays, fragments, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 
@@ -37,7 +37,8 @@ class Stacks(NamedTuple):
         for eqn in self.code.eqns:
             eqn = eqn.replace(invars=read(eqn.invars), outvars=read(eqn.outvars))
             if table.kind(eqn) is Kind.UPDATE_SLICE and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape:
-                zeros = jax_core.trace(functools.partial(_zeros, aval_of(eqn.outvars[0])), [])
+                with eqn.ctx.manager:
+                    zeros = jax_core.trace(functools.partial(_zeros, aval_of(eqn.outvars[0])), [])
                 eqns += zeros.eqns
                 eqn = eqn.replace(invars=[*zeros.jaxpr.outvars, *eqn.invars[1:]])
             eqns.append(eqn)
@@ -58,7 +59,7 @@ def of(op: Dispatch) -> Stacks | None:
     """None if the code uses its index in another way, or not at all."""
     if op.index_operand is None:
         return None
-    code = op.branches[0]
+    code = fragments.inlined(op.branches[0], lambda _: True)
     indices, zeros = _copies_of(code, code.jaxpr.invars[op.index_operand]), analysis.zero_values(code)
     axes: dict[Var, int] = {}
     for eqn in code.eqns:

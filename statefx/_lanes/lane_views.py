@@ -10,19 +10,20 @@ Only the last line fetches the lane's buffer, because it reads all of it.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
 from statefx._cost import platforms
 from statefx._hlo import read_order
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, direct_reads, write_order, writes
+from statefx._lanes import buffers, cross_lane, direct_reads, write_order, writes
 from statefx._lanes.direct_reads import Unread
 from statefx._mesh import casts
 
@@ -36,9 +37,13 @@ class View:
     lane: jax.Array
     live: jax.Array | None  # In a pass, whether this lane's writes count. None for a lane that runs alone.
     is_direct: bool = False  # Whether kernels read it where it lies. See `direct_reads`.
+    is_whole: bool = False  # Whether the pass has all lanes, in order, so that nothing need be fetched.
 
     @functools.cached_property
     def fetched(self) -> jax.Array:
+        if self.is_whole:
+            aval = cast(Aval, core.mapped_aval(self.array.shape[self.axis], self.axis, jax.typeof(self.array)))
+            return cross_lane.with_rule(lambda _, args, __: (args[:1], [self.axis]), [self.array, self.lane], [aval])[0]
         return lax.dynamic_index_in_dim(self.array, self.lane, self.axis, False, allow_negative_indices=False)
 
     def holding(self, array: jax.Array) -> "View":
@@ -124,11 +129,8 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], aliases: buffers.Aliases) -> list[Any
         if _is_direct(first) and _only_picks_much(eqn):
             is_read = isinstance(first, View) and kind in table.READS
             return [first.unread(eqn, rest) if is_read else _unread(first).then(eqn, rest)]
-        if (
-            isinstance(first, View)
-            and kind in table.READS
-            and (kind is not Kind.GATHER or buffers.is_partial_read(eqn))
-        ):
+        is_part = kind in table.READS and (kind is not Kind.GATHER or buffers.is_partial_read(eqn))
+        if isinstance(first, View) and is_part and not first.is_whole:
             return [casts.retype(first.read(eqn, rest), jax_core.aval_of(eqn.outvars[0]))]
         if isinstance(first, View) and kind in table.WRITES and buffers.is_in_chain(eqn, chained):
             return [first.write(eqn, rest)]

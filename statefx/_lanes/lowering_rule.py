@@ -50,7 +50,7 @@ def register(
 def target_of(ctx: mlir.LoweringRuleContext, op: Operation, args: Sequence[ir.Value]) -> Target:
     """`args` are the index and the operands."""
     where = placement.of(ctx, [level.mesh_axis for level in op.lanes])
-    if op.lanes and where.automatic_axes and not op.is_nested:
+    if op.lanes and where.automatic_axes and not (op.is_nested and where.is_manual):
         if op.has_symbolic_lanes or op.calls_out():  # JAX allows a callback only where all axes are manual, or none.
             where = dataclasses.replace(where, obstacle="gathering lanes could move them between devices")
         else:
@@ -61,14 +61,13 @@ def target_of(ctx: mlir.LoweringRuleContext, op: Operation, args: Sequence[ir.Va
 
 def _checked(where: Placement, op: Operation) -> Placement:
     """Devices must not go their own ways through code in which they might wait for each other."""
+    # Where its code needs all devices along an axis, those get the same lanes.
+    where = where.without({axis for body in op.bodies for axis in local_code.mapped_axes(body)})
     others = set(where.automatic_axes) - {*where.lane_axes, *op.own_axes}
-    if any(local_code.mapped_axes(body).intersection(where.lane_axes) for body in op.bodies):
-        obstacle = "its code has sharded experts or a shard_map over an axis that splits the lanes"
-    elif len(others) > 1 and (where.lane_axes or (where.is_manual and op.site.differs_along)):
+    if len(others) > 1 and (where.lane_axes or (where.is_manual and op.site.differs_along)):
         obstacle = "with two more automatic axes, the compiler might add a collective that waits for every device"
-    else:
-        return where
-    return dataclasses.replace(where.only_explicit(), obstacle=obstacle)
+        return dataclasses.replace(where.without(where.lane_axes), obstacle=obstacle)
+    return where
 
 
 def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:

@@ -16,7 +16,7 @@ from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost import platforms
 from statefx._jaxpr import analysis, arrays, jaxprs
 from statefx._lanes import buffers, lane_views, masks, rows, sums, totals
-from statefx._lanes.operation import LANES, Level
+from statefx._lanes.operation import LANES, Axes, Level
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +58,42 @@ class Task:
     def _masked(self, live: jax.Array, args: Sequence[jax.Array], outs: Sequence[Any]) -> list[jax.Array]:
         in_axes = (0, *self.level.in_axes, *[None] * len(self._totals(outs)))
         aliases = [_shifted(i) if flag else None for i, flag in zip(self.aliases, self.written)]
-        one_lane = lambda *args: masks.if_live(self.step, args[0], args, aliases)
-        results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(live, *args, *self._totals(outs))
+        if any(arrays.pick(self.level.out_axes, self.written)):
+            results, is_masked = self._on_views(live, [*args, *self._totals(outs)], in_axes[1:], aliases)
+        else:
+            one_lane = lambda *args: masks.if_live(self.step, args[0], args, aliases)
+            results = jax.vmap(one_lane, in_axes, list(self.level.out_axes), LANES)(live, *args, *self._totals(outs))
+            is_masked = self.written
         merged = []
         for j, (new, old, axis) in enumerate(zip(results, outs, self.level.out_axes)):
-            if axis is None or old is None or self.written[j]:
+            if axis is None or old is None or is_masked[j]:
                 merged.append(new)
             elif self._unchanged[j]:
                 merged.append(old)
             else:
                 merged.append(arrays.where(live, arrays.conform(new, jax.typeof(old)), old, axis))
         return merged
+
+    def _on_views(
+        self, live: jax.Array, args: Sequence[jax.Array], axes: Axes, aliases: buffers.Aliases
+    ) -> tuple[list[jax.Array], list[bool]]:
+        """The results of all lanes, and which are masked. `vmap` would move a written buffer's lanes to the front."""
+        stay = [_shifted(i) in aliases for i in range(len(args))]
+        own = dict(enumerate(self.level.out_axes))
+        is_view: list[bool] = []
+
+        def one_lane(live: jax.Array, lane: jax.Array, *values: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+            view = lambda x, axis: lane_views.View(x, axis, lane, live, is_whole=True)
+            values = tuple(view(x, axis) if flag else x for x, axis, flag in zip(values, axes, stay))
+            results = dict(enumerate(lane_views.run(self.step, [live, *values], aliases)))
+            is_view.extend(isinstance(x, lane_views.View) for x in results.values())
+            views = {j: x.array for j, x in results.items() if is_view[j]}
+            return {j: None if is_view[j] else x for j, x in results.items()}, views
+
+        in_axes = (0, 0, *(None if flag else axis for axis, flag in zip(axes, stay)))
+        lanes = lax.iota(jnp.int32, len(live))
+        results, views = jax.vmap(one_lane, in_axes, (own, None), LANES)(live, lanes, *args)
+        return [(results | views)[j] for j in own], is_view
 
     def on_some(
         self, live: jax.Array, lanes: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array]

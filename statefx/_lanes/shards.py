@@ -4,6 +4,7 @@ Shared operands that those axes split too, such as fully sharded weights, are ga
 added up afterwards. Other axes, such as that of tensor parallelism, stay with the compiler.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from jax.interpreters import mlir
 
 from statefx._compat import jax_core, jax_lowering
 from statefx._compat.jax_core import Aval
-from statefx._jaxpr import arrays
+from statefx._jaxpr import arrays, local_refs
 from statefx._lanes.operation import Emitter, Operation
 from statefx._mesh import casts, exchanges, local_code
 from statefx._mesh.placement import MeshAxes, Placement
@@ -22,28 +23,27 @@ Op = TypeVar("Op", bound=Operation)
 Split = Mapping[int, MeshAxes]  # For some dimensions of an array, the mesh axes that split them.
 
 
-def each(lowering: Emitter, placement: Placement) -> Emitter:
-    """`lowering` gets an operation with one device's lanes."""
+def each(lowering: Emitter, placement: Placement, *, diverges: bool = True) -> Emitter:
+    """`lowering` gets an operation with one device's lanes. If it `diverges`, devices may take different paths."""
 
     def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        own = local(op, placement, placement.lane_axes)
-        if not placement.lane_axes:
-            return lowering(own, index, operands)
-        return on_devices(op, own, lambda index, operands: lowering(own, index, operands), placement, index, operands)
+        own = local(op, placement, placement.lane_axes, diverges=diverges)
+        return on_devices(op, own, functools.partial(lowering, own), placement, index, operands)
 
     return run
 
 
-def local(op: Op, placement: Placement, manual: MeshAxes) -> Op:
+def local(op: Op, placement: Placement, manual: MeshAxes, *, diverges: bool = True) -> Op:
     """The operation as one device sees it, once the `manual` axes are."""
-    lanes = zip(op.lanes, placement.level_axes or [()] * len(op.lanes))
+    lanes, mesh = zip(op.lanes, placement.level_axes), placement.mesh_within(manual)
     op = op.replace(
         lanes=tuple(level._replace(size=level.size // placement.devices(axes), mesh_axis=None) for level, axes in lanes)
     )
-    op = op.with_bodies(lambda body: local_code.without_axes(body, manual))
+    op = op.with_bodies(lambda body: local_code.without_axes(body, manual, mesh))
     others = [axis for axis in placement.automatic_axes if axis not in manual]
-    if others and (manual or (placement.is_manual and op.site.differs_along)):
-        op = op.with_bodies(lambda body: local_code.without_shifts(body, placement.mesh, placement.devices(others)))
+    if diverges and others and (manual or (placement.is_manual and op.site.differs_along)):
+        with jax.sharding.use_abstract_mesh(mesh):
+            op = op.with_bodies(lambda body: local_code.without_shifts(body, mesh, placement.devices(others)))
     return op
 
 
@@ -57,6 +57,19 @@ def on_devices(
     within: tuple[Sequence[Split], Sequence[Split]] | None = None,
 ) -> list[jax.Array]:
     """`run` computes the results of `own`. `within` says how one lane's operands and results stay split, if any do."""
+    # Explicit axes that the placement gives up: those devices each get all of the lanes.
+    joined = {axis for level in op.lanes for axis in arrays.mesh_names(level.mesh_axis)} - set(placement.lane_axes)
+    if joined:
+        lanes = (level._replace(mesh_axis=arrays.entry_without(level.mesh_axis, joined)) for level in op.lanes)
+        whole = op.replace(lanes=tuple(lanes))
+        index = arrays.conform(index, arrays.without_axes(jax.typeof(index), joined))
+        results = on_devices(
+            whole, own, run, placement, index, arrays.conform_all(operands, whole.operand_avals()), within
+        )
+        return arrays.conform_all(results, op.result_avals())
+    if not placement.lane_axes and not within:
+        return run(index, operands)
+
     in_within, out_within = within or ([{}] * len(op.in_avals), [{}] * len(op.out_avals))
     ins = _entries(op.in_avals, in_within, [level.in_axes for level in op.lanes], placement)
     outs = _entries(op.out_avals, out_within, [level.out_axes for level in op.lanes], placement)
@@ -68,9 +81,14 @@ def on_devices(
         lacking = (tuple(a for a in placement.lane_axes if not any(a in axes for axes in entries)) for entries in outs)
         return list(map(exchanges.total, results, lacking))
 
-    index_aval = arrays.without_axes(jax.typeof(index), manual).update(shape=tuple(level.size for level in own.lanes))
-    # Traced out here: the types and equations of the code name the mesh as it is outside the `shard_map`.
-    body = jax_core.trace(with_sums, [index_aval, *own.operand_avals()])
+    # Traced out here, where the code's types say along which of the user's manual axes its values differ.
+    mesh = placement.mesh_within(manual)
+    shape, sharding = tuple(level.size for level in own.lanes), jax.NamedSharding(mesh, jax.P())
+    with jax.sharding.use_abstract_mesh(mesh), jax_core.with_axes([(axis, mesh.shape[axis]) for axis in manual]):
+        body = jax_core.trace(
+            with_sums, [jax.typeof(index).update(shape=shape, sharding=sharding), *own.operand_avals()]
+        )
+        body = local_refs.without_local_refs(body)
     in_specs, out_specs = ([jax.P(*(axes or None for axes in entries)) for entries in side] for side in (ins, outs))
     mapped = jax.shard_map(
         lambda *args: _foreign_p.bind(*args, body=body),
@@ -112,7 +130,7 @@ def _foreign_types(*avals: Aval, body: jax_core.Jaxpr) -> tuple[list[Aval], set[
     return outs, set(body.effects)
 
 
-# Calls a jaxpr that was traced under another view of the mesh, without tracing it again.
+# Calls a jaxpr without tracing it again.
 _foreign_p = Primitive("statefx_foreign")
 _foreign_p.multiple_results = True
 _foreign_p.def_effectful_abstract_eval(_foreign_types)

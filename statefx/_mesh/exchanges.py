@@ -1,4 +1,4 @@
-"""Collectives for lowerings. Those are traced outside the `shard_map` in which they run, so `lax` would refuse."""
+"""Collectives for lowerings. They keep their operand's type, whether or not a `shard_map` checks what varies."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,8 @@
 """Fits code that was traced for a whole mesh to devices that each take their own path through it."""
 
+import functools
 import math
+import operator
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -13,37 +15,43 @@ from statefx._compat.jax_core import Atom, Eqn, Jaxpr, aval_of
 from statefx._jaxpr import arrays, interpreter, jaxprs, table
 
 
-def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable]) -> Jaxpr:
-    """The jaxpr with no value split over these axes, by its type or by a constraint."""
+def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: Any = None) -> Jaxpr:
+    """The jaxpr with no value split over these axes, by its type or by a constraint, and typed for any `mesh`."""
     done: dict[Any, Any] = {}
+    context = functools.cache(lambda old: old if mesh is None else jax_core.context_with_mesh(old, mesh))
+
+    def sharding(old: jax.NamedSharding) -> jax.NamedSharding:
+        spec = arrays.spec_without(old.spec, axes)
+        return old.update(spec=spec) if mesh is None or old.mesh.empty else jax.NamedSharding(mesh, spec)
 
     def atom(x: Atom) -> Atom:
-        if isinstance(x, Literal) or (aval := arrays.without_axes(aval_of(x), axes)) == x.aval:
+        if not isinstance(aval := x.aval, jax.core.ShapedArray) or (new := sharding(aval.sharding)) == aval.sharding:
             return x
-        return done.setdefault(x, Var(aval))
+        aval = aval.update(sharding=new)
+        return Literal(x.val, aval) if isinstance(x, Literal) else done.setdefault(x, Var(aval))
 
     def param(name: str, value: Any) -> Any:
         if name == "lanes":  # Of an inner conditional or loop.
-            return tuple(level._replace(mesh_axis=arrays.entry_without(level.mesh_axis, axes)) for level in value)
+            kept = (arrays.entry_without(level.mesh_axis, axes) for level in value)
+            return tuple(level._replace(mesh_axis=axis, mesh=mesh or level.mesh) for level, axis in zip(value, kept))
         if name == "expert_axes":
             return tuple(axis for axis in value if axis not in axes)
-        if type(value) is tuple:
-            return tuple(param("", each) for each in value)
+        if isinstance(value, tuple) and any(map(operator.is_not, items := [param("", x) for x in value], value)):
+            return getattr(value, "_make", tuple)(items)  # A solver has its jaxprs in a named tuple.
         if isinstance(value, jax.NamedSharding):
-            return value.update(spec=arrays.spec_without(value.spec, axes))
+            return sharding(value)
         return body(value) if jax_core.is_jaxpr(value) else value
 
     def eqn(old: Eqn) -> Eqn:
         params = {name: param(name, value) for name, value in old.params.items()}
-        return old.replace(invars=list(map(atom, old.invars)), outvars=list(map(atom, old.outvars)), params=params)
+        invars, outvars = list(map(atom, old.invars)), list(map(atom, old.outvars))
+        return old.replace(invars=invars, outvars=outvars, params=params, ctx=context(old.ctx))
 
     def body(old: Any) -> Any:
         if old not in done:
-            fields = {
-                name: list(map(atom, getattr(jax_core.closed(old).jaxpr, name))) for name in ("invars", "outvars")
-            }
-            constvars = jax_core.closed(old).jaxpr.constvars
-            done.update(zip(constvars, constvars))
+            inner = jax_core.closed(old).jaxpr
+            done.update(zip(inner.constvars, inner.constvars))
+            fields = {"invars": list(map(atom, inner.invars)), "outvars": list(map(atom, inner.outvars))}
             done[old] = jax_core.with_body(old, eqns=list(map(eqn, old.eqns)), **fields)
         return done[old]
 

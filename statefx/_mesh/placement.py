@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -39,10 +39,14 @@ class Placement:
     def devices(self, axes: Iterable[Hashable]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
-    def only_explicit(self) -> "Placement":
-        """Leaves the automatic axes to the compiler."""
-        explicit = tuple(tuple(axis for axis in axes if axis not in self.automatic_axes) for axes in self.level_axes)
-        return dataclasses.replace(self, level_axes=explicit)
+    def without(self, axes: Collection[Hashable]) -> "Placement":
+        """With the lanes not split over these axes. Over automatic ones, that leaves them to the compiler."""
+        kept = tuple(tuple(axis for axis in own if axis not in axes) for own in self.level_axes)
+        return dataclasses.replace(self, level_axes=kept)
+
+    def mesh_within(self, manual: Collection[Hashable]) -> Any:
+        """The mesh inside a `shard_map` over these axes."""
+        return self.mesh.update_axis_types(dict.fromkeys(manual, jax.sharding.AxisType.Manual)) if manual else self.mesh
 
 
 class _Arguments(list[Stated]):

@@ -95,7 +95,8 @@ class Carry:
                 f"{self.function} changes the dtype of {label} from {before.dtype} to {after.dtype}. A carry keeps "
                 f"its dtype: cast the result with .astype({before.dtype.name!r}), or give init the other dtype."
             )
-        placed = before if any(before.sharding.spec) else after
+        # An axis that splits the lanes of a `vmap` around the loop cannot split a lane's carry too.
+        placed = before if any(before.sharding.spec) else arrays.without_axes(after, jax_core.vmapped_mesh_axes())
         joined = joined.update(sharding=placed.sharding)
         return jax_core.with_varying(joined, jax_core.varying(before) | jax_core.varying(after))
 

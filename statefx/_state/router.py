@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._compat import jax_tracers
+from statefx._compat import jax_core, jax_tracers
 from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._objects.missing import MISSING
 from statefx._state import array_predicates, junction, traces, types
@@ -121,7 +121,8 @@ class _Router:
         own = set(map(id, [self.lane, *self.operands.leaves]))
 
         def differs(key: Key) -> bool:
-            read = arrays.pick(branch.consts, jaxprs.narrowed(branch.part(CREATED, [key]))[1])
+            part = branch.part(CREATED, [key])
+            read = arrays.pick(branch.consts, jax_core.dce(part, [True] * len(part.out_avals), keep=False)[1])
             return not own.isdisjoint(map(id, [*read, *branch.trees[CREATED, key].leaves]))
 
         def is_new(key: Key) -> bool:

@@ -27,7 +27,8 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, counts
     stays_shared = axis.name != LANES and index_dim is not None and all(dim is None for dim in before_dims)
     if stays_shared and counts:
         highest = [x if d is None else x.max(d, initial=0) for x, d in ((own, own_dim), (shared, shared_dim))]
-        return jnp.maximum(*highest), None
+        count = jnp.maximum(*highest)
+        return _stream_p.bind(index, count, count, *before, counts=counts), None  # A `vmap` further out does the same.
     if stays_shared:
         return shared, shared_dim
     # This `vmap` takes `own`, and leaves the choice open for those around it.

@@ -139,22 +139,10 @@ class NnxStore(Store):
     def is_stream(self, key: Key) -> bool:
         return isinstance(self._owners[key.owner], nnx.RngCount)
 
-    @contextlib.contextmanager
-    def lane(self, number: jax.Array) -> Iterator[None]:
-        found = (each for each in self._search.found(nnx_private.VARIABLE) if isinstance(each, nnx.RngKey))
-        keys = [
-            (each, key)
-            for each in found
-            if not jnp.ndim(key := each.get_raw_value()) and self._guards.were_current(each)
-        ]
-        # A draw folds the count into the key, so the lanes' keys come from one that no count reaches.
-        folded = [jax.random.fold_in(jax.random.fold_in(key, np.uint32(2**32 - 1)), number) for _, key in keys]
-        for (variable, _), own in zip(keys, folded):
-            variable.set_raw_value(own)
-        yield
-        for (variable, key), own in zip(keys, folded):
-            if variable.get_raw_value() is own:  # A new seed is a write like any other.
-                variable.set_raw_value(key)
+    def lane(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
+        keys = (each for each in self._search.found(nnx_private.VARIABLE) if isinstance(each, nnx.RngKey))
+        usable = [key for key in keys if not jnp.ndim(key.get_raw_value()) and self._guards.were_current(key)]
+        return _folded_in(number, usable)
 
     def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
         count = self._owners[key.owner]
@@ -163,6 +151,19 @@ class NnxStore(Store):
         keys = [holder.key.get_raw_value() for holder in holders if isinstance(holder, nnx.RngStream)]
         furthest = functools.reduce(jnp.maximum, [each.stream_after() for each in draws], count.get_raw_value())
         return streams.keep_shared(index, [count.get_raw_value(), *keys], stream, furthest, counts=True)
+
+
+@contextlib.contextmanager
+def _folded_in(number: jax.Array, keys: Sequence[Any]) -> Iterator[None]:
+    """A draw folds the count into the key, so the lanes' keys come from one that no count reaches."""
+    shared = [key.get_raw_value() for key in keys]
+    folded = [jax.random.fold_in(jax.random.fold_in(each, np.uint32(2**32 - 1)), number) for each in shared]
+    for key, own in zip(keys, folded):
+        key.set_raw_value(own)
+    yield
+    for key, own, before in zip(keys, folded, shared):
+        if key.get_raw_value() is own:  # A new seed is a write like any other.
+            key.set_raw_value(before)
 
 
 def _only_data_differs(change: Change) -> bool:

@@ -99,11 +99,10 @@ def test_sharded_lanes_are_never_all_gathered(mesh, strategy):
     args = put(w), put(x, "x")
     got = jax.jit(f)(*args)
     assert_close(got, want, 1e-3)
-    if strategy != "cond" or mesh.explicit_axes:
-        assert got[1][1].sharding.is_equivalent_to(args[1].sharding, 2)
-        assert "all-gather" not in compiled(f, *args).as_text()
+    assert got[1][1].sharding.is_equivalent_to(args[1].sharding, 2)
+    assert "all-gather" not in compiled(f, *args).as_text()
     if strategy == "auto":
-        assert set(lowerings(f, *args)) == {"gather" if mesh.explicit_axes else "select"}
+        assert set(lowerings(f, *args)) == {"gather"}
 
 
 def test_lanes_inside_shard_map_are_gathered(mesh):

@@ -50,7 +50,7 @@ def expected():
 def assert_lanes_stay(step, *args):
     found = collectives(step, *args)
     assert {kind for kind, _ in found} <= {"all-reduce", "all-gather", "reduce-scatter"}
-    weights = f"[{WIDTH},", f"[{HIDDEN},", f"[{HIDDEN // 2},"
+    weights = [f"[{size}," for size in (WIDTH, WIDTH // 2, HIDDEN, HIDDEN // 2)]
     assert all(any(shape in types for shape in weights) for kind, types in found if kind == "all-gather")
 
 

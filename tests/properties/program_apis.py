@@ -53,6 +53,14 @@ def with_slope(fun, factor, c, x):
     return fun(c, fixed) + factor(c) * (x - fixed)
 
 
+def alike(*values):
+    """The values, typed as varying over the same axes of a `shard_map`. JAX's solvers fail to see to that."""
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in values))
+    return [
+        lax.pcast(x, tuple(more), to="varying") if (more := axes - jax.typeof(x).mat.varying) else x for x in values
+    ]
+
+
 def by_axis(fun, in_axes, *args):
     return jax.tree.map(fun, in_axes, *args, is_leaf=lambda axis: axis is None)
 
@@ -110,6 +118,21 @@ class Ours:
         """`x`, typed as differing between devices."""
         return jnp.where(lax.axis_index(AXIS) < 0, 0, x)
 
+    def like(self, x, other):
+        return alike(x, other)[0]
+
+    def when_each(self, mask, fun, x, **options):
+        return statefx.when(mask, fun, x, **options)
+
+    def dispatch_each(self, index, fun, experts, x, **options):
+        return statefx.dispatch(index, fun, experts, x, **options)
+
+    def split(self, x, dim, axis):
+        """`x` with one dimension split over a mesh axis, or with none if `dim` is None."""
+        spec = P() if dim is None else P(*[None] * dim, axis)
+        is_explicit = axis in jax.sharding.get_abstract_mesh().explicit_axes
+        return (jax.reshard if is_explicit else lax.with_sharding_constraint)(jnp.asarray(x), spec)
+
     def cast(self, x, dtype):
         return x.astype(dtype)
 
@@ -151,10 +174,11 @@ class Ours:
         def solver(matrix, is_lower):
             return lambda _, b: opaque(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=is_lower))(matrix, b)
 
+        lower, b = alike(lower, b)
         return lax.custom_linear_solve(lambda x: lower @ x, b, solver(lower, True), solver(lower.T, False))
 
     def square_root(self, a):
-        start = jnp.ones(a.shape)
+        start, a = alike(jnp.ones(a.shape), a)
         return lax.custom_root(lambda x: x * x - a, start, lambda *_: opaque(jnp.sqrt)(a), lambda g, y: y / g(start))
 
 
@@ -245,6 +269,19 @@ class Oracle:
 
     def per_device(self, x):
         return x
+
+    def like(self, x, other):
+        return x
+
+    def split(self, x, dim, axis):
+        return x
+
+    def when_each(self, mask, fun, x, **_):
+        return np.where(mask[..., None], fun(x), x)
+
+    def dispatch_each(self, index, fun, experts, x, **_):
+        chosen = np.clip(index, 0, len(experts) - 1)[..., None]
+        return sum(np.where(chosen == e, fun(own, x), 0) for e, own in enumerate(experts))
 
     def identity_by_psum(self, x):
         return x

@@ -24,6 +24,7 @@ class Program(NamedTuple):
     is_large: bool = False
     leaves: tuple = ()  # More state, of other types.
     framework: str | None = None
+    mesh: tuple = ()  # The name, size and kind of each axis.
 
 
 # Here and below, what is listed twice is drawn twice as often.
@@ -144,6 +145,22 @@ def on_devices(rng):
     return compiled_somehow(rng, drawn, stack, may_be_eager=False, leaves=("bfloat16",), framework=framework)
 
 
+def on_a_mesh(rng):
+    """All steps lie in one nest with lanes: with an explicit axis, JAX refuses many of them under a plain `vmap`."""
+    kinds = [rng.choice(["auto", "explicit"]) for _ in range(2)]
+    mesh = rng.choice([(("d", 4, kinds[0]),), (("d", 2, kinds[0]), ("t", 2, kinds[1]))])
+    drawn = nest(rng, rng.choice(["when", "cond", "switch", "while"]), lambda: block(rng, 1, program_steps.KINDS))
+    drawn = drawn._replace(
+        blocks=(drawn.blocks * 2)[:2] if len(drawn.blocks) == 1 and drawn.kind == "switch" else drawn.blocks
+    )
+    # JAX looks up no row in a table that an explicit axis splits.
+    automatic = [name for name, _, kind in mesh if kind == "auto"]
+    split = (("table", rng.choice(automatic)),) if automatic and rng.random() < 0.7 else ()
+    lanes = Vmap(rng.choice([8, 24]), (0, 1, 2), (*FLOATS, "count", "rest"), rng.randrange(2), split)
+    stack = [*[wrap(rng)] * (rng.random() < 0.3), lanes, *[derivative(rng)] * rng.randrange(2)]
+    return compiled_somehow(rng, [drawn], stack, may_be_eager=False, leaves=subset(rng, LEAVES), mesh=mesh)
+
+
 def is_beyond_jax(program):
     """JAX 0.10 raises for a second derivative through a Ref, with or without statefx."""
     has_ref = any(statement.kind == "scratch" for statement in statements([program.block]))
@@ -152,7 +169,7 @@ def is_beyond_jax(program):
 
 
 # Seeds take turns, so that a short run has every family.
-FAMILIES = (pure, in_a_model, self_contained, on_devices, pure)
+FAMILIES = (pure, in_a_model, self_contained, on_devices, pure, on_a_mesh)
 
 
 def seeds(share=1):

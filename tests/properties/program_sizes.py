@@ -3,7 +3,7 @@
 import dataclasses
 from unittest import mock
 
-from helpers import CPU, GPU
+from helpers import CPU, GPU, lowered_as_for_a_gpu
 
 from statefx._cost import cache, platforms
 from statefx._cost.overrides import Overrides, overrides
@@ -15,6 +15,7 @@ DEVICES = {
     "slow memory": Constants(branch_seconds=3e-7, lane_seconds=1e-7, bytes_per_second=1e5, flops_per_second=1e7),
     "cpu": CPU,
     "gpu": GPU,
+    "a slow H100": None,  # It gets the code that only a GPU would.
 }
 
 # Sizes below which statefx takes a simpler path, each with a value that a tiny program reaches.
@@ -25,6 +26,8 @@ THRESHOLDS = vars(DEVICES["slow arithmetic"]) | {
     "expensive_flops": 1,
     "shared_total_bytes": 1,
     "deferred_slice_elements": 1,
+    "direct_read_bytes": 1 << 10,
+    "held_bytes": 1,
 }
 
 
@@ -39,6 +42,8 @@ def preferring(lowering):
 
 
 def on_device(name):
+    if DEVICES[name] is None:
+        return lowered_as_for_a_gpu(slowdown=1e8)
     return mock.patch.object(cache, "constants_for", lambda _: DEVICES[name])
 
 

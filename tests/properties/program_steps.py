@@ -111,10 +111,16 @@ def changes(step, scope, state):
             return api.periodic_reset(c, {"y": y, "count": count}, every=2, **options)
         case "stored":
             return dict.fromkeys("xy", np_.sin(x + y))
+        case "masked":
+            mask, layer = (c + np.arange(ROWS).reshape(4, -1)) % 5 < c, lambda rows: np_.tanh(rows @ w) * x[None, None]
+            return {"buffer": api.when_each(mask, layer, buffer.reshape(4, -1, WIDTH), **options).reshape(ROWS, WIDTH)}
+        case "top_k":
+            choices, expert = (c * np.arange(2 * ROWS).reshape(-1, 2)) % 4, lambda own, rows: np_.tanh(rows @ own)
+            return {"buffer": api.dispatch_each(choices, expert, experts, buffer[:, None], **options).mean(1)}
         case "psum":
             return {"x": np_.sin(x + api.psum(y * x) / 4)}
         case "pmean":
-            return {"y": api.pmean(np_.tanh(x @ w))}
+            return {"y": api.like(api.pmean(np_.tanh(x @ w)), y)}  # Or a plain scan would refuse the new type.
         case "psum_in_rule":
             return {"x": np_.sin(api.identity_by_psum(x) @ w)}
         case _:
@@ -134,7 +140,7 @@ KINDS = (
     *("rule", "scratch", "solve", "root", "embed", "embed_many", "dispatch", "dispatch_write"),
     *("set_row", "set_fixed", "set_or_drop", "add_rows", "set_window", "exchange", "move_row"),
     *("read_row", "read_slices", "read_rows", "read_all", "replace", "reset", "reset_rows", "periodic"),
-    *("snapshot", "keep_old", "swap_buffers", "use_spare", "stored"),
+    *("snapshot", "keep_old", "swap_buffers", "use_spare", "stored", "masked", "top_k"),
 )
 TALLIED = ("narrow", "weak")  # A program that has one of these also has a "tally" and a "gain".
 SELF_CONTAINED = (*TALLIED, "ruled", "cell")  # Each holds a conditional or a loop of its own.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from program_apis import by_axis
 from program_types import GAIN
 
 FLOATS = ("x", "y", "buffer", "spare")
@@ -15,6 +16,8 @@ class Vmap(NamedTuple):
     controls: tuple  # Those that differ between lanes.
     mapped: tuple  # Likewise, the names of weights and of state.
     axis: int = 0  # Of the lanes, in arrays of floats.
+    # On a mesh, its axis "d" splits the lanes. These weights are split too, each over the axis given with it.
+    split_weights: tuple | None = None
 
 
 class Devices(NamedTuple):
@@ -86,7 +89,20 @@ def _over_lanes(vmap, fun, scope, state, mapper=None):
     control_axes = tuple(0 if k in vmap.controls else None for k in range(len(controls)))
     lane = lambda weights, controls, state: fun(scope._replace(weights=weights, controls=controls), state)
     mapped = (mapper or scope.api.vmap)(lane, (weight_axes, control_axes, state_axes), axis_size=lanes)
-    outs = mapped(weights, controls, states)
+    if vmap.split_weights is None:
+        outs = mapped(weights, controls, states)
+    else:
+        split = lambda axis, tree: tree if axis is None else jax.tree.map(lambda x: scope.api.split(x, axis, "d"), tree)
+        weights, controls, states = by_axis(split, (weight_axes, control_axes, state_axes), (weights, controls, states))
+        weights |= {name: scope.api.split(weights[name], 0, axis) for name, axis in vmap.split_weights}
+        # Closed over, since `vmap` takes no shared argument that is split like its lanes.
+        own = {name: x for name, x in weights.items() if weight_axes[name] is not None}
+        mapped = scope.api.vmap(
+            lambda own, *rest: lane(weights | own, *rest),
+            ({name: weight_axes[name] for name in own}, control_axes, state_axes),
+            axis_size=lanes,
+        )
+        outs = jax.tree.map(lambda x: scope.api.split(x, None, "d"), mapped(own, controls, states))
     shares = (1.5 + pattern(2, lanes)) / np.float32(1.5 * lanes)
     mixed = {name: np_.tensordot(shares, outs[name], 1) for name in FLOATS}
     if "tally" in state:

@@ -1,5 +1,6 @@
 """Compares a random program with the oracle."""
 
+import contextlib
 import functools
 
 import jax
@@ -60,6 +61,13 @@ def as_ours(state):
     return jax.device_put(state) | {"rest": rest}
 
 
+def on_mesh(axes):
+    if not axes:
+        return contextlib.nullcontext()
+    names, sizes, kinds = zip(*axes)
+    return jax.set_mesh(jax.make_mesh(sizes, names, axis_types=tuple(jax.sharding.AxisType[k.title()] for k in kinds)))
+
+
 def check(program):
     """Raises unless statefx agrees with the oracle, or refuses with good reason. Returns whether the program ran."""
     fun, (weights, state) = as_function(program), inputs(program)
@@ -77,12 +85,15 @@ def check(program):
     with preferring(program.lowering), on_device(program.device), taken_for_large(program.is_large):
         try:
             if program.lowering != "eager":
-                ours = jax.jit(ours).lower(our_weights, all_controls[0], our_state).compile(COMPILER_OPTIONS)
+                with on_mesh(program.mesh):
+                    ours = jax.jit(ours).lower(our_weights, all_controls[0], our_state).compile(COMPILER_OPTIONS)
         except ValueError as error:
             if "wait for devices that never come" in str(error) and may_be_refused(program):
                 return False
             raise
         for controls in all_controls:
             want = oracle(controls)  # First, since it raises where devices part ways, and JAX would hang.
-            assert_close(ours(our_weights, jax.device_put(controls), our_state), want, 3e-4)
+            with on_mesh(program.mesh):
+                got = ours(our_weights, jax.device_put(controls), our_state)
+            assert_close(got, want, 3e-4)
     return True

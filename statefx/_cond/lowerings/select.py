@@ -115,13 +115,10 @@ def unfilled_outputs(cond: Conditional, aliases: buffers.Aliases, operands: Sequ
 
 def emitter(cond: Conditional, target: Target, one_level: Emitter = emit) -> Emitter:
     all_levels = levels.nested(one_level, emit_one_lane, vectorised=True)
-    where = target.placement
-    if where.obstacle or not where.lane_axes:
-        return all_levels
     # Automatic axes split the arrays as they would under plain vmap. No constraint may split one lane over them.
-    explicit = shards.each(all_levels, where.only_explicit()) if where.only_explicit().lane_axes else all_levels
-    automatic = set(where.lane_axes).intersection(where.automatic_axes)
-    return lambda cond, *args: explicit(cond.with_bodies(lambda body: local_code.without_axes(body, automatic)), *args)
+    automatic = set(target.placement.lane_axes).intersection(target.placement.automatic_axes)
+    run = shards.each(all_levels, target.placement.without(automatic), diverges=False)
+    return lambda cond, *args: run(cond.with_bodies(lambda body: local_code.without_axes(body, automatic)), *args)
 
 
 LOWERING = Lowering[Conditional](

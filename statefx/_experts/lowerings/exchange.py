@@ -52,12 +52,7 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
     if op.index_operand is None:  # This derivative has no use for the weights.
         plain = loop.LOWERING if op.calls_out() else gather.LOWERING
         return plain.emitter(op, target)(op.replace(expert_axes=(), manual_axes=()), index, operands)
-    found = stacks.of(op)
-    if found is None:
-        raise NotImplementedError(
-            f"The sharded experts of the dispatch at {op.site.source} are under a transform that statefx cannot "
-            "follow. Apply it inside `fun`, or give every device all the experts."
-        )
+    found = _stacks(op)
     devices, is_stack = where.devices(axes), [[axis is not None for axis in side] for side in found[:2]]
     if op.manual_axes:
         ports = zip((op.inputs, op.outputs), is_stack)
@@ -69,14 +64,22 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
     maps_stack = [_maps_stack(level, is_stack) for level in op.lanes]
     are_lanes_split = set(axes) <= {axis for own, flag in zip(where.level_axes, maps_stack) if not flag for axis in own}
     if not are_lanes_split:
-        kept = tuple(tuple(axis for axis in own if axis not in axes) for own in where.level_axes)
-        where = dataclasses.replace(where, level_axes=kept)
-    share = op.replace(branches=(found.on(op.experts // devices),))  # Lanes past the experts need no branch.
-    own = shards.local(share, where, (*where.lane_axes, *axes))
+        where = where.without(axes)
+    own = shards.local(op, where, (*where.lane_axes, *axes))
+    own = own.replace(branches=(_stacks(own).on(op.experts // devices),))  # Lanes past the experts need no branch.
     everything = [True] * len(op.in_avals), [True] * len(op.out_avals)
     run = _on_any_levels(_Route(axes, devices, are_lanes_split, target.platform, everything), is_stack)
     ins, outs = ([{} if axis is None else {axis: axes} for axis in side] for side in found[:2])
     return shards.on_devices(op, own, functools.partial(run, own), where, index, operands, (ins, outs))
+
+
+def _stacks(op: Dispatch) -> stacks.Stacks:
+    if (found := stacks.of(op)) is None:
+        raise NotImplementedError(
+            f"The sharded experts of the dispatch at {op.site.source} are under a transform that statefx cannot "
+            "follow. Apply it inside `fun`, or give every device all the experts."
+        )
+    return found
 
 
 def _maps_stack(level: Level, is_stack: Sequence[Sequence[bool]]) -> bool:

@@ -36,7 +36,7 @@ def emitter(loop: Loop, target: Target) -> Emitter:
     is_safe = loop.hazard() is None
     all_levels = levels.nested(emit, serial.alone, vectorised=is_safe)
     # Devices that can work apart stop apart, and need not compare their flags on each trip.
-    return all_levels if is_safe and target.placement.obstacle else shards.each(all_levels, target.placement)
+    return shards.each(all_levels, target.placement)
 
 
 LOWERING = Lowering[Loop](
