@@ -23,6 +23,7 @@ class Row(NamedTuple):
     base: str = ""  # The form that counts as 1, if the figures are ratios.
     unit: str = ""  # What that form measured, such as "211 us".
     others: Mapping[str, float | str] = {}  # Further columns, one figure each.
+    heading: str = "statefx"  # Of `figure`.
 
 
 class Plot(NamedTuple):
@@ -91,3 +92,12 @@ def best_of(runs: Mapping[str, Callable[[], Any]], rounds: int = 3) -> dict[str,
 
 def where(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(pred, a, b), true_fun(*operands), false_fun(*operands))
+
+
+def normal(seed: int, *shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape)
+
+
+def temp_bytes(fun: Any, *args: Any) -> int:
+    jitted = fun if hasattr(fun, "lower") else jax.jit(fun)
+    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes

@@ -13,7 +13,7 @@ def cells(row: Row) -> dict[str, str]:
     """A row's text under each heading."""
     figures = {name: value if isinstance(value, str) else number(value) for name, value in row.others.items()}
     base = {f"1 = {row.base}": row.unit} if row.base else {}
-    found = {"Case": row.case, "statefx": number(row.figure)} | base | figures
+    found = {"Case": row.case, row.heading: number(row.figure)} | base | figures
     return found | ({"Remark": row.beside} if row.beside else {})
 
 

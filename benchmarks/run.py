@@ -6,6 +6,7 @@ import inspect
 import os
 import pathlib
 import platform
+import subprocess
 import sys
 import time
 
@@ -24,6 +25,8 @@ GROUPS = [
     "skipped_layers",
     "lanes",
     "caches",
+    "masks",
+    "meshes",
     "sweep",
     "experts",
     "loops",
@@ -35,6 +38,8 @@ GROUPS = [
 ]
 # These take minutes, or need another package.
 OPTIONAL = [
+    "accelerator",
+    "gpu_counts",
     "growth",
     "loop_gradients",
     "craftax_reset",
@@ -49,6 +54,13 @@ OPTIONAL = [
 
 def measure(group: str, flags: argparse.Namespace) -> None:
     module = importlib.import_module(group)
+    if (count := getattr(module, "CPU_DEVICES", 0)) and os.environ.get("JAX_NUM_CPU_DEVICES") != str(count):
+        # JAX divides the CPU once, when it starts.
+        command = [sys.executable, __file__, group, *["--write"] * flags.write]
+        subprocess.run(
+            command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"}, check=True
+        )
+        return
     results: list[Row | Plot] = []
     start = time.perf_counter()
     for result in module.rows(flags):

@@ -8,25 +8,19 @@ the idle slots, and `Resettable` clears the cache of a slot that gets a new prom
 import argparse
 import dataclasses
 import itertools
-import json
-import pathlib
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import huggingface_hub
+import gpt2
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
-import tokenizers
 from flax import nnx
+from gpt2 import Config, Weights
 
 import statefx.nnx
-
-Weights = Mapping[str, jax.Array]
-Config = Mapping[str, Any]
 
 PROMPTS = [
     "The capital of France is",
@@ -37,32 +31,9 @@ PROMPTS = [
 ]
 
 
-def linear(weights: Weights, name: str) -> nnx.Linear:
-    kernel, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
-    return nnx.Linear(*kernel.shape, kernel_init=lambda *_: kernel, bias_init=lambda *_: bias, rngs=nnx.Rngs(0))
-
-
-def layer_norm(weights: Weights, name: str, config: Config) -> nnx.LayerNorm:
-    return nnx.LayerNorm(
-        config["n_embd"],
-        epsilon=config["layer_norm_epsilon"],
-        scale_init=lambda *_: weights[f"{name}.weight"],
-        bias_init=lambda *_: weights[f"{name}.bias"],
-        rngs=nnx.Rngs(0),
-    )
-
-
-class Block(nnx.Module):
+class Block(gpt2.Block):
     def __init__(self, weights: Weights, name: str, config: Config, length: int) -> None:
-        self.attention_norm = layer_norm(weights, f"{name}.ln_1", config)
-        self.query_key_value = linear(weights, f"{name}.attn.c_attn")
-        self.attention_out = linear(weights, f"{name}.attn.c_proj")
-        self.mlp = nnx.Sequential(
-            layer_norm(weights, f"{name}.ln_2", config),
-            linear(weights, f"{name}.mlp.c_fc"),
-            nnx.gelu,
-            linear(weights, f"{name}.mlp.c_proj"),
-        )
+        super().__init__(weights, name, config)
         shape = config["n_head"], length, config["n_embd"] // config["n_head"]
         self.keys = nnx.Cache(jnp.zeros(shape))
         self.values = nnx.Cache(jnp.zeros(shape))
@@ -78,14 +49,11 @@ class Block(nnx.Module):
         return x + self.mlp(x)
 
 
-class Gpt2(nnx.Module):
+class Gpt2(gpt2.Gpt2):
     """Takes the next token of one sequence, and returns the likeliest to follow."""
 
     def __init__(self, weights: Weights, config: Config, length: int) -> None:
-        self.embeddings = nnx.Param(weights["wte.weight"])
-        self.positions = nnx.Param(weights["wpe.weight"])
-        self.blocks = nnx.List([Block(weights, f"h.{i}", config, length) for i in range(config["n_layer"])])
-        self.norm = layer_norm(weights, "ln_f", config)
+        super().__init__(weights, config, lambda name: Block(weights, name, config, length))
         self.position = nnx.Cache(jnp.int32(0))
 
     def __call__(self, token: jax.Array) -> jax.Array:
@@ -94,7 +62,7 @@ class Gpt2(nnx.Module):
         for block in self.blocks:
             x = block(x, position)
         self.position[...] = position + 1
-        return jnp.argmax(self.norm(x) @ self.embeddings[...].T)
+        return jnp.argmax(self.logits(x))
 
 
 class Skipping(nnx.Module):
@@ -197,29 +165,10 @@ def feed_alone(graphdef: nnx.GraphDef, params: Any, cache: Any, token: jax.Array
     return nnx.state(model, nnx.Cache), following
 
 
-def load(name: str) -> tuple[Weights, Config, tokenizers.CompiledTokenizer]:
-    """From a folder if there is one of that name, and otherwise from the Hugging Face Hub."""
-
-    def fetch(file: str) -> pathlib.Path:
-        folder = pathlib.Path(name)
-        return folder / file if folder.is_dir() else pathlib.Path(huggingface_hub.hf_hub_download(name, file))
-
-    try:
-        config = json.loads(fetch("config.json").read_bytes())
-        if config.get("model_type") != "gpt2":
-            raise ValueError(f"its model_type is {config.get('model_type')!r}, not 'gpt2'")
-        tokenizer = tokenizers.Tokenizer.from_file(fetch("tokenizer.json")).compile()
-        stored = safetensors.numpy.load_file(fetch("model.safetensors"))
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        sys.exit(f"error: cannot load {name}: {error}")
-    weights = {key.removeprefix("transformer."): jnp.asarray(x, jnp.float32) for key, x in stored.items()}
-    return weights, config, tokenizer
-
-
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", default="distilbert/distilgpt2", help="a GPT-2 on the Hugging Face Hub, or a folder (%(default)s)")
+    add("--model", default=gpt2.DEFAULT, help="a GPT-2 on the Hugging Face Hub, or a folder (%(default)s)")
     add("--prompt", action="append", metavar="TEXT", help="may be given several times (default: five of its own)")
     add("--tokens", type=int, default=20, metavar="N", help="the most tokens in a reply (20)")
     add("--slots", type=int, default=32, metavar="N", help="sequences in the batch (32)")
@@ -235,7 +184,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags(argv)
-    weights, config, tokenizer = load(flags.model)
+    weights, config, tokenizer = gpt2.load(flags.model)
     prompts = [tuple(tokenizer.encode(text).ids) for text in flags.prompt]
     room = min(flags.length, config["n_positions"]) - flags.tokens
     for text, prompt in zip(flags.prompt, prompts):

@@ -155,7 +155,7 @@ def checkpoints(flags: argparse.Namespace, state: Any) -> Iterator[tuple[Any, Hi
             try:
                 restored = manager.restore(latest, args=wanted)
             except ValueError:
-                fail(f"{flags.checkpoint} is from another example, --accumulate or --memory-mib; use a new folder")
+                fail(f"{flags.checkpoint} is from another example, or other sizes or --accumulate; use a new folder")
             state, history = restored["state"], restored["history"]["steps"]
         yield state, history, save
 

@@ -80,6 +80,8 @@ def _is_candidate(cond: Conditional) -> bool:
     flops = max(work.of_jaxpr(branch).flops for branch in cond.branches)
     if not cond.out_avals or cond.has_symbolic_lanes or flops * cond.lane_count < platforms.NOMINAL.expensive_flops:
         return False
+    if cond.own_axes:  # What is saved would travel to the lane's device and back.
+        return False
     # A write in place is ordered after the reads so far, and a second emission would see later ones too.
     writes = (analysis.sources(branch, updated=True) != analysis.sources(branch) for branch in cond.branches)
     return not any(writes) and not cond.calls_out()

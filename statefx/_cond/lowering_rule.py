@@ -63,7 +63,8 @@ def _emit(
     """`after_reads` is always false, and waits for the reads of the state. `forward_reuse` may have changed `cond`."""
     flags = [] if after_reads is None else [after_reads]
     forced = dict(overrides.value.forced).get(decision.occurrence.call)
-    emitter = decision.choice.lowering.emitter(cond, decision.target)
+    target = decision.target
+    emitter = decision.choice.lowering.emitter(cond, target)
 
     def run(cond: Conditional, index: jax.Array, args: Sequence[jax.Array]) -> list[jax.Array]:
         if forced is not None:
@@ -72,7 +73,12 @@ def _emit(
         if flags:
             index = jnp.where(args[-1], jnp.zeros_like(index), index)
         cond, args = _in_device_memory(cond, args[: len(operands)])
-        return emitter(cond, index, args)
+        if not (target.is_gpu and decision.choice.lowering.skips):
+            return emitter(cond, index, args)
+        # Or the layout that one product prefers would spread to the state, which would be transposed on every step.
+        aliases = [i if i is not None and work.is_large(avals[i]) else None for i in cond.aliases()]
+        args = [memory.row_major(x) if i in aliases else x for i, x in enumerate(args)]
+        return [x if i is None else memory.row_major(x) for x, i in zip(emitter(cond, index, args), aliases)]
 
     avals = ctx.avals_in[1:] if cond is decision.op and cond.lanes else cond.operand_avals()
     flag_avals = [jax.core.ShapedArray((), jnp.dtype(bool))] * len(flags)

@@ -94,7 +94,8 @@ def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | 
     if one_size:
         return Schedule((Pass(size, 0),))
     if fast := _at_full_speed(cost, lanes, platform):
-        return _in_two_sizes(cost, size, fast[0], platform)
+        # A small pass is slower than its price, since products reach their full rate only with many rows.
+        return _in_two_sizes(cost, size, fast[0], platform, caution=platform.pass_gain)
     return Schedule((Pass(size, 0),), whole_above=_most_in_passes(cost, size, lanes, platform))
 
 
@@ -111,14 +112,16 @@ def _at_full_speed(cost: Profile, lanes: int, platform: Platform) -> list[int]:
     if lanes * cost.held_bytes < platform.held_bytes:
         return []
     limit = platform.full_speed * (cost.over_all(lanes) + lanes * cost.merging)
-    sizes = (size for size in _sizes(lanes) if 2 * size <= lanes)
+    # Beside the round sizes, those that leave little of their last pass empty.
+    even = {16 * -(-lanes // (16 * count)) for count in range(2, platform.most_trips + 1)}
+    sizes = sorted(size for size in {*_sizes(lanes), *even} if 2 * size <= lanes + 31 and size < lanes)
     return [size for size in sizes if -(-lanes // size) * cost.over_some(size, platform) <= limit]
 
 
-def _in_two_sizes(cost: Profile, small: int, large: int, platform: Platform) -> Schedule:
+def _in_two_sizes(cost: Profile, small: int, large: int, platform: Platform, caution: float = 1) -> Schedule:
     if large < 2 * small:
         return Schedule((Pass(large, 0),))
-    instead = int(cost.over_some(large, platform) / cost.over_some(small, platform))
+    instead = int(cost.over_some(large, platform) / cost.over_some(small, platform) / caution)
     return Schedule((Pass(large, min(instead * small, large - 1)), Pass(small, 0)))
 
 
@@ -130,7 +133,8 @@ def _for_gpu(cost: Profile, lanes: int, platform: Platform, shares: Sequence[flo
         sizes = [size for size in _sizes(lanes) if not platform.waits_too_much(cost.over_some(size, platform))]
     if cost.is_unrolled:
         sizes = [size for size in sizes if size <= platform.unrolled_lanes] or [min(lanes, platform.unrolled_lanes)]
-    fast = [] if one_size else [size for size in _at_full_speed(cost, lanes, platform) if size in sizes]
+    fast = [] if one_size or not sizes else _at_full_speed(cost, lanes, platform)
+    fast = [size for size in fast if sizes[0] <= size <= sizes[-1]]
 
     is_short = cost.kernels < platform.graph_kernels * platform.branch_seconds / 2
 

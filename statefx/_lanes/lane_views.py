@@ -23,7 +23,7 @@ from statefx._cost import platforms
 from statefx._hlo import read_order
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, cross_lane, direct_reads, write_order, writes
+from statefx._lanes import buffers, cross_lane, direct_reads, memory, write_order, writes
 from statefx._lanes.direct_reads import Unread
 from statefx._mesh import casts
 
@@ -61,7 +61,8 @@ class View:
         """Stands for the lane's value, or for what a partial read takes from it."""
 
         def read(array: jax.Array, lane: jax.Array, *values: Any) -> jax.Array:
-            view = View(array, self.axis, lane, None)
+            # In its own layout, or XLA would transpose all of it to suit a product.
+            view = View(memory.row_major(array), self.axis, lane, None)
             return view.fetched if eqn is None else view.read(eqn, values)
 
         return Unread(read, (self.array, self.lane, *values))

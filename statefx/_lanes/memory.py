@@ -1,9 +1,10 @@
-"""Lets the code of one lane take and give in device memory what it was written to have in the host's."""
+"""Where a conditional's operands and results lie in memory: on the device and not the host, and in which layout."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr
@@ -13,6 +14,11 @@ from statefx._jaxpr import arrays, interpreter, table
 def on_device(aval: Aval) -> Aval:
     is_array = isinstance(aval, jax.core.ShapedArray)
     return aval.update(memory_space=jax.memory.Space.Device) if is_array else aval
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x` in the layout that arguments and results have by default."""
+    return x if x.ndim < 2 or arrays.is_key(x) else with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def from_device(jaxpr: Jaxpr, inputs: Sequence[bool]) -> Jaxpr:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from statefx._cost.schedule import Profile, Schedule
 from statefx._hlo import read_order
 from statefx._jaxpr import analysis, arrays
-from statefx._lanes import control
+from statefx._lanes import control, memory
 from statefx._lanes.passes import Task
 from statefx._lanes.queue import Queue
 
@@ -43,13 +43,17 @@ def run(
         run_pass = lambda live, lanes, outs: own.on_some(live, lanes, args, outs)
         return queue.drain(start, start + count, schedule, run_pass, outs)
 
+    def at_once(outs: list[jax.Array]) -> list[jax.Array]:
+        outs = (task.on_all if is_safe else task.on_all_padded)(live, operands, outs)
+        # On a GPU, a product that reads a cache would have its own layout spread to the passes.
+        return [memory.row_major(x) if flag and task.reads_directly else x for x, flag in zip(outs, task.written)]
+
     def at_once_or_in_passes(outs: list[jax.Array]) -> list[jax.Array]:
         if schedule.whole_above is None:
             return in_passes(count, outs)
-        at_once = task.on_all if is_safe else task.on_all_padded
         # Two conditionals, since XLA up to JAX 0.10 copies the buffers of one that writes them in both branches.
         is_crowded = count > schedule.whole_above
-        outs = control.when(is_crowded, functools.partial(at_once, live, operands), outs)
+        outs = control.when(is_crowded, at_once, outs)
         if schedule.is_bounded:
             return in_passes(jnp.where(is_crowded, 0, count), outs)
         return control.when(~is_crowded, functools.partial(in_passes, count), outs)
