@@ -114,11 +114,11 @@ def with_wide_result(eqn: Eqn) -> Eqn:
 
 def _dot(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:
     summed, paired = eqn.params["dimension_numbers"]
-    numbers = (
-        tuple((0, *(d + 1 for d in dims)) for dims in summed),
-        tuple(tuple(d + 1 for d in dims) for dims in paired),
-    )
-    return eqn.primitive.bind(a, b, **eqn.params | {"dimension_numbers": numbers})
+    # XLA transposes both factors to bring axes of size 1 together, as a batch-first layer has them. So those go first.
+    gone = [[d + 1 for d in dims if x.shape[d + 1] == 1] for x, dims in zip((a, b), summed)]
+    moved = lambda dims, gone: tuple(d + 1 - sum(g <= d for g in gone) for d in dims if d + 1 not in gone)
+    numbers = tuple((0, *dims) for dims in map(moved, summed, gone)), tuple(map(moved, paired, gone))
+    return eqn.primitive.bind(*map(lax.squeeze, (a, b), gone), **eqn.params | {"dimension_numbers": numbers})
 
 
 def _convolution(eqn: Eqn, a: jax.Array, b: jax.Array) -> jax.Array:

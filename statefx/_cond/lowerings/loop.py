@@ -1,6 +1,7 @@
 """`loop`: run one lane after another, in order. Its effects, loops and conditionals are then as they were written."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -18,7 +19,7 @@ from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
 def price(cond: Conditional, target: Target) -> Price:
     costs, lanes = prices.profiles_of(cond, target), target.lanes(cond)
     visits = [prices.visit_seconds(branch, cost, target.platform) for branch, cost in zip(cond.branches, costs)]
-    seconds_at = lambda shares: lanes * sum(share * visit for share, visit in zip(shares, visits))
+    seconds_at = lambda shares: sum(math.ceil(share * lanes) * visit for share, visit in zip(shares, visits))
     waits = 0 if all(cost.fits_in_graph for cost in costs) else lanes
     copies = "a lane that runs alone would copy its large buffer" if any(cost.is_unrolled for cost in costs) else None
     return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target) or copies, waits=waits)
