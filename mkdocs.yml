@@ -22,6 +22,7 @@ nav:
       - explaining.md
       - tuning.md
       - scale.md
+      - gpus.md
   - Reference:
       - terms.md
       - rules.md

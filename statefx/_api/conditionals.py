@@ -32,11 +32,17 @@ def cond(
     Under `vmap`, a lane pays only for its own branch. Under `grad`, the taken branch is recomputed
     and the other adds nothing, not even a NaN.
 
+    Each element of an array `pred` is a lane. Its axes lead every operand and result, where a size of 1 broadcasts.
+    A branch sees one lane, with those axes at size 1, and closes over what the lanes share:
+
+    >>> statefx.cond(jnp.array([True, False]), jnp.flip, lambda _: 0, jnp.array([[1, 2], [3, 4]])).tolist()
+    [[2, 1], [0, 0]]
+
     The branches must be pure. If one writes Haiku or Flax state, or draws a key from them, use
     `statefx.haiku.cond`, `statefx.linen.cond` or `statefx.nnx.cond`.
 
     Args:
-        pred: A scalar; numbers count as true unless zero.
+        pred: A scalar, or an array of lanes. Numbers count as true unless zero.
         true_fun: Traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
         *operands: Pytrees passed to the branch. Python numbers in them become arrays.
@@ -50,8 +56,9 @@ def cond(
         The result of the branch that is taken.
 
     Raises:
-        TypeError: If `pred` is not a scalar, or the branches return different structures or types.
-        ValueError: If a branch changes Haiku or linen state, or "select" is forced on one with effects or a loop.
+        TypeError: If `pred` is not a boolean or a number, or the branches return different structures or types.
+        ValueError: If a branch changes Haiku or linen state, or "select" is forced on one with effects or a loop;
+            if an operand or a result does not begin with the axes of `pred`.
     """
     true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
@@ -77,7 +84,7 @@ def switch(
     `dispatch`, which compiles one.
 
     Args:
-        index: A scalar integer.
+        index: An integer, or an array of lanes as for `cond`.
         branches: Pure functions that return the same types. Each is traced once.
         *operands: Pytrees passed to the branch. Python numbers in them become arrays.
         operand: A single operand, as `lax.switch` takes it.
@@ -89,7 +96,7 @@ def switch(
         The result of the branch that is taken.
 
     Raises:
-        TypeError: If `index` is not a scalar integer, or the branches return different structures or types.
+        TypeError: If `index` is not an integer, or the branches return different structures or types.
         ValueError: If `branches` is empty, `rates` does not fit it, or as for `cond`.
     """
     call = arguments.for_switch(index, branches, strategy, rates, name)
@@ -115,7 +122,7 @@ def when(
     it is `cond`: only the lanes whose `pred` is true run `fun`, and the others pass their gradient through.
 
     Args:
-        pred: A scalar; numbers count as true unless zero.
+        pred: A scalar, or an array of lanes. Numbers count as true unless zero.
         fun: A pure function that returns new operands of the same types. It is traced once, whatever `pred` is.
         *operands: Pytrees passed to `fun`.
         strategy: As for `cond`.
@@ -126,7 +133,7 @@ def when(
         The result of `fun`, or else the operands (one as itself, several as a tuple, none as None).
 
     Raises:
-        TypeError: If `pred` is not a scalar, or `fun` returns another structure or type than the operands'.
+        TypeError: If `fun` returns another structure or type than the operands'.
         ValueError: If `fun` changes Haiku or linen state. Their adapters have a `when` for that.
     """
     return route(arguments.for_when(pred, fun, strategy, rate, name), operands, Pure())

@@ -32,19 +32,19 @@ def dispatch(
 ) -> Any:
     """`fun(jax.tree.map(lambda a: a[index], stacked), *operands)`, without a copy of the weights for each lane.
 
-    >>> import jax, jax.numpy as jnp, statefx
+    >>> import jax.numpy as jnp, statefx
     >>> experts = jnp.stack([jnp.eye(2), 10 * jnp.eye(2)])
-    >>> token = lambda choice, x: statefx.dispatch(choice, lambda w, x: x @ w, experts, x)
-    >>> jax.vmap(token)(jnp.array([1, 0, 1]), jnp.ones((3, 2))).tolist()
+    >>> statefx.dispatch(jnp.array([1, 0, 1]), lambda w, x: x @ w, experts, jnp.ones((3, 2))).tolist()
     [[10.0, 10.0], [1.0, 1.0], [10.0, 10.0]]
 
-    Under `vmap`, lanes are grouped by `index`, and each expert runs on its own. There is no capacity and no lane
-    is dropped. For top-k, `vmap` over a token's k indices. Under `grad`, an expert that no lane picks gets zeros.
+    Lanes, of an array `index` or of a `vmap`, are grouped by expert, and each expert runs on its own. There is no
+    capacity and no lane is dropped. Top-k is `dispatch(choices[B, T, K], fun, stacked, x[B, T, 1, D])`. Under `grad`,
+    an expert that no lane picks gets zeros.
 
     If a mesh axis splits the experts, lanes travel to their expert's device and back, and the weights stay.
 
     Args:
-        index: A scalar integer, clamped into range.
+        index: An integer, clamped into range, or an array of lanes as for `cond`.
         fun: A pure function of one expert's weights and the operands. It is traced once.
         stacked: A pytree, such as an NNX module or Haiku or linen parameters, with the experts on the first axis
             of every leaf.
@@ -60,7 +60,7 @@ def dispatch(
         The result of `fun`.
 
     Raises:
-        TypeError: If `index` is not a scalar integer, or `fun` is not callable.
+        TypeError: If `index` is not an integer, or `fun` is not callable.
         ValueError: If the first axes of `stacked` differ, or `fun` changes a framework's state; if the mesh has no
             such axis, or it does not divide the number of experts.
     """

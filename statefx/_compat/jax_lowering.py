@@ -108,6 +108,7 @@ def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
 def lower_unchecked(ctx: mlir.LoweringRuleContext, *args: Any, fun: Callable[..., Any]) -> Any:
     """A lowering rule for a function with collectives, whose operands were typed outside the `shard_map` around it."""
     context = ctx.module_context.axis_context
+    assert isinstance(context, sharding_impls.SPMDAxisContext)
     mesh = context.mesh.abstract_mesh.update_axis_types(
         dict.fromkeys(context.manual_axes, jax.sharding.AxisType.Manual)
     )

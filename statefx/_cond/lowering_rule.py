@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +81,7 @@ def _emit(
         args = [memory.row_major(x) if i in aliases else x for i, x in enumerate(args)]
         return [x if i is None else memory.row_major(x) for x, i in zip(emitter(cond, index, args), aliases)]
 
-    avals = ctx.avals_in[1:] if cond is decision.op and cond.lanes else cond.operand_avals()
+    avals: Sequence[Any] = ctx.avals_in[1:] if cond is decision.op and cond.lanes else cond.operand_avals()
     flag_avals = [jax.core.ShapedArray((), jnp.dtype(bool))] * len(flags)
     inner = ctx.replace(avals_in=[ctx.avals_in[0], *avals, *flag_avals], avals_out=cond.result_avals(), tokens_out=None)
     outs = lowering_rule.emit(inner, cond, run, index, *operands, *flags)

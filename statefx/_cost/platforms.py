@@ -6,6 +6,7 @@ public figures and from counts of compiled code, not from times. They change cos
 
 import dataclasses
 import math
+from typing import Any
 
 from statefx._cost import gpus
 from statefx._cost.gpus import KIB, MIB
@@ -179,7 +180,7 @@ def rounded(measured: Constants, expected: Constants | None) -> Constants:
 
 def of(platform: str, device_kind: str, constants: Constants) -> Platform:
     """`platform` and `device_kind` are those of a `jax.Device`."""
-    known = {name: value for name, value in vars(constants).items() if value is not None}
+    known: dict[str, Any] = {name: value for name, value in vars(constants).items() if value is not None}
     if platform != "gpu":
         return dataclasses.replace(NOMINAL, **known, one_kernel_bytes=KIB if platform == "cpu" else 0)
     card, fields = gpus.nearest(device_kind), vars(public(platform, device_kind)) | known | _GPU

@@ -35,7 +35,7 @@ class Stacks(NamedTuple):
         read = lambda atoms: [atom if isinstance(atom, Literal) else replaced.get(atom, atom) for atom in atoms]
         eqns = []
         for eqn in self.code.eqns:
-            eqn = eqn.replace(invars=read(eqn.invars), outvars=read(eqn.outvars))
+            eqn = eqn.replace(invars=read(eqn.invars), outvars=[replaced.get(var, var) for var in eqn.outvars])
             if table.kind(eqn) is Kind.UPDATE_SLICE and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape:
                 with eqn.ctx.manager:
                     zeros = jax_core.trace(functools.partial(_zeros, aval_of(eqn.outvars[0])), [])
@@ -67,9 +67,8 @@ def of(op: Dispatch) -> Stacks | None:
         starts = eqn.invars[1:] if kind is Kind.DYNAMIC_SLICE else eqn.invars[2:] if kind is Kind.UPDATE_SLICE else ()
         axis = next((d for d, start in enumerate(starts) if not isinstance(start, Literal) and start in indices), None)
         if axis is not None and kind is Kind.DYNAMIC_SLICE:
-            copies = (
-                _copies_of(code, var) for var in code.jaxpr.invars if aval_of(var).shape == eqn.invars[0].aval.shape
-            )
+            shape = aval_of(eqn.invars[0]).shape
+            copies = (_copies_of(code, var) for var in code.jaxpr.invars if aval_of(var).shape == shape)
             axes.update(dict.fromkeys(next((each for each in copies if eqn.invars[0] in each), ()), axis))
         elif axis is not None and analysis.is_zero(eqn.invars[0], zeros):
             axes[eqn.outvars[0]] = axis

@@ -27,7 +27,8 @@ def of_arguments(module: ir.Module) -> list[Stated]:
 
 def behind(values: Sequence[ir.Value]) -> Iterator[Stated]:
     """The constraints on what these values are computed from, nearest first."""
-    waiting, seen = collections.deque(values), set()
+    waiting = collections.deque(values)
+    seen: set[ir.Operation] = set()
     while waiting and len(seen) < _FARTHEST:
         if isinstance(value := waiting.popleft(), ir.OpResult) and (op := value.owner.operation) not in seen:
             seen.add(op)

@@ -99,8 +99,7 @@ def on_devices(
         check_vma=False,
     )
     args = [_laid_out(x, entries, manual, placement) for x, entries in zip([index, *operands], ins)]
-    results = zip(mapped(*args), op.result_avals())
-    return [arrays.conform(casts.retype(x, aval), aval) for x, aval in results]
+    return [arrays.conform(casts.retype(x, aval), aval) for x, aval in zip(mapped(*args), op.result_avals())]
 
 
 def _entries(

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: Any = None) -> 
         spec = arrays.spec_without(old.spec, axes)
         return old.update(spec=spec) if mesh is None or old.mesh.empty else jax.NamedSharding(mesh, spec)
 
-    def atom(x: Atom) -> Atom:
+    def atom(x: Any) -> Any:
         if not isinstance(aval := x.aval, jax.core.ShapedArray) or (new := sharding(aval.sharding)) == aval.sharding:
             return x
         aval = aval.update(sharding=new)
@@ -85,7 +85,9 @@ def without_shifts(jaxpr: Jaxpr, mesh: Any, devices: int) -> Jaxpr:
         is_plain = changed and len(set(map(len, shapes))) == 1 and table.kind(eqn) in table.CUTS
         whole = changed if is_plain else range(max(map(len, shapes), default=0))
         fresh = {x: Var(x.aval) for x in jaxprs.variables([*eqn.invars, *eqn.outvars]) if aval_of(x).shape}
-        inner = lambda atoms: [x if isinstance(x, Literal) else fresh.get(x, x) for x in atoms]
+        inner: Callable[[Any], list[Any]] = lambda atoms: [
+            x if isinstance(x, Literal) else fresh.get(x, x) for x in atoms
+        ]
         before = [each for x in fresh if x not in eqn.outvars for each in constrain(x, fresh[x], whole, eqn)]
         after = [each for x in fresh if x in eqn.outvars for each in constrain(fresh[x], x, whole, eqn)]
         return [*before, eqn.replace(invars=inner(eqn.invars), outvars=inner(eqn.outvars)), *after]

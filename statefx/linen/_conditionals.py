@@ -43,7 +43,7 @@ def cond(
     Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
 
     Args:
-        pred: A scalar; numbers count as true unless zero.
+        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
         true_fun: Called with `mdl` and the operands. It is traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
         mdl: A bound module, usually `self`.
@@ -90,7 +90,7 @@ def switch(
     times and builds an unnamed layer.
 
     Args:
-        index: A scalar integer, clamped into range.
+        index: An integer, clamped into range, or an array of lanes as for `statefx.cond`.
         branches: Called with `mdl` and the operands. Each function is traced once, and all must return the same types.
         mdl: A bound module, usually `self`.
         *operands: Pytrees.
@@ -137,7 +137,7 @@ def when(
     All that `cond` says holds here, under `vmap` and `grad` too.
 
     Args:
-        pred: A scalar; numbers count as true unless zero.
+        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
         fun: Called with `mdl` and the operands. It returns new operands of the same types, or None if it
             only changes state.
         mdl: A bound module, usually `self`.

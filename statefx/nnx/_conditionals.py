@@ -45,7 +45,7 @@ def cond(
     Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
 
     Args:
-        pred: A scalar; numbers count as true unless zero.
+        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
         true_fun: Called with the operands. It is traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
         *operands: Pytrees, modules and Variables.
@@ -89,7 +89,7 @@ def switch(
     All that `cond` says holds here, under `vmap` and `grad` too.
 
     Args:
-        index: A scalar integer, clamped into range.
+        index: An integer, clamped into range, or an array of lanes as for `statefx.cond`.
         branches: Called with the operands. Each function is traced once, and all must return the same types.
         *operands: Pytrees, modules and Variables.
         graph: Changes nothing, since sharing always holds.
@@ -131,7 +131,7 @@ def when(
     All that `cond` says holds here, under `vmap` and `grad` too.
 
     Args:
-        pred: A scalar; numbers count as true unless zero.
+        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
         fun: Called with the operands. It returns new operands of the same types, or None if it only changes state.
         *operands: Pytrees, modules and Variables.
         strategy: As for `statefx.cond`.

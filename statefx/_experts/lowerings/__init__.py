@@ -12,7 +12,5 @@ def _unless_sharded(lowering: Lowering) -> Lowering:
 
 
 # In the order of preference.
-LOWERINGS = (
-    *map(_unless_sharded, [cond.LOWERING, select.LOWERING, gather.LOWERING, loop.LOWERING]),
-    exchange.LOWERING,
-)
+_LOCAL: tuple[Lowering, ...] = cond.LOWERING, select.LOWERING, gather.LOWERING, loop.LOWERING
+LOWERINGS = (*map(_unless_sharded, _LOCAL), exchange.LOWERING)

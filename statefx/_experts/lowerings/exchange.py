@@ -69,8 +69,9 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
     own = own.replace(branches=(_stacks(own).on(op.experts // devices),))  # Lanes past the experts need no branch.
     everything = [True] * len(op.in_avals), [True] * len(op.out_avals)
     run = _on_any_levels(_Route(axes, devices, are_lanes_split, target.platform, everything), is_stack)
-    ins, outs = ([{} if axis is None else {axis: axes} for axis in side] for side in found[:2])
-    return shards.on_devices(op, own, functools.partial(run, own), where, index, operands, (ins, outs))
+    split = lambda stack_axes: [{} if axis is None else {axis: axes} for axis in stack_axes]
+    within = split(found.in_axes), split(found.out_axes)
+    return shards.on_devices(op, own, functools.partial(run, own), where, index, operands, within)
 
 
 def _stacks(op: Dispatch) -> stacks.Stacks:
@@ -173,7 +174,8 @@ def _in_rounds(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], ro
                 return out + arrays.where(live, x, arrays.zeros(jax.typeof(x))).sum(0, dtype=out.dtype)
             return rows.put(out, x, jnp.where(live, lanes, level.size), axis)
 
-        return [back(*each) if flag else each[1] for *each, flag in zip(outs, results, level.out_axes, returned)]
+        ports = zip(outs, results, level.out_axes, returned)
+        return [back(out, x, axis) if flag else x for out, x, axis, flag in ports]
 
     rounds = exchanges.greatest((counts.max() + size - 1) // size, route.axes)
     outs = control.repeat(rounds, one_round, op.starting_outputs([None] * len(returned), operands))

@@ -1,11 +1,13 @@
-"""The GPT-2 server, on a tiny random model in a folder."""
+"""Serving and fine-tuning GPT-2, on a tiny random model in a folder."""
 
 import json
 
+import finetune_gpt2
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.special
 import serve_gpt2
 import tokenizers
 from helpers import copies_of
@@ -60,7 +62,7 @@ def folder(weights, tmp_path):
     return tmp_path
 
 
-def likeliest(weights, tokens):
+def next_logits(weights, tokens):
     """GPT-2 in NumPy, over the whole sequence and with no cache."""
 
     def norm(name, x):
@@ -81,7 +83,7 @@ def likeliest(weights, tokens):
         x = x + linear(f"{h}.attn.c_proj", attended.reshape(n, WIDTH))
         y = linear(f"{h}.mlp.c_fc", norm(f"{h}.ln_2", x))
         x = x + linear(f"{h}.mlp.c_proj", y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))))
-    return int(np.argmax(norm("ln_f", x[-1]) @ weights["wte.weight"].T))
+    return norm("ln_f", x[-1]) @ weights["wte.weight"].T
 
 
 def test_replies_equal_those_of_numpy(weights, folder, capsys):
@@ -92,7 +94,7 @@ def test_replies_equal_those_of_numpy(weights, folder, capsys):
     for prompt in prompts:
         reply = []
         while len(reply) < 6 and END not in reply:
-            reply.append(likeliest(weights, [*map(int, prompt.split()), *reply]))
+            reply.append(int(next_logits(weights, [*map(int, prompt.split()), *reply]).argmax()))
         assert f"{prompt!r} -> {' '.join(map(str, reply))!r}" in printed
         replies.add(tuple(reply))
     assert len(replies) == len(prompts)
@@ -122,3 +124,29 @@ def test_a_broken_folder_gets_one_line(folder, file, damage):
 def test_a_prompt_that_does_not_fit_is_refused(folder, prompt):
     with pytest.raises(SystemExit, match="1 to 12 fit"):
         serve_gpt2.main(["--model", str(folder), "--tokens", "4", "--prompt", prompt])
+
+
+def test_fine_tuning_starts_at_numpys_loss_on_the_replies_and_lowers_it(weights, folder, capsys):
+    pairs, losses = [([3, 1, 4], [1, 5]), ([9], [2]), ([6, 5], [35, 8, 9, 7])], []
+    for prompt, reply in pairs:
+        for i, target in enumerate([*reply, END]):
+            losses.append(-scipy.special.log_softmax(next_logits(weights, prompt + reply[:i]))[target])
+    text = lambda tokens: " ".join(map(str, tokens))
+    lines = (json.dumps({"prompt": text(prompt), "reply": text(reply)}) for prompt, reply in pairs)
+    (data := folder / "pairs.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    forms = finetune_gpt2.main(f"--model {folder} --data {data} --batch 3 --length 8 --learning-rate 0.01".split())
+    ours = forms["statefx"].losses
+    assert ours[0] == pytest.approx(np.mean(losses), rel=1e-4) and ours[-1] < 0.7 * ours[0]
+    assert "The losses match" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("line", [b"{", b"[]", b'{"prompt": "1"}', b'{"prompt": "1", "reply": 2}', b'"\xff"'])
+def test_a_bad_line_of_pairs_is_named_by_its_number(tmp_path, line):
+    (data := tmp_path / "pairs.jsonl").write_bytes(b'{"prompt": "1", "reply": "2"}\n\n' + line)
+    with pytest.raises(SystemExit, match="line 3,"):
+        finetune_gpt2.main(["--model", str(tmp_path), "--data", str(data)])
+
+
+def test_the_default_pairs_come_from_the_standard_library():
+    replies = dict(finetune_gpt2.library_pairs())
+    assert len(replies) > 300 and replies["# In the module textwrap:\ndef dedent(text):\n"].startswith("Remove any")
