@@ -58,7 +58,8 @@ def device(ctx: mlir.LoweringRuleContext) -> Any:
     if backend is None or len(ctx.module_context.platforms) != 1 or is_export(ctx):
         return None
     first = (backend.local_devices() or backend.devices())[0]
-    return first if first.platform == "gpu" or is_present(first) else None
+    is_target = ctx.module_context.platforms[0] in xla_bridge.expand_platform_alias(first.platform)
+    return first if is_target and (first.platform == "gpu" or is_present(first)) else None
 
 
 def devices_of(lowered: Any) -> list[jax.Device]:

@@ -183,7 +183,8 @@ def of(platform: str, device_kind: str, constants: Constants) -> Platform:
     known: dict[str, Any] = {name: value for name, value in vars(constants).items() if value is not None}
     if platform != "gpu":
         return dataclasses.replace(NOMINAL, **known, one_kernel_bytes=KIB if platform == "cpu" else 0)
-    card, fields = gpus.nearest(device_kind), vars(public(platform, device_kind)) | known | _GPU
+    card = gpus.nearest(device_kind)
+    fields: dict[str, Any] = vars(public(platform, device_kind)) | known | _GPU
     fields |= {
         "wait_seconds": fields["branch_seconds"],  # Calibration times a branch outside any graph.
         "branch_seconds": fields["launch_seconds"],

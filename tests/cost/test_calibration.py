@@ -14,7 +14,7 @@ import pytest
 from helpers import CPU, GPU, python, spec
 
 import statefx
-from statefx._cost import cache, calibration, files
+from statefx._cost import cache, calibration, files, platforms
 
 
 @pytest.fixture
@@ -157,6 +157,8 @@ def simulated_accelerator(monkeypatch, largest_array=float("inf")):
         id(calibration._LANE): lambda size: size * GPU.lane_seconds,
         id(calibration._STREAM): lambda size: 8 * size / GPU.bytes_per_second,
         id(calibration._PRODUCT): lambda size: 2 * size**3 / GPU.flops_per_second,
+        id(calibration._HALF_PRODUCT): lambda size: 2 * size**3 / (4 * GPU.flops_per_second),
+        id(calibration._KERNELS): lambda size: calibration._TRIPS * 4e-6,
     }
 
     def timer(probe, size, device):
@@ -165,12 +167,21 @@ def simulated_accelerator(monkeypatch, largest_array=float("inf")):
         return types.SimpleNamespace(size=size, seconds=4e-5 + seconds[id(probe)](size), take_turn=lambda: None)
 
     monkeypatch.setattr(calibration, "Timer", timer)
-    return types.SimpleNamespace(platform="gpu")
+    monkeypatch.setattr(platforms, "rounded", lambda measured, _: measured)
+    return types.SimpleNamespace(platform="gpu", device_kind="simulated")
 
 
 def test_probes_grow_until_they_measure_throughput(monkeypatch):
     measured = calibration.measure(simulated_accelerator(monkeypatch))
-    assert vars(measured) == pytest.approx(vars(GPU), rel=0.11)
+    expected = vars(GPU) | {"half_flops_per_second": 4 * GPU.flops_per_second, "launch_seconds": 4e-6}
+    assert vars(measured) == pytest.approx(expected, rel=0.11)
+
+
+@pytest.mark.parametrize("noise", [0.8, 1.0, 1.3])
+def test_noise_does_not_change_the_constants(noise):
+    noisy = lambda constants: platforms.Constants(**{name: x and x * noise for name, x in vars(constants).items()})
+    card, cpu = platforms.public("gpu", "H100"), platforms.Constants(2**-20, 2**-24, 2**35, 2**37)
+    assert platforms.rounded(noisy(card), card) == card and platforms.rounded(noisy(cpu), None) == cpu
 
 
 def test_probes_stop_growing_where_memory_ends(monkeypatch):

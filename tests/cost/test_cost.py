@@ -42,7 +42,7 @@ def test_the_rate_counts(monkeypatch):
     ],
 )
 def test_a_later_lowering_must_be_clearly_cheaper_and_safe(prices, winner, reason):
-    chosen, why = choice.cheapest(prices, "select", platforms.NOMINAL)
+    chosen, why = choice.cheapest(prices, "select" if "select" in prices else None, platforms.NOMINAL)
     assert chosen == winner and reason in why
 
 
@@ -82,5 +82,5 @@ def test_lowering_for_another_platform_uses_cond(monkeypatch):
 
 
 def test_a_branch_that_costs_nothing_gets_a_schedule():
-    passes, _ = schedule.for_branch(schedule.Profile(0.0, 0.0), 8, platforms.NOMINAL, share=None, one_size=False)
+    passes, *_ = schedule.for_branch(schedule.Profile(0.0, 0.0), 8, platforms.NOMINAL, share=None, one_size=False)
     assert 1 <= passes[0].size <= 8

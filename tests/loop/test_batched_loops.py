@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import GPU, assert_close, copies_of, loop_map, lowerings, normal, spec
+from helpers import assert_close, copies_of, loop_map, lowered_as_for_a_gpu, lowerings, normal, spec
 from jax import P, lax
 from jax.sharding import AxisType
 from oracles import python_while
 
 import statefx
 import statefx.testing
-from statefx._cost import cache, platforms
 from statefx._loop import masked_trip
 from statefx._loop.lowerings import gather
 
@@ -75,10 +74,9 @@ def test_a_body_with_an_inner_loop_leaves_the_shrinking_to_it():
     ]
 
 
-def test_auto_keeps_a_cheap_batch_whole_where_kernels_are_slow_to_start(monkeypatch):
-    monkeypatch.setattr(cache, "constants_for", lambda device: GPU)
-    monkeypatch.setattr(platforms, "_THRESHOLDS", {})
-    assert lowerings(jax.vmap(ours, (None, 0, 0)), W, np.arange(64), spec(64, 3)) == ["select"]
+def test_auto_keeps_a_cheap_batch_whole_where_kernels_are_slow_to_start():
+    with lowered_as_for_a_gpu(1):
+        assert lowerings(jax.vmap(ours, (None, 0, 0)), W, np.arange(64), spec(64, 3)) == ["select"]
 
 
 def test_nested_vmaps(lowering):

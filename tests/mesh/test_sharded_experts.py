@@ -75,6 +75,33 @@ def test_values_and_gradients_with_no_device_holding_all_experts(kind, layout):
         statefx.testing.assert_skips_work(step, *args)
 
 
+@pytest.mark.parametrize(
+    ("kind", "lanes", "shared_by", "width"),
+    [
+        ("auto", (4, 2), [1], 4),  # One token on each device.
+        ("explicit", (4, 1, 2), [2], 4),
+        ("explicit", (4, 1), [], 4),
+        ("manual", (4, 2), [1], 4),
+        ("auto", (8, 17), [1], 600),  # Too large to copy to each of its choices.
+        ("explicit", (8, 3, 2), [0], 4),
+        ("auto", (4, 3, 2), [1, 2], 4),
+    ],
+)
+def test_a_token_that_lanes_share_reaches_the_expert(kind, lanes, shared_by, width):
+    w, route = normal(0, 8, width) / width**0.5, np.random.default_rng(0).integers(8, size=lanes)
+    x = normal(1, *(1 if d in shared_by else size for d, size in enumerate(lanes)), width)
+    with_gradient = lambda fun: jax.jit(jax.value_and_grad(lambda *args: (fun(*args) ** 2).mean(), (0, 1)))
+    wanted = with_gradient(lambda w, x: jnp.tanh((w[route] * x).sum(-1)))(w, x)
+
+    one = lambda w, x: jnp.tanh(x @ w)
+    form = lambda w, x, route: statefx.dispatch(route, one, w, x, axis_name=None if kind == "explicit" else "e")
+    if kind == "manual":
+        form = jax.shard_map(form, in_specs=P("e"), out_specs=P("e"))
+    with on_mesh(e=(4, "explicit" if kind == "explicit" else "auto")):
+        found = with_gradient(form)(put(w, "e"), put(x, None if 0 in shared_by else "e"), put(route, "e"))
+    assert_close(jax.device_get(found), jax.device_get(wanted), 1e-4)
+
+
 def test_the_rounds_as_a_gpu_gets_them():
     want = expected("all to one")
     with on_mesh(e=(4, "auto")), lowered_as_for_a_gpu(1e6):

@@ -67,8 +67,13 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
         where = where.without(axes)
     own = shards.local(op, where, (*where.lane_axes, *axes))
     own = own.replace(branches=(_stacks(own).on(op.experts // devices),))  # Lanes past the experts need no branch.
-    everything = [True] * len(op.in_avals), [True] * len(op.out_avals)
-    run = _on_any_levels(_Route(axes, devices, are_lanes_split, target.platform, everything), is_stack)
+    # A value that a device's lanes share, as a token's k choices do, may still differ between devices.
+    across = [level for level, its_axes in zip(op.lanes, where.level_axes) if set(its_axes) & set(axes)]
+    stay = (
+        [not any(level.in_mapped[i] for level in across) for i in range(len(op.in_avals))],
+        [not any(level.out_mapped[j] for level in across) for j in range(len(op.out_avals))],
+    )
+    run = _on_any_levels(_Route(axes, devices, are_lanes_split, target.platform, stay), is_stack)
     split = lambda stack_axes: [{} if axis is None else {axis: axes} for axis in stack_axes]
     within = split(found.in_axes), split(found.out_axes)
     return shards.on_devices(op, own, functools.partial(run, own), where, index, operands, within)
