@@ -11,14 +11,17 @@ from statefx._cond import prices
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._jaxpr import analysis
-from statefx._lanes import control, passes, shards
+from statefx._lanes import control, memory, passes, shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter
 
 
-def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def emit(
+    cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, pins_layout: bool = False
+) -> list[jax.Array]:
     index = cond.branch_of(index).astype(jnp.int32)
-    funs = [functools.partial(cond.run, b) for b in range(len(cond.branches))]
+    run = functools.partial(_run_in_state_layout, cond) if pins_layout else cond.run
+    funs = [functools.partial(run, b) for b in range(len(cond.branches))]
     aliases = [i if work.is_worth_keeping_in_place(aval) else None for i, aval in zip(cond.aliases(), cond.out_avals)]
     if len(funs) == 1 or not jax_core.CONDITIONALS_COPY or all(alias is None for alias in aliases):
         return control.switch(index, funs, *operands)
@@ -37,9 +40,20 @@ def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> 
     return outs
 
 
+def _run_in_state_layout(cond: Conditional, b: int, *operands: jax.Array) -> list[jax.Array]:
+    """Or new state takes the layout of what it is computed from, and a GPU transposes it whichever branch is taken."""
+    results = zip(cond.run(b, *operands), cond.aliases(), analysis.sources(cond.branches[b]), cond.out_avals)
+    return [
+        memory.row_major(x) if i not in (None, source) and work.is_large(aval) else x for x, i, source, aval in results
+    ]
+
+
 def emitter(cond: Conditional, target: Target) -> Emitter:
     missing = prices.missing_kernels(cond, target) if target.is_gpu else 0
-    padded = lambda cond, index, operands: emit(cond, control.after_kernels(index, missing), operands)
+
+    def padded(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        return emit(cond, control.after_kernels(index, missing), operands, pins_layout=target.is_gpu)
+
     return shards.each(padded, target.placement)
 
 
