@@ -47,7 +47,7 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform)
         has_shared_work=2 * few.flops - more.flops > platform.shared_work_flops,
         held_bytes=held,
         kernels=platform.branch_seconds * kernels.count(jaxpr) if platform.is_gpu and jaxpr.eqns else 0.0,
-        fits_in_graph=kernels.fit_in_graph(jaxpr),
+        fits_in_graph=not platform.is_gpu or kernels.fit_in_graph(jaxpr),
         is_unrolled=is_unrolled,
     )
 

@@ -25,6 +25,8 @@ class Framework(NamedTuple):
     # State that any function may write while `init` or `apply` runs. None outside them.
     running_store: Callable[[], Store | None] = lambda: None
     objects: Callable[[], Objects | None] = lambda: None
+    # Attributes of its modules that it edits itself on every call, and that so cannot be a user's state.
+    bookkeeping: tuple[str, ...] = ()
 
 
 # The adapters lie above this layer, so the package fills this in when it is imported.

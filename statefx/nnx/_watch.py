@@ -14,7 +14,7 @@ from flax import nnx
 from statefx._objects import containers, host_arrays
 from statefx._objects.search import Search
 from statefx._objects.snapshot import Snapshot
-from statefx._state.purity import Objects
+from statefx._state import purity
 from statefx._state.store import Store, Updates
 from statefx.nnx import _compat as nnx_private
 from statefx.nnx import _model
@@ -54,7 +54,10 @@ class Aliases:
             for i in then.differences(layout.read(group))
             if id(group[i]) not in self._users_own
         }
-        state = held([container for _, container, _ in edited.values()]) if edited else []
+        # The scan is slow, and every call of a Haiku module would ask for one.
+        skipped = [name for framework in purity.loaded() for name in framework.bookkeeping]
+        suspects = [x for _, x, _ in edited.values() if self._approach.trail(x)[-1].key not in skipped]
+        state = held(suspects) if suspects else []
         for layout, container, items in map(edited.pop, map(id, state)):
             assert layout.write is not None
             layout.write(container, items)
@@ -98,4 +101,4 @@ class _Watch(Store):
         self._aliases.undo()
 
 
-OBJECTS = Objects((nnx.Pytree, nnx.Variable), nnx.State, _Watch, held)
+OBJECTS = purity.Objects((nnx.Pytree, nnx.Variable), nnx.State, _Watch, held)

@@ -192,3 +192,13 @@ def test_a_linen_module_inside_nnx_writes_its_variables(taken):
     for _ in range(3 * taken):
         call(want)
     assert_close(got.mean[...], want.mean[...])
+
+
+def test_calling_a_haiku_module_asks_for_no_scan_of_the_heap(monkeypatch):
+    class Layer(hk.Module):
+        def __call__(self, x):
+            return hk.Linear(2)(x)
+
+    monkeypatch.setattr(statefx.nnx._watch, "held", lambda _: pytest.fail("scanned"))
+    model = hk.transform(lambda x: statefx.haiku.when(x[0] > 0, Layer(), x))
+    assert list(jax.eval_shape(model.init, jax.random.key(0), jnp.ones(2))) == ["layer/linear"]
