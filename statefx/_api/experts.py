@@ -136,5 +136,5 @@ def _count_experts(stacked: Any) -> int:
     found = "; ".join(map(group, lengths))
     raise ValueError(
         f"Every leaf of stacked needs the experts on its first axis, but that axis is {found}. "
-        "Stack each leaf, and pass what the experts share as an operand."
+        "Stack each leaf, and let fun close over what the experts share."
     )

@@ -55,7 +55,7 @@ def _check_operands(given: Sequence[jax.Array], labels: Callable[[], list[str]],
         if x.ndim < len(lanes) or any(have not in (1, want) for have, want in zip(x.shape, lanes)):
             raise ValueError(
                 f"The predicate has shape {lanes}, so each of its elements is a lane and its axes must lead every "
-                f"operand, where a size of 1 broadcasts. But {labels()[i]} has shape {x.shape}. Close over what all "
+                f"operand, or be of size 1 there. But {labels()[i]} has shape {x.shape}. Close over what all "
                 "lanes share, and give a value that some share an axis of size 1, as in x[:, None]. For a lane that "
                 "holds a whole row, leave that axis out of the predicate."
             )
