@@ -12,6 +12,7 @@ import flax
 import pytest
 
 import statefx
+from statefx._state import purity
 
 
 class SkipsWhenCalled(type):
@@ -27,6 +28,7 @@ class Placeholder(types.ModuleType):
 
 
 def pytest_configure():
+    purity.FRAMEWORKS[:] = [each for each in purity.FRAMEWORKS if each.module != "flax.nnx"]
     for package in flax, statefx:
         package.nnx = Placeholder(f"{package.__name__}.nnx")
         sys.modules[package.nnx.__name__] = package.nnx
