@@ -226,3 +226,8 @@ def frames(eqn: Eqn) -> Iterator[tuple[str, int]]:
 
 def made_in_lax_cond(eqn: Eqn) -> bool:
     return any(file.replace("\\", "/").endswith("control_flow/conditionals.py") for file, _ in frames(eqn))
+
+
+def buffer_of(ref: Any) -> jax.Array:
+    """The array behind a Ref, outside any trace. `ref[...]` would copy it."""
+    return ref._refs._buf

@@ -42,7 +42,7 @@ def after_reads(ctx: mlir.LoweringRuleContext, buffers: Sequence[ir.Value]) -> i
         for read, whole in list(_reads(buffer, size(buffer), block, set(), _DEPTH)):
             if is_gpu and whole:
                 read = barriers.fence(ctx.module_context.module, read)
-            elif whole and not jax_lowering.hides_shardings(ctx) and read.owner.name in _SLICES:
+            elif whole and not jax_lowering.hides_shardings(ctx) and _is_slice(read.owner):
                 read = _pin(read)
             total = _total(read if whole else _first(read))
             zero = _constant(np.float32(0))
@@ -113,6 +113,13 @@ def ancestor_in(block: ir.Block, op: ir.Operation) -> ir.Operation | None:
     return None
 
 
+def _is_slice(op: ir.Operation) -> bool:
+    """A gather of one part counts, since XLA turns it into a slice."""
+    if op.name != "stablehlo.gather":
+        return op.name in _SLICES
+    return size(op.result) == math.prod(ir.DenseI64ArrayAttr(op.attributes["slice_sizes"]))
+
+
 def _pin(read: ir.Value) -> ir.Value:
     """Makes a slice happen once, where it stands. XLA would repeat it inside each later consumer.
 
@@ -137,6 +144,8 @@ def _pin(read: ir.Value) -> ir.Value:
         )
         first = hlo.slice(pinned, [0] * (len(shape) + 1), [1, *shape], [1] * (len(shape) + 1))
         op.operands[0] = hlo.reshape(read.type, first)
+        if op.name == "stablehlo.gather":
+            _gather_everything(op)
     if op.name == "stablehlo.slice":  # A dynamic slice clamps its own start to zero.
         for name, values in (
             ("start_indices", [0] * len(shape)),
@@ -145,6 +154,21 @@ def _pin(read: ir.Value) -> ir.Value:
         ):
             op.attributes[name] = ir.DenseI64ArrayAttr.get(values)
     return pinned
+
+
+def _gather_everything(op: ir.Operation) -> None:
+    """Makes a gather return its operand."""
+    shape = list(op.result.type.shape)
+    op.operands[1] = _constant(np.zeros(min(len(shape), 1), np.int32))
+    op.attributes["slice_sizes"] = ir.DenseI64ArrayAttr.get(shape)
+    op.attributes["dimension_numbers"] = hlo.GatherDimensionNumbers.get(
+        offset_dims=list(range(len(shape))),
+        collapsed_slice_dims=[],
+        operand_batching_dims=[],
+        start_indices_batching_dims=[],
+        start_index_map=[0][: len(shape)],
+        index_vector_dim=0,
+    )
 
 
 def size(value: ir.Value) -> int:

@@ -59,9 +59,9 @@ def with_bodies(eqn: Eqn, replace: Callable[[Jaxpr], Jaxpr]) -> Eqn:
 
 def _map_params(eqn: Eqn, visit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
     def mapped(param: Any) -> Any:
-        if type(param) is tuple:
+        if isinstance(param, tuple):  # A linear solve has its jaxprs in a named one.
             items = tuple(map(mapped, param))
-            return param if _same(items, param) else items
+            return param if _same(items, param) else getattr(param, "_make", tuple)(items)
         return visit(param) if jax_core.is_jaxpr(param) else param
 
     params = {name: mapped(param) for name, param in eqn.params.items()}

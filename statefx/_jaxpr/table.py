@@ -122,6 +122,8 @@ CUTS = frozenset({Kind.SLICE, Kind.PAD, Kind.ASSEMBLE})
 ADD_COTANGENTS = "add_any"
 
 # Equinox ties the lanes of its loops together with these. `rewrite` looks for them.
+LINEAX_SOLVE = "linear_solve"
+LINEAR_SOLVE = "custom_linear_solve"
 EQUINOX_ANY_LANE = "unvmap_any"
 EQUINOX_SAME_IN_ALL_LANES = "nonbatchable"
 EQUINOX_MASK_LANES = "select_if_vmap"

@@ -1,28 +1,48 @@
 """Adds a trip's gradients to running totals, touching only the rows that the trip read.
 
 Adding the whole gradient of `xs[i]` on every trip would make the backward pass quadratic in the length of `xs`.
+An inner loop or conditional would return such a gradient, so it is handed the running total to add to.
 """
 
+import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr
-from statefx._jaxpr import analysis, arrays, fragments, jaxprs
+from statefx._cond.conditional import Conditional
+from statefx._jaxpr import analysis, arrays, fragments, interpreter, jaxprs, table
+from statefx._jaxpr.table import Kind
 from statefx._lanes import additions, buffers, totals
 from statefx._lanes.additions import Addition
 from statefx._lanes.totals import Total
+from statefx._loop.loop import Loop
 
 
 def run_adding(jaxpr: Jaxpr, args: Sequence[jax.Array], so_far: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs of the jaxpr, with the first ones added to `so_far`."""
     jaxpr = fragments.inlined(jaxpr, lambda eqn: any(map(buffers.is_buffer, map(jax_core.aval_of, eqn.outvars))))
+    summed, others = jaxpr.jaxpr.outvars[: len(so_far)], jaxpr.jaxpr.outvars[len(so_far) :]
+    zeros, so_far = analysis.zero_values(jaxpr), list(so_far)
+    terms = _terms(jaxpr, so_far)
+
+    def with_totals_inside(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        own = {j: terms[var] for j, var in enumerate(eqn.outvars) if var in terms and _can_add_inside(eqn, j, zeros)}
+        if not own or len(set(own.values())) < len(own):
+            return None
+        results = _add_inside(eqn, values, {j: so_far[k] for j, k in own.items()})
+        for j, k in own.items():
+            so_far[k], results[j] = results[j], arrays.zeros(jax_core.aval_of(eqn.outvars[j]))
+            zeros.add(eqn.outvars[j])
+        return results
+
     # Run once for all variables. Dead code elimination then drops the dense arrays that nothing reads.
     variables = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.constvars, *jaxprs.producers(jaxpr)]
-    values = dict(zip(variables, jaxprs.run(jax_core.with_signature(jaxpr, jaxpr.jaxpr.invars, variables), *args)))
-    zeros = analysis.zero_values(jaxpr)
+    everything = jax_core.with_signature(jaxpr, jaxpr.jaxpr.invars, variables)
+    values = dict(zip(variables, interpreter.run(everything, args, with_totals_inside)))
     unbuilt: dict[Var, Total] = {}
 
     def read(atom: Atom) -> jax.Array:
@@ -33,7 +53,6 @@ def run_adding(jaxpr: Jaxpr, args: Sequence[jax.Array], so_far: Sequence[jax.Arr
             return Total(jax_core.aval_of(atom))
         return unbuilt[atom] if isinstance(atom, Var) and atom in unbuilt else totals.known(read(atom))
 
-    summed, others = jaxpr.jaxpr.outvars[: len(so_far)], jaxpr.jaxpr.outvars[len(so_far) :]
     for eqn, addition in _additions_behind(summed, jaxpr, zeros):
         operands = [total(atom) if flag else read(atom) for atom, flag in zip(eqn.invars, addition.takes_total)]
         unbuilt[eqn.outvars[0]] = addition.run(operands)
@@ -48,3 +67,90 @@ def _additions_behind(outputs: Sequence[Atom], jaxpr: Jaxpr, zeros: set[Var]) ->
             wanted.update(jaxprs.variables(arrays.pick(eqn.invars, addition.takes_total)))
             found.append((eqn, addition))
     return found[::-1]
+
+
+def _terms(jaxpr: Jaxpr, so_far: Sequence[jax.Array]) -> dict[Var, int]:
+    """The buffers whose only use is to be added to one of the first outputs, each with the position of that."""
+    atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.jaxpr.outvars]
+    uses, producers = collections.Counter(jaxprs.variables(atoms)), jaxprs.producers(jaxpr)
+    found = {}
+    for k, total in enumerate(so_far):
+        aval = jax.typeof(total)
+        waiting = jaxprs.variables([jaxpr.jaxpr.outvars[k]]) if buffers.is_buffer(aval) else []
+        while waiting:
+            if uses[var := waiting.pop()] == 1 and var in producers and jax_core.aval_of(var) == aval:
+                found[var] = k
+                count = {Kind.ADD: 2, Kind.SCATTER_ADD: 1}.get(table.kind(producers[var]), 0)
+                waiting += jaxprs.variables(producers[var].invars[:count])
+    return found
+
+
+def _can_add_inside(eqn: Eqn, result: int, zeros: set[Var]) -> bool:
+    if eqn.primitive is Conditional.primitive:
+        cond = Conditional(**eqn.params)
+        return None not in cond.outputs[result].axes and not cond.saved
+    return _is_running_total(eqn, result) and analysis.is_zero(eqn.invars[result - len(eqn.outvars)], zeros)
+
+
+def _add_inside(eqn: Eqn, values: list[Any], so_far: dict[int, jax.Array]) -> list[Any]:
+    """The equation's results, with these added to some of them."""
+    if eqn.primitive is Loop.primitive:
+        first = len(values) - len(eqn.outvars)
+        return interpreter.bind(eqn, [so_far.get(i - first, x) for i, x in enumerate(values)])
+    cond, count = Conditional(**eqn.params), len(eqn.invars) - 1
+    order = [*so_far, *(j for j in range(len(eqn.outvars)) if j not in so_far)]
+
+    def adding(branch: Jaxpr) -> Jaxpr:
+        def run(*args: jax.Array) -> list[jax.Array]:
+            outvars = [branch.jaxpr.outvars[j] for j in order]
+            reordered = jax_core.with_signature(branch, branch.jaxpr.invars, outvars)
+            results = dict(zip(order, run_adding(reordered, args[:count], args[count:])))
+            return arrays.conform_all([results[j] for j in sorted(results)], cond.out_avals)
+
+        return jax_core.trace(run, [*cond.in_avals, *(cond.out_avals[j] for j in so_far)])
+
+    lanes = (level._replace(in_axes=(*level.in_axes, *(level.out_axes[j] for j in so_far))) for level in cond.lanes)
+    with cond.call_context():
+        new = cond.with_bodies(adding).replace(lanes=tuple(lanes))
+    return new.apply(values[0], [*values[1:], *so_far.values()])
+
+
+def _is_running_total(eqn: Eqn, result: int) -> bool:
+    """Whether this is a loop that only adds to one of its carries."""
+    if eqn.primitive is not Loop.primitive:
+        return False
+    loop = Loop(**eqn.params)
+    return is_only_added_to(loop.body, loop.const_count + result, 1 + result)
+
+
+def is_only_added_to(body: Jaxpr, operand: int, output: int) -> bool:
+    """Whether an output is an operand plus terms that do not depend on it, and nothing else reads either."""
+    readers = collections.defaultdict(list)
+    for eqn in body.eqns:
+        for i, atom in enumerate(eqn.invars):
+            readers[id(atom)].append((eqn, i))
+    for j, atom in enumerate(body.jaxpr.outvars):
+        readers[id(atom)].append((None, j))
+
+    def after(total: Var) -> Var | None:
+        """The total once the next term is in it."""
+        match readers[id(total)]:
+            case [(eqn, i)] if eqn and (table.kind(eqn) is Kind.ADD or (table.kind(eqn), i) == (Kind.SCATTER_ADD, 0)):
+                return eqn.outvars[0]
+            case [(eqn, i)] if eqn and (j := i + len(eqn.outvars) - len(eqn.invars)) >= 0:
+                return eqn.outvars[j] if _is_running_total(eqn, j) else None
+            case [(read, 0), (write, 0)] if read and write and _is_one_window(read, write):
+                added = after(read.outvars[0])
+                return write.outvars[0] if added is write.invars[1] and len(readers[id(added)]) == 1 else None
+        return None
+
+    total: Var | None = body.jaxpr.invars[operand]
+    while total is not None and readers[id(total)] != [(None, output)]:
+        total = after(total)
+    return total is not None
+
+
+def _is_one_window(read: Eqn, write: Eqn) -> bool:
+    same = lambda a, b: a is b or (isinstance(a, Literal) and isinstance(b, Literal) and a.val == b.val)
+    kinds = table.kind(read), table.kind(write)
+    return kinds == (Kind.DYNAMIC_SLICE, Kind.UPDATE_SLICE) and all(map(same, read.invars[1:], write.invars[2:]))

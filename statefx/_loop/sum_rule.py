@@ -15,34 +15,20 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._compat.jax_core import Eqn
 from statefx._cost import platforms
-from statefx._jaxpr import arrays, table
+from statefx._jaxpr import arrays
 from statefx._jaxpr.arrays import pick, place
-from statefx._jaxpr.table import Kind
 from statefx._lanes import cross_lane, masks, totals
 from statefx._lanes.operation import Axes, Level
 from statefx._loop import lockstep
 from statefx._loop.builder import iterate
+from statefx._loop.gradient_totals import is_only_added_to
 from statefx._loop.loop import Loop
 
 
 def _running_totals(loop: Loop, summed: Sequence[bool]) -> list[bool]:
-    return [flag and _is_only_added_to(loop.body, loop.const_count + j, 1 + j) for j, flag in enumerate(summed)]
-
-
-def _is_only_added_to(body: Jaxpr, operand: int, output: int) -> bool:
-    """Whether an output is an operand plus terms that do not depend on it, and nothing else reads either."""
-    total: Any = body.jaxpr.invars[operand]
-    while True:
-        readers = [(eqn, i) for eqn in body.eqns for i, atom in enumerate(eqn.invars) if atom is total]
-        returned = [j for j, atom in enumerate(body.jaxpr.outvars) if atom is total]
-        if returned or len(readers) != 1:
-            return returned == [output] and not readers
-        ((eqn, position),) = readers
-        if table.kind(eqn) is not Kind.ADD and (table.kind(eqn), position) != (Kind.SCATTER_ADD, 0):
-            return False
-        (total,) = eqn.outvars
+    return [flag and is_only_added_to(loop.body, loop.const_count + j, 1 + j) for j, flag in enumerate(summed)]
 
 
 def gains(eqn: Eqn, summed: Sequence[bool]) -> bool:

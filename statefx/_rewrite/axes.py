@@ -1,8 +1,8 @@
-"""Keeps a rewritten function's results batched as the original's are, for the sake of its derivative rule.
+"""Keeps the results of a rewritten function, and of its derivative rule, batched as the original's are.
 
 JAX (0.10 to 0.12) batches a `custom_jvp` or `custom_vjp` function at once, and its rule only when it is
 differentiated. It takes for granted that both put the batch on the same axis of each result. They do while they
-run the same code, but the rule is not rewritten: a result that `lax.cond` batches on axis 0, statefx may keep on
+run the same code, but each is rewritten on its own: a result that `lax.cond` batches on axis 0, statefx may keep on
 axis 1, or share between the lanes. The derivative would then get a wrong shape, or a transposed square.
 Upstream, still open: https://github.com/jax-ml/jax/issues/16374.
 """

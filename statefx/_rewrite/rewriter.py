@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from statefx._api import arguments
-from statefx._compat import jax_binding, jax_core
+from statefx._compat import jax_binding, jax_core, jax_custom_rules
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import arrays, interpreter, jaxprs, source, table
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, source, table
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
 from statefx._loop.builder import Options
-from statefx._rewrite import axes, equinox_loops, selects
+from statefx._rewrite import axes, equinox_loops, lineax_solves, selects
+from statefx._rewrite.leaves import ArraysAndRest
 from statefx._rewrite.survey import Survey
 from statefx._state import pure_loops
 from statefx._state.purity import Trusted
@@ -28,7 +30,27 @@ class Around(NamedTuple):
     """What lies around a jaxpr."""
 
     line: str  # The nearest line of the user's.
+    strategy: str
     depth: int = 0  # The conditionals that were made from selects.
+
+
+def reachable(eqn: Eqn) -> list[Jaxpr]:
+    """The jaxprs in an equation that `rewrite` can change."""
+    if (body := jax_custom_rules.hijax_body(eqn)) is not None:
+        return [body]
+    return jaxprs.children(eqn) if interpreter.can_open(eqn) or eqn.primitive.name == table.LINEAR_SOLVE else []
+
+
+def _call_rewritten(around: Around, fun: Callable[..., Any], *args: Any) -> Any:
+    """For code that is traced only later, such as a derivative rule. By then no earlier `Rewriter` may be kept."""
+    given, results = ArraysAndRest.of(args), []
+
+    def flat(*leaves: Any) -> list[Any]:
+        results.append((output := ArraysAndRest.of(fun(*ArraysAndRest(list(leaves), given.rest).joined()))).rest)
+        return output.arrays
+
+    jaxpr, consts = jax_core.trace_open(flat, list(map(jax.typeof, given.arrays)), "a derivative rule")
+    return ArraysAndRest(Rewriter().run(jaxpr, around, *consts, *given.arrays), results[0]).joined()
 
 
 class Rewriter:
@@ -68,7 +90,11 @@ class Rewriter:
         return self._survey.is_site(eqn)
 
     def _holds_site(self, eqn: Eqn, depth: int) -> bool:
-        bodies = jaxprs.children(eqn) if interpreter.can_open(eqn) else []
+        """Code that is yet to be traced may hold one."""
+        bodies = reachable(eqn)
+        has_rules = table.kind(eqn) in table.CUSTOM_RULES or jax_custom_rules.hijax_body(eqn) is not None
+        if lineax_solves.is_solve(eqn) or (has_rules and not jax_custom_rules.is_jaxs_own(bodies[0])):
+            return True
         return any(self._prepare(body, depth) is not None for body in bodies)
 
     def _rule(self, around: Around, eqn: Eqn, values: Values) -> Values | None:
@@ -91,12 +117,17 @@ class Rewriter:
         return lambda body: functools.partial(self.run, body, around)
 
     def _reopened(self, eqn: Eqn, values: Values, around: Around) -> Values:
-        def beside_rule(body: Jaxpr, *args: Any) -> Values:
-            return axes.batched_like(body, args, self.run(body, around, *args))
-
+        through = functools.partial(_call_rewritten, around)
         if table.kind(eqn) in table.CUSTOM_RULES:
-            return interpreter.reopen(eqn, values, lambda body: functools.partial(beside_rule, body))
-        if table.kind(eqn) is not Kind.CALL:
+            (body,) = jaxprs.children(eqn)
+            align = functools.partial(axes.batched_like, body)
+            fun = lambda *args: align(args, self.run(body, around, *args))
+            return jax_custom_rules.bind(eqn, values, fun, through, align)
+        if jax_custom_rules.hijax_body(eqn) is not None:
+            return interpreter.bind(jax_custom_rules.with_hijax_code_called(eqn, through), values)
+        if lineax_solves.is_solve(eqn):
+            return interpreter.bind(lineax_solves.with_solver_called(eqn, through), values)
+        if table.kind(eqn) is not Kind.CALL and interpreter.can_open(eqn):
             return interpreter.reopen(eqn, values, self._opener(around))
 
         def rewritten(body: Jaxpr) -> Jaxpr:
@@ -110,7 +141,8 @@ class Rewriter:
 
     def _loop(self, eqn: Eqn, values: Values, around: Around) -> Values:
         parts = interpreter.loop_parts(equinox_loops.with_own_ends(eqn), values, self._opener(around))
-        return pure_loops.run(*parts, Options(name=_name(eqn, "while"), source=around.line), Trusted())
+        options = Options(strategy=around.strategy, name=_name(eqn, "while"), source=around.line)
+        return pure_loops.run(*parts, options, Trusted())
 
     def _conditional(self, eqn: Eqn, values: Values, around: Around) -> Values:
         from_selects = eqn.primitive is selects.selected_p
@@ -124,7 +156,9 @@ class Rewriter:
             )
 
         branches = [functools.partial(branch, body) for body in eqn.params["branches"]]
-        call = arguments.for_switch(index, branches, "auto", None, _name(eqn, "select" if from_selects else "cond"))
+        must_skip = around.strategy == "select" and any(map(analysis.visible_hazard, eqn.params["branches"]))
+        strategy = "cond" if must_skip else around.strategy
+        call = arguments.for_switch(index, branches, strategy, None, _name(eqn, "select" if from_selects else "cond"))
         return route(dataclasses.replace(call, source=around.line), (), Trusted())
 
 

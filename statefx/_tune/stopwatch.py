@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from statefx._compat import jax_core
 from statefx._cost.call_sites import Occurrence
 from statefx._cost.overrides import Overrides, overrides
 from statefx._explain import staged_step
@@ -19,6 +20,7 @@ from statefx._tune.forced_paths import Scenario
 # In a round, each trial runs once. A heat is a number of rounds, after which the times are looked at.
 _SECONDS_EACH = 1.5  # For a heat.
 _ROUNDS = 7, 300  # In a heat: at least, at most.
+_FEWEST_ROUNDS = 3  # In a heat that the deadline cuts short.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +40,16 @@ def agreed(values: Any) -> np.ndarray:
     return np.asarray(multihost_utils.broadcast_one_to_all(array)) if jax.process_count() > 1 else array
 
 
+class OutOfTime(Exception):
+    """The next compilation or round would end after the deadline."""
+
+
 class Step:
     """A jitted function and its arguments, which it can be called on any number of times to no effect."""
 
-    def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.jitted = jitted
+    def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], deadline: float) -> None:
+        self.jitted, self.deadline = jitted, deadline  # On the clock of `time.monotonic`.
+        self.compile_seconds = 0.0  # The longest so far.
         # An object that copies itself, as an NNX module does, knows best what it shares.
         self.originals, self.treedef = jax.tree.flatten((args, kwargs), lambda x: hasattr(type(x), "__deepcopy__"))
         self.copies: list[Any] = [None] * len(self.originals)
@@ -65,9 +72,20 @@ class Step:
     def compiled(self, override: Overrides) -> executable.Executable:
         if override not in self.executables:
             args, kwargs = self.arguments()
+            start = time.monotonic()
             with overrides(override):
                 self.executables[override] = executable.Executable(self.jitted, args, kwargs)
+            self.compile_seconds = max(self.compile_seconds, time.monotonic() - start)
         return self.executables[override]
+
+    def has_time(self, seconds: float) -> bool:
+        return bool(agreed([time.monotonic() + seconds < self.deadline])[0])
+
+    def compile_in_time(self, wanted: Iterable[Overrides]) -> None:
+        for override in wanted:
+            if override not in self.executables and not self.has_time(self.compile_seconds):
+                raise OutOfTime
+            self.compiled(override)
 
     def seconds(self, override: Overrides) -> float:
         call = self.compiled(override).call
@@ -80,6 +98,8 @@ class Step:
             # NNX returns its results by changing its arguments.
             results = jax.tree.leaves((outputs, [x for x in self.copies if not isinstance(x, jax.Array)]))
             jax.block_until_ready([x for x in results if isinstance(x, jax.Array) and not x.is_deleted()])
+            for ref in (*self.refs, *(x for x in results if isinstance(x, jax.Ref))):
+                jax_core.buffer_of(ref).block_until_ready()
             return time.perf_counter() - start
 
     def temp_bytes(self, trial: Trial) -> float:
@@ -88,6 +108,7 @@ class Step:
 
     def within(self, limit: int, trials: Mapping[str, Trial]) -> dict[str, Trial]:
         """The trials that fit, or else those that come closest."""
+        self.compile_in_time(map(Overrides, trials.values()))
         needs = {name: self.temp_bytes(trial) for name, trial in trials.items()}
         return {name: trial for name, trial in trials.items() if needs[name] <= max(limit, min(needs.values()))}
 
@@ -106,12 +127,20 @@ class Step:
         self.executables = {
             override: each for override, each in self.executables.items() if override.plan in trials.values()
         }
-        one_round(trials)  # Compiles.
-        start = time.perf_counter()
-        one_round(trials)
-        count = int(np.clip(agreed([_SECONDS_EACH / (time.perf_counter() - start)])[0], *_ROUNDS))
+        self.compile_in_time(Overrides(trial, forced=each.forced) for trial in trials.values() for each in scenarios)
+        seconds = 0.0
+        for _ in range(2):  # The first round finds the caches cold.
+            if not self.has_time(_FEWEST_ROUNDS * seconds):
+                raise OutOfTime
+            start = time.perf_counter()
+            one_round(trials)
+            seconds = time.perf_counter() - start
         rounds: list[np.ndarray] = []
         while True:
+            wanted = np.clip(_SECONDS_EACH / seconds, *_ROUNDS)
+            count = int(agreed([min(wanted, (self.deadline - time.monotonic()) / seconds)])[0])
+            if count < _FEWEST_ROUNDS:
+                raise OutOfTime
             # The order alternates, since a trial can leave the next one a warm cache or a cold one.
             rounds += list(agreed([one_round(list(trials)[:: -1 if i % 2 else 1]) for i in range(count)]))
             yield dict(zip(trials, np.array(rounds).T))

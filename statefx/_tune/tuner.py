@@ -1,5 +1,6 @@
 """Picks the lowering of each conditional and loop by timing the whole step."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -12,11 +13,11 @@ import jax
 import numpy as np
 
 from statefx._cost import cache
-from statefx._explain import staged_step, text
+from statefx._explain import report, sites, staged_step, text
 from statefx._lanes.lowering_rule import Decision
 from statefx._tune import forced_paths, stand_ins
 from statefx._tune.plan import Entry, Plan
-from statefx._tune.stopwatch import Step, Trial, agreed
+from statefx._tune.stopwatch import OutOfTime, Step, Trial
 
 _LEAST_GAIN = 0.03  # A forced branch runs up to about this much faster than one that comes and goes.
 _HEATS = 6  # At most, while a gain is neither clear nor gone.
@@ -54,7 +55,8 @@ def tune(
     Args:
         jitted: The result of `jax.jit` or `nnx.jit`.
         *args: The step's arguments.
-        time_budget: Seconds after which no further conditional or loop is started; the rest keep "auto".
+        time_budget: Seconds. The most expensive site comes first, and those for which no time is left keep "auto".
+            A compilation or a run that has begun is not interrupted.
         memory_limit: Bytes of temporary memory that the step may need on a device.
         progress: Whether to show a progress bar.
         **kwargs: The step's keyword arguments.
@@ -78,7 +80,7 @@ def tune(
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
         raise TypeError("tune runs the step, so it needs real arrays. statefx.explain takes shapes.")
     deadline = time.monotonic() + time_budget
-    search = _Tuner(Step(staged_step.as_jitted(jitted), args, kwargs), memory_limit)
+    search = _Tuner(Step(staged_step.as_jitted(jitted), args, kwargs, deadline), memory_limit)
 
     if search.undecided and time_budget:
         stand_ins.check(search.jaxpr)
@@ -89,16 +91,13 @@ def tune(
                 stacklevel=2,
             )
 
-    def has_time() -> bool:
-        return bool(agreed([time.monotonic() < deadline])[0])
-
     import tqdm.auto  # Here, since in a notebook without widgets the import warns.
 
     hidden = not progress or jax.process_index() > 0
-    for decision in tqdm.auto.tqdm(search.undecided, "tuning", unit="site", disable=hidden):
-        if has_time():
+    bar = tqdm.auto.tqdm(search.undecided, "tuning", unit="site", disable=hidden)
+    with bar, contextlib.suppress(OutOfTime):
+        for decision in bar:
             search.try_each_lowering(decision)
-    if has_time():
         search.try_all_selects()
     if memory_limit is not None and (needed := search.temp_bytes()) > memory_limit:
         warnings.warn(
@@ -116,7 +115,9 @@ class _Tuner:
         self.step, self.memory_limit = step, memory_limit
         self.jaxpr, _, decisions = step.staged
         self.forcible = forced_paths.forcible_calls(self.jaxpr, [decision.occurrence for decision in decisions])
-        self.undecided = [decision for decision in decisions if decision.choice.candidates]
+        by_key = {decision.occurrence.key: decision for decision in decisions if decision.choice.candidates}
+        ranked = report.most_expensive_first(sites.describe(step.staged))
+        self.undecided = [by_key[site.key] for site in ranked if site.key in by_key]
         self.entries = {
             occurrence.key: Entry(choice.lowering.name, choice.lowering.name, occurrence.signature, {})
             for occurrence, choice, _ in decisions
