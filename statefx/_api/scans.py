@@ -1,7 +1,7 @@
 """`scan`, with a bound on the memory of its gradient."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -120,16 +120,27 @@ def _as_loop(f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool,
         at = steps - 1 - done if reverse else done
         x = [lax.dynamic_index_in_dim(rows, at, keepdims=False, allow_negative_indices=False) for rows in inputs]
         results = jaxprs.run(body.jaxpr, *body.consts, *state[count:], *x)
-        written = [
-            lax.dynamic_update_index_in_dim(stack, y, at, 0, allow_negative_indices=False)
-            for stack, y in zip(state[:count], results)
-        ]
+        written = [_store_once(stack, y, at) for stack, y in zip(state[:count], results)]
         return [done + 1 < steps, done + 1, *written, *results[count:]]
 
     start = [jnp.int32(0), *stacks, *body.init]
     jaxpr, consts = jax_core.trace_open(trip, list(map(jax.typeof, start)), "f")
     _, *results = builder.bind(jaxpr, jnp.asarray(steps) > 0, consts, start, options)
     return carry.treedef.unflatten(results[count:]), output.treedef.unflatten(map(batch_axes.stacked, results[:count]))
+
+
+@jax.custom_jvp
+def _store_once(stack: jax.Array, row: jax.Array, at: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(stack, row, at, 0, allow_negative_indices=False)
+
+
+@_store_once.defjvp
+def _store_once_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
+    """The row's tangent is still zero, so this adds. The backward loop then only reads the stack's cotangent, and a
+    second gradient need not checkpoint it.
+    """
+    (stack, row, _), at = tangents, primals[2]
+    return _store_once(*primals), stack if stack.dtype == jax.dtypes.float0 else stack.at[at].add(row, mode="clip")
 
 
 def _length(xs: Any, length: int | None) -> int:
