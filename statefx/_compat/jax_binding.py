@@ -1,6 +1,7 @@
 """Binding an equation again, as `jax.core.eval_jaxpr` does, and moving it with its line and name scopes."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -77,3 +78,11 @@ def function_at(eqn: Eqn, line: str) -> str | None:
     traceback = eqn.source_info.traceback
     frames: Sequence[Any] = traceback.frames if traceback is not None else ()
     return next((frame.function_name for frame in frames if f"{frame.file_name}:{frame.line_num}" == line), None)
+
+
+def frames_around_vmap(eqn: Eqn) -> Iterator[tuple[str, int]]:
+    """`jax_core.frames`, from the call of the innermost `vmap` outwards. None if the equation was not made in one."""
+    traceback = eqn.source_info.traceback
+    frames: Sequence[Any] = traceback.frames if traceback is not None else ()
+    for frame in itertools.dropwhile(lambda frame: not frame.function_name.endswith("vmap_f"), frames):
+        yield frame.file_name, frame.line_num

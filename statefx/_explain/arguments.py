@@ -16,13 +16,15 @@ from statefx._explain.staged_step import Staged
 from statefx._hlo import copies as compiled_copies
 from statefx._hlo.program import Program
 from statefx._jaxpr import arrays
+from statefx._lanes.lowering_rule import Decision
 
+_ROUTE = "Write it with statefx.cond or statefx.reset_if, which keep it in place. "
 _ORDER = (
-    "Write it with statefx.cond or statefx.reset_if, which keep it in place. Finish reading the old value "
-    "before that, in the same function or loop body, and do not return it."
+    "Finish reading the old value before the conditional, in the same function or loop body, and do not return it. "
+    "If a branch both reads and overwrites it, read it before the conditional."
 )
+_SKIP = "Pass that conditional strategy='cond', or a low rate=."
 REMEDIES = {
-    "select": "Write it with statefx.cond or statefx.reset_if, and pass strategy='cond' or a low rate=.",
     "round trip": (
         "Write straight to the whole array, with .at[] or lax.dynamic_update_slice, and return the result as it is."
     ),
@@ -68,7 +70,10 @@ def undonated(arguments: Sequence[LargeArgument]) -> list[report.Undonated]:
 
 
 def copies(
-    program: Program | None, arguments: Sequence[LargeArgument], devices: Sequence[jax.Device], *, has_lanes: bool
+    program: Program | None,
+    arguments: Sequence[LargeArgument],
+    devices: Sequence[jax.Device],
+    decisions: Sequence[Decision],
 ) -> list[report.Copy] | None:
     # The text shows one device's share, which may be small though the argument is large.
     least = platforms.NOMINAL.large_bytes // len(devices)
@@ -76,6 +81,8 @@ def copies(
     if found is None:
         return None
     by_name = {argument.name: argument for argument in arguments}
+    has_lanes = any(decision.op.lanes for decision in decisions)
+    routed = {(aval.shape, aval.dtype) for decision in decisions for aval in decision.op.result_avals()}
     listed = []
     for copy in found:
         argument = by_name.get(copy.argument or "")
@@ -85,13 +92,15 @@ def copies(
         # In a batch, some lane takes the branch on nearly every step.
         is_frequent = copy.every_step or (copy.how == "round trip" and has_lanes)
         needs_donating = argument is not None and is_state and not argument.is_donated and copy.how == "copy"
+        is_routed = argument is not None and (argument.aval.shape, argument.aval.dtype) in routed
+        remedy = REMEDIES.get(copy.how) or ("" if is_routed else _ROUTE) + (_SKIP if copy.how == "select" else _ORDER)
         listed.append(
             report.Copy(
                 path=argument.path if argument else copy.argument,
                 shape=copy.shape,
                 bytes=copy.bytes,
                 every_step=copy.every_step,
-                remedy=report.DONATE if needs_donating else REMEDIES.get(copy.how, _ORDER),
+                remedy=report.DONATE if needs_donating else remedy,
                 how=copy.how,
                 is_waste=is_state and is_frequent,
             )

@@ -45,7 +45,7 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     large = arguments.large_arguments(staged, jitted, args, kwargs)
     with_lanes = [decision for decision in staged.decisions if decision.op.lanes]
     vectorised = {decision.op.site for decision in with_lanes if decision.choice.lowering.vectorises}
-    copies = arguments.copies(code, large, devices, has_lanes=bool(with_lanes))
+    copies = arguments.copies(code, large, devices, staged.decisions)
     if copies is not None:
         known = {copy.path for copy in copies if copy.is_waste}
         copies = [*(copy for copy in lane_copies.of(staged, large) if copy.path not in known), *copies]

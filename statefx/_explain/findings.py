@@ -21,6 +21,9 @@ _CHECKPOINT = (
     "Put the loop's body under jax.checkpoint, so that only its carry is saved at each step. "
     "statefx.scan with checkpoints= saves fewer carries still."
 )
+_FEWER_CARRIES = (
+    "It is the loop's carry, saved at each step. Use statefx.scan with checkpoints=, which saves only some."
+)
 
 
 def shape_of(aval: Aval) -> str:
@@ -108,5 +111,6 @@ def residuals(jaxpr: Jaxpr) -> list[report.LargeArray]:
             for stacked, one in zip(scan.outvars[carries:], step.jaxpr.outvars[carries:]):
                 if stacked in consumed and work.is_worth_keeping_in_place(aval_of(stacked)):
                     maker = producers.get(one, scan) if jaxprs.variables([one]) else scan
-                    found.append(large_array(source.of(maker), aval_of(stacked), _CHECKPOINT))
+                    remedy = _FEWER_CARRIES if any(one is var for var in step.jaxpr.invars) else _CHECKPOINT
+                    found.append(large_array(source.of(maker), aval_of(stacked), remedy))
     return sorted(found, key=lambda array: -array.bytes)

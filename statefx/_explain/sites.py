@@ -11,11 +11,15 @@ from statefx._explain import findings, report
 from statefx._explain.staged_step import Staged
 from statefx._jaxpr import jaxprs, table
 from statefx._lanes.lowering_rule import Decision
+from statefx._rewrite import rewriter
 
 _SKIP = (
     "Pass strategy='cond', or say how rarely the branch is taken (rate=, or rates= to switch and dispatch), or let "
     "statefx.tune decide."
 )
+_SKIP_REWRITTEN = "Pass strategy='cond' to statefx.rewrite, or let statefx.tune decide."
+_IF_RARE = "Skipping pays here only if the branch is rare. If it is, say so (rate=, or rates= to switch and dispatch)."
+_IF_RARE_REWRITTEN = "Skipping pays here only if the branch is rare. If it is, statefx.tune will find that."
 _DENSE = (
     "The gradient for the whole state is built. Apply jax.lax.stop_gradient to the state or to what is written "
     "to it; or read and write it with lax.dynamic_slice and dynamic_update_slice within one step."
@@ -64,12 +68,20 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
         lowering=decision.choice.lowering.name,
         reason=decision.choice.reason,
         wastes_work=wastes_work,
-        remedy=_SKIP if wastes_work else None,
+        remedy=_remedy(decision) if wastes_work else None,
         kind="loop" if call.is_loop else "conditional",
         flops=call.work.flops / devices,
         bytes=call.work.bytes / devices,
         devices=devices,
     )
+
+
+def _remedy(decision: Decision) -> str | None:
+    """None if a select is the cheapest at the rate that the user gave."""
+    is_rewritten = rewriter.has_named(decision.op.site)
+    if not decision.choice.is_cheapest:
+        return _SKIP_REWRITTEN if is_rewritten else _SKIP
+    return None if decision.op.has_uneven_rates else _IF_RARE_REWRITTEN if is_rewritten else _IF_RARE
 
 
 def _wastes_work(decision: Decision) -> bool:

@@ -6,29 +6,35 @@ one element for each lane, and a `lax.while_loop` has a test with one result for
 
 import collections
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
 from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._cost import platforms, work
+from statefx._cost.call_sites import site_of
 from statefx._cost.work import Work
-from statefx._explain import report
-from statefx._jaxpr import arrays, interpreter, jaxprs, source, table
+from statefx._explain import report, text
+from statefx._jaxpr import arrays, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-from statefx._rewrite import equinox_loops, needs, opened_calls, predicates, survey, wrapper
+from statefx._rewrite import equinox_loops, needs, opened_calls, predicates, rewriter, survey, wrapper
 
 _USE = "Use statefx.{}. If the code is not yours, wrap the function in statefx.rewrite, inside any vmap."
 _MOVE = (
     "statefx.rewrite is outside the vmap that batches this, where it can gain nothing. Put it inside: "
     "jax.vmap(statefx.rewrite(fun))."
 )
-_LEFT = (
-    "statefx.rewrite left this as it was: it lies in a derivative rule or under many other selects, or holds a "
-    "collective, a Ref, a check or a draw from an rbg key. Move that out, or use statefx.{} there."
+_IN_PACKAGE = (
+    "The vmap that batches this is in a package, at {}, and statefx.rewrite cannot get inside it. Give the package a "
+    "rewritten function to batch, or call its function for one lane under a vmap of your own."
 )
+_LEFT = (
+    "statefx.rewrite left this as it was: it lies under many other selects, or holds a collective, a Ref, a check or "
+    "a draw from an rbg key. Move that out, or use statefx.{} there."
+)
+_UNREACHED = "It lies in {}, which statefx.rewrite does not open. Rewrite the function that is given to that."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +44,9 @@ class _Context:
     vmaps: int = 0  # Those that may have batched it.
     vmaps_in_rewrite: int | None = None  # Those of them inside the nearest `rewrite`, if there is one.
     repeats: float = 1
-    line: str = "unknown"
+    lines: tuple[str, ...] = ()  # The user's calls that lead here, innermost first.
+    package_vmap: str | None = None  # The line in a package that calls the nearest `vmap`.
+    closed_by: str | None = None  # The nearest primitive that `rewrite` does not open.
 
     def at(self, eqn: Eqn) -> "_Context":
         vmaps, in_rewrite = self.vmaps, self.vmaps_in_rewrite
@@ -48,41 +56,75 @@ class _Context:
                 in_rewrite = None if in_rewrite is None else in_rewrite + 1
             elif scope == f"jit({wrapper.JIT_NAME})":
                 in_rewrite = 0
-        return dataclasses.replace(self, vmaps=vmaps, vmaps_in_rewrite=in_rewrite)
+        lines = (*source.outside_libraries(jax_core.frames(eqn)), *self.lines)
+        return dataclasses.replace(self, vmaps=vmaps, vmaps_in_rewrite=in_rewrite, lines=lines)
 
     def within(self, eqn: Eqn) -> "_Context":
         here = self.at(eqn)
-        return _Context(
+        return dataclasses.replace(
+            here,
             vmaps=here.vmaps - len(eqn.params.get("lanes", ())),  # statefx's own bodies are written for one lane.
             vmaps_in_rewrite=0 if eqn.params.get("name") == wrapper.JIT_NAME else here.vmaps_in_rewrite,
             repeats=self.repeats * work.repeats(eqn),
-            line=source.of(eqn, self.line),
+            closed_by=self.closed_by if rewriter.reachable(eqn) or site_of(eqn) else eqn.primitive.name,
         )
 
 
 class _Found(NamedTuple):
     finding: report.Skippable
     effort: float
+    lines: tuple[str, ...]
 
 
 def ranked(jaxpr: Jaxpr) -> list[report.Skippable]:
-    """The most work first. The sites of one kind on one line count as one."""
-    by_line: dict[tuple[str, str], list[_Found]] = collections.defaultdict(list)
+    """The most work first. The sites of one kind that the same calls lead to count as one."""
+    by_calls: dict[tuple[Any, ...], list[_Found]] = collections.defaultdict(list)
     for found in _search(jaxpr, _Context(), survey.Survey()):
-        by_line[found.finding.source, found.finding.kind].append(found)
-    groups = sorted(by_line.values(), key=lambda group: -sum(found.effort for found in group))
-    return [dataclasses.replace(group[0].finding, flops=sum(f.finding.flops for f in group)) for group in groups]
+        # A user who edits the line fixes it for all its callers. A package's helper may serve quite different loops.
+        callers = found.lines if source.is_installed(found.finding.source) else ()
+        by_calls[found.finding.source, found.finding.kind, callers].append(found)
+    groups = sorted(by_calls.values(), key=lambda group: -sum(found.effort for found in group))
+    firsts = [group[0] for group in groups]
+    return [
+        dataclasses.replace(first.finding, source=_own_line(first, firsts), flops=sum(f.finding.flops for f in group))
+        for first, group in zip(firsts, groups)
+    ]
+
+
+def _own_line(found: _Found, everything: Sequence[_Found]) -> str:
+    """The innermost line that tells a finding from the others of its kind."""
+    key = lambda each: (each.finding.source, each.finding.kind)
+    shared = {line for other in everything if other is not found and key(other) == key(found) for line in other.lines}
+    return next((line for line in found.lines if line not in shared), found.finding.source)
 
 
 def _search(jaxpr: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_Found]:
+    calls = _package_vmaps(jaxpr, facts)
+    context = dataclasses.replace(context, package_vmap=next(calls, context.package_vmap))
     flat = opened_calls.spliced(jaxpr, facts.should_inline)
     yield from _selects(flat, context, facts)
     for eqn in flat.eqns:
         if table.kind(eqn) is Kind.WHILE:
             yield from _loop(eqn, context)
-        # What `rewrite` cannot open, such as the inside of a linear solve, the user can do nothing about.
-        for body in jaxprs.children(eqn) if interpreter.can_open(eqn) else ():
+        for body in _bodies(eqn):
             yield from _search(body, context.within(eqn), facts)
+
+
+def _package_vmaps(jaxpr: Jaxpr, facts: survey.Survey) -> Iterator[str]:
+    """The lines in packages that call a `vmap` here."""
+    for eqn in jaxpr.eqns:
+        if jax_binding.VMAP_SCOPE in jax_binding.scopes(eqn):
+            line = source.first_outside_libraries(jax_binding.frames_around_vmap(eqn))
+            yield from [line] if line and source.is_installed(line) else []
+        elif facts.should_inline(eqn):
+            yield from _package_vmaps(jaxprs.children(eqn)[0], facts)
+
+
+def _bodies(eqn: Eqn) -> list[Jaxpr]:
+    """The code that runs. A linear solve also holds the code of its derivatives."""
+    if eqn.primitive.name == table.LINEAR_SOLVE:
+        return [jax_core.closed(eqn.params["jaxprs"].solve)]
+    return rewriter.reachable(eqn) or jaxprs.children(eqn)
 
 
 def _selects(flat: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_Found]:
@@ -110,7 +152,7 @@ def _selects(flat: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_
         if here.vmaps_in_rewrite == 0 and not survey.is_worth_skipping(skippable * (1 / lanes)):
             continue  # `rewrite` saw it, and found it too cheap.
         kind = "cond" if jax_core.made_in_lax_cond(eqn) else "select"
-        yield _Found(_finding(eqn, here, kind, lanes, total.flops), total.effort)
+        yield _Found(_finding(eqn, here, kind, lanes, total.flops), total.effort, here.lines)
 
 
 def _cost(eqn: Eqn) -> Work:
@@ -124,11 +166,17 @@ def _loop(eqn: Eqn, context: _Context) -> Iterator[_Found]:
     if lanes > 1 and not source.is_ours(eqn):
         trip = work.of_jaxpr(eqn.params["body_jaxpr"]) * context.repeats
         finding = _finding(eqn, context.at(eqn), "while", lanes, trip.flops)
-        yield _Found(finding, trip.effort * work.repeats(eqn))
+        yield _Found(finding, trip.effort * work.repeats(eqn), context.at(eqn).lines)
 
 
 def _finding(eqn: Eqn, here: _Context, kind: str, lanes: int, flops: float) -> report.Skippable:
-    misplaced = lanes > 1 and bool(here.vmaps_in_rewrite)
-    remedy = _MOVE if misplaced else _USE if here.vmaps_in_rewrite is None else _LEFT
-    remedy = remedy.format("while_loop" if kind == "while" else "cond")
-    return report.Skippable(source.of(eqn, here.line), kind, lanes if lanes > 1 else None, flops, misplaced, remedy)
+    misplaced, function = lanes > 1 and bool(here.vmaps_in_rewrite), "while_loop" if kind == "while" else "cond"
+    if here.closed_by:
+        remedy = _UNREACHED.format(here.closed_by)
+    elif lanes > 1 and here.package_vmap and here.vmaps_in_rewrite != 0:
+        remedy = _IN_PACKAGE.format(text.location(here.package_vmap))
+    else:
+        remedy = _MOVE if misplaced else (_USE if here.vmaps_in_rewrite is None else _LEFT).format(function)
+    in_library = (f"{file}:{line}" for file, line in jax_core.frames(eqn))
+    line = here.lines[0] if here.lines else next(in_library, "unknown")
+    return report.Skippable(line, kind, lanes if lanes > 1 else None, flops, misplaced, remedy)

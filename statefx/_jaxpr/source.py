@@ -15,12 +15,20 @@ def _folders() -> tuple[str, ...]:
     return tuple(os.path.dirname(file) + os.sep for file in files if file)
 
 
-def first_outside_libraries(frames: Iterable[tuple[str, int]]) -> str | None:
+def outside_libraries(frames: Iterable[tuple[str, int]]) -> Iterator[str]:
     folders = _folders()
     for file, line in frames:
         if not file.startswith(folders) and os.path.basename(file) != "contextlib.py":
-            return f"{file}:{line}"
-    return None
+            yield f"{file}:{line}"
+
+
+def first_outside_libraries(frames: Iterable[tuple[str, int]]) -> str | None:
+    return next(outside_libraries(frames), None)
+
+
+def is_installed(line: str) -> bool:
+    """Whether a line is in a package, which the user cannot edit."""
+    return any(f"{os.sep}{folder}{os.sep}" in line for folder in ("site-packages", "dist-packages"))
 
 
 def caller() -> str:

@@ -62,6 +62,7 @@ class Choice(NamedTuple):
     lowering: Lowering
     reason: str
     candidates: tuple[str, ...] = ()  # What a plan may pick from. Empty if there was nothing to choose.
+    is_cheapest: bool = False  # Whether no other had a lower price, so that none lost by caution alone.
 
 
 def choose(
@@ -91,7 +92,8 @@ def choose(
     prices = {name: each.price(op, target) for name, each in candidates.items()}
     baseline = next((name for name, each in candidates.items() if not each.skips), None)
     name, reason = choice.cheapest(prices, baseline, target.platform)
-    return Choice(candidates[name], "; ".join([reason, *remarks]), names)
+    is_cheapest = all(prices[name].usual <= price.usual for price in prices.values())
+    return Choice(candidates[name], "; ".join([reason, *remarks]), names, is_cheapest)
 
 
 _NAMES: set[str] = set()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from statefx._api import arguments
 from statefx._compat import jax_binding, jax_core, jax_custom_rules
 from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._cost.call_sites import CallSite
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, source, table
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
@@ -167,3 +168,7 @@ def _name(eqn: Eqn, kind: str) -> str:
     nested = (jax_binding.function_at(eqn, source.of(eqn)) or "").split(".<locals>.")
     named = [name for name in nested if name and not name.startswith("<")]
     return f"{named[-1] if named else 'rewrite'}/{kind}"
+
+
+def has_named(site: CallSite) -> bool:
+    return (site.name or "").endswith(("/cond", "/select", "/while"))

@@ -139,7 +139,7 @@ class Step:
         while True:
             wanted = np.clip(_SECONDS_EACH / seconds, *_ROUNDS)
             count = int(agreed([min(wanted, (self.deadline - time.monotonic()) / seconds)])[0])
-            if count < _FEWEST_ROUNDS:
+            if count < min(_FEWEST_ROUNDS, wanted):
                 raise OutOfTime
             # The order alternates, since a trial can leave the next one a warm cache or a cold one.
             rounds += list(agreed([one_round(list(trials)[:: -1 if i % 2 else 1]) for i in range(count)]))

@@ -1,5 +1,7 @@
 import concurrent.futures
 import json
+import math
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ from flax import nnx
 from helpers import assert_close, counting_compiles, lowerings, normal, spec
 
 import statefx
+from statefx._compat import jax_core
+from statefx._cost.overrides import Overrides
 from statefx._tune import stopwatch
 
 
@@ -88,6 +92,30 @@ def test_the_search_is_linear_and_has_a_budget(clock):
         assert len(set(timed)) == 4 * count + 4
     timed = clock(lambda *_: 1.0)
     assert chosen(tune(make_step(), *ARGS, time_budget=0)) == ["cond", "cond"] and not timed
+
+
+def test_the_costliest_site_comes_first_and_the_budget_holds_within_a_site(clock, monkeypatch):
+    def step(i, x):
+        x = statefx.when(i > 0, jnp.sin, x, name="cheap")
+        return statefx.when(
+            i > 1, lambda x: jnp.tile(x[:256] @ x.reshape(256, -1) @ x.reshape(256, -1), 256), x, name="costly"
+        )
+
+    now = [0.0]
+    for name in "monotonic", "perf_counter":
+        monkeypatch.setattr(time, name, lambda: now[0])
+    clock(lambda *_: now.__setitem__(0, now[0] + 1) or 1.0)
+    plan = tune(jax.jit(step), *ARGS, time_budget=30)
+    assert plan.entries["costly"].seconds and not plan.entries["cheap"].seconds and 20 <= now[0] <= 30
+
+
+def test_a_run_is_not_over_until_its_refs_are_written():
+    def step(ref, x):
+        ref[...] = jax.lax.fori_loop(0, 200, lambda _, y: jnp.tanh(y @ x), ref[...])
+
+    timed = stopwatch.Step(jax.jit(step), (jax.new_ref(jnp.eye(256)), jnp.eye(256)), {}, math.inf)
+    timed.seconds(Overrides())
+    assert jax_core.buffer_of(timed.copies[0]).is_ready()
 
 
 def test_the_memory_limit_excludes_the_fastest(clock):
