@@ -90,16 +90,25 @@ def on_devices(
         )
         body = local_refs.without_local_refs(body)
     in_specs, out_specs = ([jax.P(*(axes or None for axes in entries)) for entries in side] for side in (ins, outs))
-    mapped = jax.shard_map(
-        lambda *args: _foreign_p.bind(*args, body=body),
-        mesh=placement.mesh,
-        in_specs=tuple(in_specs),
-        out_specs=out_specs,
-        axis_names=manual,
-        check_vma=False,
-    )
     args = [_laid_out(x, entries, manual, placement) for x, entries in zip([index, *operands], ins)]
-    return [arrays.conform(casts.retype(x, aval), aval) for x, aval in zip(mapped(*args), op.result_avals())]
+    results = _mapped(body, args, in_specs, out_specs, manual, placement.mesh)
+    return [arrays.conform(casts.retype(x, aval), aval) for x, aval in zip(results, op.result_avals())]
+
+
+def _mapped(
+    body: jax_core.Jaxpr, args: list[jax.Array], in_specs: list[Any], out_specs: list[Any], manual: set[Any], mesh: Any
+) -> list[jax.Array]:
+    others = [axis for axis in mesh.explicit_axes if axis not in manual]
+    if not (others and jax_core.PARTIAL_MAPS_GATHER):
+        run = lambda *args: _foreign_p.bind(*args, body=body)
+        specs = {"in_specs": tuple(in_specs), "out_specs": out_specs}
+        return jax.shard_map(run, mesh=mesh, axis_names=manual, check_vma=False, **specs)(*args)
+    # For the `shard_map` the other axes count as automatic. The body keeps its own types.
+    loose = mesh.update_axis_types(dict.fromkeys(others, jax.sharding.AxisType.Auto))
+    loosened = lambda x: jax.NamedSharding(loose, arrays.spec_without(jax.typeof(x).sharding.spec, others))
+    with jax.sharding.use_abstract_mesh(loose):
+        args = [jax.reshard(x, loosened(x)) for x in args]
+        return _mapped(body, args, in_specs, out_specs, manual, loose)
 
 
 def _entries(
@@ -124,7 +133,9 @@ def _laid_out(x: jax.Array, entries: Sequence[MeshAxes], manual: set[Any], place
 
 def _foreign_types(*avals: Aval, body: jax_core.Jaxpr) -> tuple[list[Aval], set[Any]]:
     mesh = jax.sharding.get_abstract_mesh()
-    shardings = (jax.NamedSharding(mesh, aval.sharding.spec) for aval in body.out_avals)
+    shardings = (
+        jax.NamedSharding(mesh, arrays.spec_without(aval.sharding.spec, mesh.auto_axes)) for aval in body.out_avals
+    )
     outs = [jax.core.ShapedArray(a.shape, a.dtype, a.weak_type, sharding=s) for a, s in zip(body.out_avals, shardings)]
     return outs, set(body.effects)
 

@@ -47,10 +47,11 @@ def _local_norm(leaves: Sequence[jax.Array]) -> jax.Array:
 def _joined(parts: Sequence[jax.Array], axes: frozenset[Hashable] = frozenset()) -> jax.Array:
     """The norm of these arrays along these axes, with the elements scaled so that no square overflows."""
     names = tuple(sorted(axes, key=str))
+    over_axes = lambda collective, x: collective(x, names) if names else x
     with jax.numpy_dtype_promotion("standard"):
-        largest = lax.pmax(functools.reduce(jnp.maximum, [jnp.max(jnp.abs(x)) for x in parts]), names)
+        largest = over_axes(lax.pmax, functools.reduce(jnp.maximum, [jnp.max(jnp.abs(x)) for x in parts]))
         # Well within the range, since XLA may multiply by the reciprocal, and flushes a tiny one to zero.
         limits = jnp.finfo(largest.dtype)
         scale = jnp.clip(largest, 4 * limits.tiny, limits.max / 16)
-        scaled = jnp.sqrt(lax.psum(sum(jnp.sum(jnp.square(x / scale)) for x in parts), names))
+        scaled = jnp.sqrt(over_axes(lax.psum, sum(jnp.sum(jnp.square(x / scale)) for x in parts)))
         return jnp.where(jnp.isfinite(scaled), jnp.minimum(scale * scaled, _LARGEST), scaled).astype(jnp.float32)
