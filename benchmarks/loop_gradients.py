@@ -9,8 +9,10 @@ import equinox.internal
 import grid_gradient
 import jax
 import jax.numpy as jnp
-from common import MIB, Row, mebibytes, ratio_row
+from common import MIB, Row, best_of, mebibytes, ratio_row
 from compare import race
+from jax import lax
+from lanes import compile_afresh
 from loops import lane, layers, normal, pointwise, uneven
 
 import statefx
@@ -41,6 +43,22 @@ def gradient_of_batch(while_loop: Callable[..., Any]) -> Callable[..., Any]:
     return jax.grad(lambda *args: batch(*args).sum(), (0, 2))
 
 
+def stored_rows(form: str, length: int, a: jax.Array, trips: jax.Array) -> jax.Array:
+    body = lambda c: (c[0] + 1, (h := jnp.tanh(a * c[1] + 0.1)), c[2].at[c[0]].set(h))
+    options = {"buffers": lambda c: c[2]} if form == "Equinox" else {}
+    rows = loops(32)[form](lambda c: c[0] < trips, body, (0, jnp.ones(256), jnp.zeros((length, 256))), **options)[2]
+    return (rows[:200] ** 2).sum()
+
+
+def rnn(scan: Callable[..., Any], w: jax.Array, xs: jax.Array) -> jax.Array:
+    outputs = jax.vmap(lambda xs: scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, jnp.zeros(32), xs)[1])(xs)
+    return (outputs**2).sum()
+
+
+def nested(loop: Callable[..., Any], depth: int, w: jax.Array, x: jax.Array, n: jax.Array) -> jax.Array:
+    return loop(lambda x: nested(loop, depth - 1, w, x, n), x, n) if depth else jnp.tanh(w @ x)
+
+
 def rows(_: Any) -> Iterator[Row]:
     w, near_one = normal(0, 256, 256) / 10, jnp.float32(0.999)
 
@@ -63,6 +81,32 @@ def rows(_: Any) -> Iterator[Row]:
     args = w, uneven(256, 100)[:32], normal(1, 32, 256)
     each = {name: jax.vmap(gradient(loop, layers), (None, 0, 0)) for name, loop in loops(16).items()}
     yield ratio_row("Time, vmap of a grad of 32 uneven lanes", measured(each, *args)[0], "Equinox")
+
+    for length in 256, 4096:
+        forms = {name: jax.grad(functools.partial(stored_rows, name, length)) for name in ("statefx", "Equinox")}
+        times, _ = measured(forms, jnp.full(256, 0.9), 200)
+        yield ratio_row(f"Time, 200 trips that each store a row, of {length:,}", times, "Equinox")
+    scans = {"statefx": functools.partial(statefx.scan, checkpoints=128), "lax.scan": lax.scan}
+    rnns, inputs = (
+        {name: jax.grad(functools.partial(rnn, scan)) for name, scan in scans.items()},
+        jnp.ones((4, 8000, 32)),
+    )
+    yield ratio_row("Time, 4 sequences of 8,000 steps", measured(rnns, jnp.eye(32) / 2, inputs)[0], "lax.scan")
+    lengths = {"statefx": rnns["statefx"], "800 steps": lambda w, xs: rnns["statefx"](w, xs[:, :800])}
+    yield ratio_row("Time, 4 sequences of 8,000 steps", measured(lengths, jnp.eye(32) / 2, inputs)[0], "800 steps")
+
+    nests = {
+        "statefx": lambda body, x, n: statefx.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, body(c[1])), (0, x))[
+            1
+        ],
+        "fori_loop": lambda body, x, _: lax.fori_loop(0, 3, lambda _, x: body(x), x),
+    }
+    for label, over_lanes, counts in ("", lambda f, _: f, 3), (", uneven lanes", jax.vmap, jnp.arange(8)):
+        forms = {name: over_lanes(functools.partial(nested, loop, 3), (None, 0, 0)) for name, loop in nests.items()}
+        args = jnp.eye(16), jnp.ones((*jnp.shape(counts), 16)), counts
+        grads = {name: jax.grad(lambda *args, f=f: f(*args).sum()) for name, f in forms.items()}
+        times = best_of({name: functools.partial(compile_afresh, f, *args) for name, f in grads.items()}, 2)
+        yield ratio_row(f"Time to compile loops nested 3 deep{label}", times, "fori_loop")
 
     base = "lax.scan, step checkpointed"
     grids = {

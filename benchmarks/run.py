@@ -40,6 +40,7 @@ GROUPS = [
 OPTIONAL = [
     "accelerator",
     "gpu_counts",
+    "rewrite_sweep",
     "growth",
     "loop_gradients",
     "craftax_reset",

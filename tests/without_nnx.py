@@ -19,6 +19,11 @@ class SkipsWhenCalled(type):
     def __call__(cls, *args, **kwargs):
         pytest.skip("needs flax.nnx")
 
+    def __getattr__(cls, name):
+        if name in ("lazy_init", "ToNNX", "held"):  # In modules within the two.
+            return cls
+        raise AttributeError(name)
+
 
 class Placeholder(types.ModuleType):
     def __getattr__(self, name):

@@ -71,6 +71,7 @@ class Platform(Constants):
     worst_case: float = 1.12  # What skipping may cost, over not skipping, if no lane can be skipped after all.
 
     double_slowdown: float = 2  # A float64 product takes this many times as long as a float32 one.
+    draw_slowdown: float = 8  # Random bits, over their arithmetic. On a CPU each draw is a loop of many kernels.
 
     # A device that the host steers. It takes a branch by itself only inside a graph of kernels, which holds no loop.
     wait_seconds: float = 0.0  # For the host to read an index or a flag back. 0 where the device steers itself.
@@ -105,6 +106,7 @@ class Platform(Constants):
     # Loops.
     kernel_branches: float = 0.1  # Starting one kernel of a loop's body.
     one_kernel_bytes: int = 0  # XLA compiles a whole loop as one kernel if a trip touches fewer.
+    cache_bytes: int = MIB  # So much of a lane's data stays near the core between its trips.
     vector_elements: int = 8  # An operation on fewer takes as long as on this many.
     flags_in_a_fetch: int = 16  # Looking at this many lanes' flags takes as long as fetching one lane.
     chunk_gain: float = 2  # A chunk must be this many times faster than all lanes, and than a lane alone.
@@ -149,6 +151,8 @@ _GPU = {
     "pass_gain": 1.2,
     "short_pass_gain": 1.2,
     "vector_elements": 1,
+    "cache_bytes": 0,
+    "draw_slowdown": 1,
 }
 
 

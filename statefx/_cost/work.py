@@ -21,7 +21,8 @@ class Work:
     effort: float = 0.0  # The FLOPs of a matrix product that would take as long.
     bytes: float = 0.0
     half: float = 0.0  # The part of `effort` that is products of 16 bits or fewer,
-    double: float = 0.0  # and of 64.
+    double: float = 0.0  # and of 64,
+    draws: float = 0.0  # and the part that makes random bits.
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*map(operator.add, vars(self).values(), vars(other).values()))
@@ -40,6 +41,7 @@ class Work:
 
     def seconds(self, device: platforms.Platform) -> float:
         single = self.effort - self.half + self.double * (device.double_slowdown - 1)
+        single += self.draws * (device.draw_slowdown - 1)
         half = self.half / (device.half_flops_per_second or device.flops_per_second)
         return single / device.flops_per_second + half + self.bytes / device.bytes_per_second
 
@@ -104,7 +106,8 @@ def of_eqn(eqn: Eqn) -> Work:
         width = max(aval.dtype.itemsize for aval in ins) if row.kind in table.PRODUCTS else 4
         return Work(flops, flops, sum(map(nbytes, ins + outs)), flops * (width <= 2), flops * (width >= 8))
     elements = max(map(size, ins + outs))
-    return Work(elements, elements * platforms.NOMINAL.elementwise_flops * (row.effort or 1))
+    effort = elements * platforms.NOMINAL.elementwise_flops * (row.effort or 1)
+    return Work(elements, effort, draws=effort * (row.kind is Kind.RANDOM and row.hazard is None))
 
 
 def _product_flops(eqn: Eqn, ins: list[Aval], out: Aval) -> float:

@@ -57,12 +57,6 @@ def aliases(loop: Loop) -> buffers.Aliases:
     return _aliases(loop, *_opened(loop))
 
 
-def skipping_loops(loop: Loop) -> list[Eqn]:
-    """The inner loops that a masked pass does not run on finished lanes."""
-    body, own = _opened(loop)
-    return [eqn for eqn in body.eqns if _skips_finished_lanes(eqn, own)]
-
-
 def _opened(loop: Loop) -> tuple[Jaxpr, set[Var]]:
     """The body with its hazards out of their `jit`s, and its values that may differ between lanes."""
     # Every derivative has been taken by now, so custom rules are only calls.
@@ -83,7 +77,7 @@ def _skips_finished_lanes(eqn: Eqn, own: set[Var]) -> bool:
 
 
 def _aliases(loop: Loop, body: Jaxpr, own: set[Var]) -> buffers.Aliases:
-    """A carry that only `skipping_loops` change needs no choice: a finished lane's comes through as it was."""
+    """A carry needs no choice if only loops that skip finished lanes change it."""
     origin = {var: i for i, var in enumerate(body.jaxpr.invars)}
     for eqn in body.eqns:
         if _skips_finished_lanes(eqn, own):

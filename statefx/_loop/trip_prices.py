@@ -14,8 +14,6 @@ from statefx._lanes.lowering import NO_DEVICE, Target
 from statefx._loop import masked_trip, serial
 from statefx._loop.loop import Loop
 
-_MOSTLY = 0.85
-
 
 class Trip(NamedTuple):
     """Seconds."""
@@ -42,16 +40,21 @@ def of(loop: Loop, platform: Platform) -> Trip:
     launches = kernel * kernels.count(loop.body)
     (level,) = loop.lanes
     batch = profiles.of(loop.body, level._replace(out_axes=(0, *level.out_axes)), masked_trip.aliases(loop), platform)
-    platform = platform.uncached()  # As the profile has it.
-    one = work.of_jaxpr(loop.body)
-    alone = (one + _idle_vector_work(loop.body, platform)).seconds(platform)
-    own = arrays.pick(loop.in_avals, level.in_mapped)
-    moved = arrays.pick(loop.in_avals, [a and not b for a, b in zip(level.in_mapped, serial.staying(loop))])
-    # Read and written on the way out, and again on the way back.
-    fetch, visit = (Work(bytes=4 * sum(map(arrays.nbytes, avals))).seconds(platform) for avals in (own, moved))
+    in_cache, platform = platform, platform.uncached()  # As the profile has it.
+    one, mapped = work.of_jaxpr(loop.body), level.in_mapped
+    # A lane that runs alone finds its own data in the cache from its second trip on.
+    own_bytes = sum(map(arrays.nbytes, arrays.pick(loop.in_avals, mapped)))
+    cached = one.bytes * own_bytes / max(sum(map(arrays.nbytes, loop.in_avals)), 1)
+    cached = cached if own_bytes <= platform.cache_bytes else 0
+    alone = (one + _idle_vector_work(loop.body, platform) + Work(bytes=-cached)).seconds(platform)
+    alone += Work(bytes=cached).seconds(in_cache)
+    is_moved = [a and not b for a, b in zip(mapped, serial.staying(loop))]
+    # Read and written on the way out, and a carry again on the way back.
+    sizes = [(2 if i < loop.const_count else 4) * arrays.nbytes(aval) for i, aval in enumerate(loop.in_avals)]
+    fetch, visit = (Work(bytes=sum(arrays.pick(sizes, flags))).seconds(platform) for flags in (mapped, is_moved))
     if one.bytes >= platform.one_kernel_bytes:
         alone += launches
-        visit += 2 * kernel * len(moved)
+        visit += 2 * kernel * sum(is_moved)
     fixed = batch.fixed + launches + 2 * kernel + platform.wait_seconds  # Two more kernels test the flags.
     alone += platform.wait_seconds
     return Trip(fixed, max(batch.per_lane, 1e-12), alone, launches, fetch, visit + kernel / 10)
@@ -63,15 +66,8 @@ def live_lanes(lanes: int) -> dict[int, float]:
     return {count: 1 / count / sum(1 / each for each in counts) for count in counts}
 
 
-def drawback_of_skipping(loop: Loop, target: Target) -> str | None:
-    if target.placement.obstacle:
-        return target.placement.obstacle
-    if target.device is None:
-        return NO_DEVICE
-    inner = sum(map(work.of_eqn, masked_trip.skipping_loops(as_one_batch(loop, target))), Work())
-    if inner.seconds(target.platform) > _MOSTLY * work.of_jaxpr(loop.body).seconds(target.platform):
-        return "its work is in inner loops, which skip the finished lanes"
-    return None
+def drawback_of_skipping(target: Target) -> str | None:
+    return target.placement.obstacle or (NO_DEVICE if target.device is None else None)
 
 
 def _idle_vector_work(body: Jaxpr, platform: Platform) -> Work:

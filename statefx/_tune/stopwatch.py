@@ -50,6 +50,7 @@ class Step:
     def __init__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], deadline: float) -> None:
         self.jitted, self.deadline = jitted, deadline  # On the clock of `time.monotonic`.
         self.compile_seconds = 0.0  # The longest so far.
+        self.round_seconds = 0.0  # Of the last race.
         # An object that copies itself, as an NNX module does, knows best what it shares.
         self.originals, self.treedef = jax.tree.flatten((args, kwargs), lambda x: hasattr(type(x), "__deepcopy__"))
         self.copies: list[Any] = [None] * len(self.originals)
@@ -128,13 +129,12 @@ class Step:
             override: each for override, each in self.executables.items() if override.plan in trials.values()
         }
         self.compile_in_time(Overrides(trial, forced=each.forced) for trial in trials.values() for each in scenarios)
-        seconds = 0.0
         for _ in range(2):  # The first round finds the caches cold.
-            if not self.has_time(_FEWEST_ROUNDS * seconds):
+            if not self.has_time(_FEWEST_ROUNDS * self.round_seconds):
                 raise OutOfTime
             start = time.perf_counter()
             one_round(trials)
-            seconds = time.perf_counter() - start
+            self.round_seconds = seconds = max(time.perf_counter() - start, 1e-9)
         rounds: list[np.ndarray] = []
         while True:
             wanted = np.clip(_SECONDS_EACH / seconds, *_ROUNDS)

@@ -113,9 +113,9 @@ def test_an_nnx_ref_outside_a_variable_is_refused():
 @pytest.mark.parametrize("framework", [Haiku, Linen, Nnx])
 @pytest.mark.parametrize("arrange", [jnp.transpose, lambda t: jnp.broadcast_to(t[0], (2, 2))])
 def test_a_table_that_jax_takes_for_a_literal_keeps_its_arrangement(framework, arrange, request):
-    flag = "jax_use_simplified_jaxpr_constants"
-    request.addfinalizer(lambda old=jax.config.values[flag]: jax.config.update(flag, old))
-    jax.config.update(flag, True)
+    if (flag := "jax_use_simplified_jaxpr_constants") in jax.config.values:  # JAX 0.12.2 has no such setting.
+        request.addfinalizer(lambda old=jax.config.values[flag]: jax.config.update(flag, old))
+        jax.config.update(flag, True)
     table = np.float32([[1, 2], [3, 4]])
     model = framework({"table": lambda: arrange(table)}, 1)
     found, _ = jax.jit(model.apply)(model.state, reset=True)

@@ -76,7 +76,7 @@ def price(loop: Loop, target: Target) -> Price:
     stages = stages_for(trip, lanes, platform)
     whole, few = trip.masked(lanes), max(stages.few, 1)
     usual = sum(share * whole * min(live / few, 1) for live, share in trip_prices.live_lanes(lanes).items())
-    drawback = trip_prices.drawback_of_skipping(loop, target)
+    drawback = trip_prices.drawback_of_skipping(target)
     if loop.nesting is Nesting.COPIED and whole < platform.copied_loop_branches * platform.branch_seconds:
         drawback = drawback or "a trip is too cheap to repay more copies of code that is copied already"
     if trip.masked(loop.lanes[-1].size) < 2 * trip.launches and not levels.can_merge_all(loop):
@@ -89,7 +89,9 @@ def price(loop: Loop, target: Target) -> Price:
 def emit(loop: Loop, going: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
     stages = stages_for(trip_prices.of(loop, target.platform), loop.lane_count, target.platform)
     consts, init = loop.split(operands)
-    state = _all_lanes(loop, consts, masked_trip.start(loop, going, init), stages)
+    # Inner loops may shrink in the first stage, which lanes of even length never leave.
+    first = loop if loop.nesting is Nesting.COPIED else loop.with_inner_nesting(Nesting.ONCE)
+    state = _all_lanes(first, consts, masked_trip.start(loop, going, init), stages)
     if not stages.chunk:
         going, *carry = state
         return serial.in_turn(loop, going, [*consts, *carry], lanes=jnp.where(going.any(), loop.lane_count, 0))

@@ -18,7 +18,7 @@ def price(loop: Loop, target: Target) -> Price:
     trip, lanes = trip_prices.of(batch, target.platform), batch.lane_count
     one = trip.alone + trip.visit / loop.trips
     usual = sum(share * live * one for live, share in trip_prices.live_lanes(lanes).items())
-    drawback = WAITS if target.platform.waits_too_much(one) else trip_prices.drawback_of_skipping(loop, target)
+    drawback = WAITS if target.platform.waits_too_much(one) else trip_prices.drawback_of_skipping(target)
     return Price(usual, target.platform.serial_margin * lanes * one, drawback)
 
 

@@ -1,0 +1,92 @@
+"""A trip of a gradient costs the rows that it touches, and not the buffers that they are in."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, normal
+from jax import lax
+
+import statefx
+
+ROWS, WIDTH, LANES = 1031, 32, 3
+W, XS, TRIPS = normal(0, WIDTH, WIDTH) / 8, normal(1, LANES, ROWS, WIDTH), np.array([5, 0, 9])
+
+
+def in_loops(step, *args):
+    """The operations in the compiled loops that make a whole buffer, other than by a write in place."""
+    text = step.lower(*args).compile().as_text()
+    bodies = dict(re.findall(r"^(%\S+) \(.*?\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE))
+    called = lambda text: set(
+        re.findall(r"%[\w.-]+", " ".join(re.findall(r"(?:body|calls|to_apply|computations)=\S+.*", text)))
+    )
+    inside, waiting = set(), set(re.findall(r"body=(%[\w.-]+)", text))
+    while waiting:
+        inside |= waiting
+        waiting = set().union(*(called(bodies[name]) for name in waiting)) & bodies.keys() - inside
+    roots = (re.findall(rf"(ROOT )?%\S+ = f32\[[\d,]*{ROWS}[\d,]*\]\S* ([\w-]+)\(", bodies[name]) for name in inside)
+    made = {opcode for found in roots for is_root, opcode in found if is_root or opcode == "copy"}
+    return made - {"dynamic-update-slice", "scatter", "parameter", "get-tuple-element", "bitcast", "fusion"}
+
+
+def by_hand(test, body, carry):
+    """At most as many trips as any lane here makes."""
+    trip = lambda carry, _: (jax.tree.map(functools.partial(jnp.where, test(carry)), body(carry), carry), None)
+    return lax.scan(trip, carry, length=TRIPS.max())[0]
+
+
+def stores(loop, w, xs, n):
+    body = lambda c: (c[0] + 1, (h := jnp.tanh(c[1] @ w + xs[c[0]])), c[2].at[c[0] % 7].set(h))
+    return (loop(lambda c: c[0] < n, body, (0, jnp.ones(WIDTH), xs))[2] ** 2).mean()
+
+
+def reads_in_an_inner_loop(loop, w, xs, n):
+    inner = lambda i, h: loop(lambda c: c[0] < i, lambda c: (c[0] + 1, jnp.tanh(c[1] @ w + xs[c[0]])), (0, h))[1]
+    return loop(lambda c: c[0] < n, lambda c: (c[0] + 1, inner(*c)), (0, jnp.ones(WIDTH)))[1].sum()
+
+
+def scans(loop, w, xs, _):
+    scan = functools.partial(statefx.scan, checkpoints=8) if loop is statefx.while_loop else lax.scan
+    return (scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, jnp.zeros(WIDTH), xs)[1] ** 2).mean()
+
+
+def gradient(fun):
+    return jax.grad(lambda *args: fun(*args).sum(), (0, 1))
+
+
+def one_lane(fun):
+    return lambda w, xs, n: fun(w, xs[0], n[0])
+
+
+TRANSFORMS = {
+    "grad": lambda f: gradient(one_lane(f)),
+    "grad of vmap": lambda f: gradient(jax.vmap(f, (None, 0, 0))),
+    "grad of vmap, even lanes": lambda f: gradient(lambda w, xs, n: jax.vmap(f, (None, 0, None))(w, xs, n[0])),
+    "forward over reverse": lambda f: lambda w, *rest: jax.jvp(lambda w: gradient(one_lane(f))(w, *rest), (w,), (w,)),
+}
+
+
+def check(fun, transform):
+    ours, theirs = (jax.jit(transform(functools.partial(fun, loop))) for loop in (statefx.while_loop, by_hand))
+    assert_close(ours(W, XS, TRIPS), theirs(W, XS, TRIPS), 1e-3)
+    assert not in_loops(ours, W, XS, TRIPS)
+    return theirs
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("fun", [stores, scans])
+def test_no_trip_touches_a_whole_buffer(fun, transform):
+    theirs = check(fun, TRANSFORMS[transform])
+    assert fun is scans or in_loops(theirs, W, XS, TRIPS)
+
+
+@pytest.mark.parametrize("transform", ["grad", "grad of vmap, even lanes"])
+def test_an_inner_loop_adds_to_the_outer_ones_total(transform):
+    check(reads_in_an_inner_loop, TRANSFORMS[transform])
+
+
+def test_the_gradient_of_a_scans_gradient():
+    check(scans, lambda f: gradient(lambda *args: gradient(one_lane(f))(*args)[0]))
