@@ -72,7 +72,7 @@ def with_hijax_code_called(eqn: Eqn, through: Through) -> Eqn:
     old = eqn.params["_prim"]
     called = lambda fun: functools.update_wrapper(lambda *args: through(fun, *args), fun, updated=())
     code, functions = _HIJAX[type(old).__name__]
-    changes = {name: called(old.params[name]) for name in functions}
+    changes: dict[str, Any] = {name: called(old.params[name]) for name in functions}
     if code == "traced":
         changes["traced"] = jax.jit(lambda *args: through(old.traced, *args)).trace(*old.traced.in_avals[0])
     elif code == "jaxpr":  # A root only reads the types of its `solve_jaxpr`.

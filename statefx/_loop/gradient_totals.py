@@ -125,7 +125,7 @@ def _is_running_total(eqn: Eqn, result: int) -> bool:
 
 def is_only_added_to(body: Jaxpr, operand: int, output: int) -> bool:
     """Whether an output is an operand plus terms that do not depend on it, and nothing else reads either."""
-    readers = collections.defaultdict(list)
+    readers: dict[int, list[tuple[Eqn | None, int]]] = collections.defaultdict(list)  # None is the body's result.
     for eqn in body.eqns:
         for i, atom in enumerate(eqn.invars):
             readers[id(atom)].append((eqn, i))

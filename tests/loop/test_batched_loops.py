@@ -64,14 +64,11 @@ def test_the_work_is_near_the_sum_of_the_trips(monkeypatch):
     assert n.sum() <= sum(sizes) < 3 * n.sum() < 256 * n.max() / 10
 
 
-def test_a_body_with_an_inner_loop_leaves_the_shrinking_to_it():
+def test_a_loop_and_its_inner_loop_both_shrink():
     def nested(w, n, x):
         return statefx.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, ours(w, s[0], s[1])[1]), (0, x))
 
-    assert lowerings(jax.vmap(nested, (None, 0, 0)), spec(256, 256), np.arange(64), spec(64, 256)) == [
-        "select",
-        "gather",
-    ]
+    assert lowerings(jax.vmap(nested, (None, 0, 0)), spec(256, 256), np.arange(64), spec(64, 256)) == ["gather"] * 2
 
 
 def test_auto_keeps_a_cheap_batch_whole_where_kernels_are_slow_to_start():
