@@ -211,6 +211,8 @@ def make_mesh(flags: argparse.Namespace) -> jax.sharding.Mesh:
         jax.config.update("jax_num_cpu_devices", count // flags.processes)
     if flags.processes > 1:
         jax.distributed.initialize(flags.coordinator, flags.processes, flags.process)
+        if jax.default_backend() == "cpu":  # There the processes hang in a step that comes from the cache.
+            jax.config.update("jax_enable_compilation_cache", False)
     if jax.device_count() < count:
         task.fail(f"--mesh needs {count} devices, but there are {jax.device_count()}")
     return jax.sharding.Mesh(np.reshape(jax.devices()[:count], flags.mesh), ("data", "expert"))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import train_moe
-from helpers import python
+from helpers import QUICK_COMPILES, python
 
 pytestmark = pytest.mark.long
 SMALL = "--layers=2", "--experts=4", "--width=32", "--batch=4", "--length=16"
@@ -36,7 +36,7 @@ def test_two_processes_on_a_mesh_resume_and_match_one_device(tmp_path):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             shared = f"--coordinator=127.0.0.1:{free.getsockname()[1]}", f"--checkpoint={tmp_path}", f"--steps={steps}"
-        env = {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(tmp_path.parent / "compiled")}
+        env = {"JAX_PLATFORMS": "cpu", **QUICK_COMPILES}
         worker = lambda rank: python(
             train_moe.__file__, *SMALL, "--mesh=2x2", "--processes=2", f"--process={rank}", *shared, env=env
         )
