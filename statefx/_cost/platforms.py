@@ -112,7 +112,7 @@ class Platform(Constants):
     chunk_gain: float = 2  # A chunk must be this many times faster than all lanes, and than a lane alone.
     most_chunks: int = 64  # Finding each chunk takes a look at all lanes.
     last_stage_lanes: int = 3  # Running the last lanes alone is compiled only if it beats a chunk for this many.
-    serial_margin: float = 2.25  # The price of a lane alone may be too low by this factor.
+    serial_margin: float = 1.75  # The price of a lane alone may be too low by this factor.
     copied_loop_branches: float = 2000  # A trip that repays more copies of a body which outer code copies too.
 
     @property

@@ -1,6 +1,6 @@
 """Keeps `custom_jvp` rules through the second derivative of a `lax.scan`, on the JAX versions that drop them.
 
-When an older JAX differentiates a scan, it hoists what is the same at each step by partial evaluation, which replaces each
+When an old JAX differentiates a scan it hoists what is the same at each step by partial evaluation, which replaces each
 `custom_jvp` function by its body. A rule that calls its own function, as that of `lax.custom_root` does, so loses the
 rule for the next derivative. Partial evaluation cannot open the primitive here, and every other rule looks through it.
 The hoisting came with https://github.com/jax-ml/jax/pull/28748. From JAX 0.12 it keeps the rules.

@@ -17,6 +17,7 @@ from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile, Schedule
 from statefx._jaxpr import analysis, arrays
+from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, control, levels, passes, profiles, runner, shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter, Level
@@ -41,15 +42,15 @@ def _layout(cond: Conditional, level: Level, platform: Platform) -> _Layout:
     filler = _filling_branch(cond, level.size, costs, platform)
     if filler is not None:
         aliases = [i if is_kept else None for i, is_kept in zip(aliases, buffers.kept(cond.branches[filler], aliases))]
+    # The gradient of a loop has several of these trips, and each copy of one repeats all the loops within it.
+    has_copies = cond.is_nested or ("trip" in cond.role and analysis.contains(cond.branches[-1], [Kind.LOOP]))
     schedules = {}
     for b, (cost, rate) in enumerate(zip(costs, cond.rates)):
         if b != filler:
             is_rare = rate < _RARE and (cond.has_uneven_rates or len(costs) > _MANY)
             share = max(rate, 1 / level.size) if cond.has_uneven_rates or is_rare else None
             # In the passes of an outer conditional it gets a single size, or the sizes would multiply.
-            schedules[b] = schedule.for_branch(
-                cost, level.size, platform, share=share, one_size=cond.is_nested or is_rare
-            )
+            schedules[b] = schedule.for_branch(cost, level.size, platform, share=share, one_size=has_copies or is_rare)
     if filler is not None and len(schedules) == 1:
         ((b, own),) = schedules.items()
         if own.whole_above is not None and not own.is_bounded and _may_rewrite(cond, level.size, costs[b], platform):

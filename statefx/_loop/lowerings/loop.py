@@ -16,7 +16,8 @@ def obstacle(loop: Loop) -> str | None:
 def price(loop: Loop, target: Target) -> Price:
     batch = trip_prices.as_one_batch(loop, target)
     trip, lanes = trip_prices.of(batch, target.platform), batch.lane_count
-    one = trip.alone + trip.visit / loop.trips
+    # An inner loop, such as a line search, often makes one trip, and a lane is fetched anew for each call of it.
+    one = trip.alone + (trip.visit if loop.is_nested else trip.visit / loop.trips)
     usual = sum(share * live * one for live, share in trip_prices.live_lanes(lanes).items())
     drawback = WAITS if target.platform.waits_too_much(one) else trip_prices.drawback_of_skipping(target)
     return Price(usual, target.platform.serial_margin * lanes * one, drawback)
