@@ -42,17 +42,18 @@ def of(loop: Loop, platform: Platform) -> Trip:
     batch = profiles.of(loop.body, level._replace(out_axes=(0, *level.out_axes)), masked_trip.aliases(loop), platform)
     in_cache, platform = platform, platform.uncached()  # As the profile has it.
     one, mapped = work.of_jaxpr(loop.body), level.in_mapped
-    # A lane that runs alone finds its own data in the cache from its second trip on.
+    # A lane that runs alone finds its own data in the cache from its second trip on, where a large batch does not.
     own_bytes = sum(map(arrays.nbytes, arrays.pick(loop.in_avals, mapped)))
     cached = one.bytes * own_bytes / max(sum(map(arrays.nbytes, loop.in_avals)), 1)
-    cached = cached if own_bytes <= platform.cache_bytes else 0
+    cached = cached if own_bytes <= platform.cache_bytes < own_bytes * level.size else 0
     alone = (one + _idle_vector_work(loop.body, platform) + Work(bytes=-cached)).seconds(platform)
     alone += Work(bytes=cached).seconds(in_cache)
     is_moved = [a and not b for a, b in zip(mapped, serial.staying(loop))]
     # Read and written on the way out, and a carry again on the way back.
     sizes = [(2 if i < loop.const_count else 4) * arrays.nbytes(aval) for i, aval in enumerate(loop.in_avals)]
     fetch, visit = (Work(bytes=sum(arrays.pick(sizes, flags))).seconds(platform) for flags in (mapped, is_moved))
-    if one.bytes >= platform.one_kernel_bytes:
+    # XLA counts all of an operand, even where a trip looks up one element.
+    if max(one.bytes, sum(map(arrays.nbytes, [*loop.in_avals, *loop.out_avals]))) >= platform.one_kernel_bytes:
         alone += launches
         visit += 2 * kernel * sum(is_moved)
     fixed = batch.fixed + launches + 2 * kernel + platform.wait_seconds  # Two more kernels test the flags.
