@@ -25,7 +25,7 @@ def rollout(env: Any, params: Any, key: jax.Array, state: Any) -> Any:
     def step(carry: Any, key: jax.Array) -> Any:
         action_key, key = jax.random.split(key)
         action = env.action_space(params).sample(action_key)
-        observation, state, reward, done, _ = env.step(key, carry[0], action, params)
+        observation, state, reward, done, *_ = env.step(key, carry[0], action, params)
         return (state, carry[1] + observation), (reward, done)
 
     # Some environments change the types of their state in the first step.
