@@ -14,8 +14,6 @@ from flax import serialization
 
 import statefx
 
-FILES, PLANNED, CHECKPOINTED = released.RELEASES[statefx.__version__]
-
 
 def write_plan(name, step, *args):
     """Each entry gets a lowering that "auto" did not pick, so that a test can tell whether it is in force."""
@@ -36,6 +34,7 @@ def write_checkpoint(make):
 
 
 if __name__ == "__main__":
+    FILES, PLANNED, CHECKPOINTED = released.RELEASES[statefx.__version__]
     os.environ["STATEFX_CACHE_DIR"] = str(FILES / "cache")
     for step in PLANNED:
         write_plan(step.__name__, step, *released.PLANNED_ARGUMENTS)
