@@ -69,8 +69,9 @@ def pytest_collection_modifyitems(items):
 
 def beyond_each_value_once(cases):
     """Of a test with several parameters: the cases that are left over once each value of each has had one."""
-    if len(cases[0].callspec._idlist) == 1:
-        return []
+    if len(cases[0].callspec._idlist) == 1:  # Where every case takes a second or more, two in three.
+        is_slow = cases[0].path.parent.name in ("mesh", "properties")
+        return [case for i, case in enumerate(cases) if is_slow and i % 3]
     values = {case: set(enumerate(case.callspec._idlist)) for case in cases}
     uses = dict.fromkeys(set.union(*values.values()), 0)
     while 0 in uses.values():

@@ -8,6 +8,7 @@ import pytest
 from helpers import assert_close, python
 
 
+@pytest.mark.long
 def test_the_gradients_equal_those_of_a_python_loop():
     with jax.numpy_rank_promotion("allow"):
         pointers, answers, _ = jax.tree.map(jnp.asarray, adaptive_depth.batch(0, 1))

@@ -21,6 +21,7 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.long
 def test_a_short_run_with_the_default_sizes(tmp_path):
     flags = "--steps 25 --reset-every 10 --metrics m.jsonl --plot loss.png --explain"
     done = python(EXAMPLES / "train_haiku.py", *flags.split(), cwd=tmp_path)
@@ -65,6 +66,7 @@ def test_a_killed_run_goes_on_as_if_left_alone(framework, resumed_with, tmp_path
     np.testing.assert_allclose(*([row["loss"] for row in rows] for rows in (killed, alone)), rtol=tolerance)
 
 
+@pytest.mark.long
 def test_the_model_is_causal_and_uses_its_memory():
     with jax.numpy_rank_promotion("allow"):
         trainer = train_haiku.build(task.parse_flags(None, ["--memory-mib", "1"]))

@@ -210,6 +210,7 @@ def test_eager_calls_do_not_recompile(wrap):
         assert compiles
 
 
+@pytest.mark.long
 def test_a_thousand_eager_calls_leak_no_memory():
     def calls(count):
         for i in range(count):

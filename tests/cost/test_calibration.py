@@ -93,6 +93,7 @@ def test_calibration_works_under_a_mesh_and_ignores_the_size_of_the_state(tmp_pa
     assert stored["branch_seconds"] < 1e-2 and stored["bytes_per_second"] > 1e7 and stored["flops_per_second"] > 1e7
 
 
+@pytest.mark.long
 def test_a_second_process_hits_the_compilation_cache(tmp_path):
     script = """
 import jax, jax.numpy as jnp, statefx
@@ -190,6 +191,7 @@ def test_probes_stop_growing_where_memory_ends(monkeypatch):
 
 
 @pytest.mark.parametrize("start", ["threading.Thread(target=after_main).start()", "atexit.register(first_call)"])
+@pytest.mark.long
 def test_the_first_call_may_come_while_python_shuts_down(start, tmp_path):
     script = f"""
 import atexit, threading, jax, jax.numpy as jnp, statefx

@@ -210,6 +210,7 @@ print("RESULT", json.dumps([program, total, statefx.tune(make(), 1, memory, prog
 """
 
 
+@pytest.mark.long
 def test_two_processes_agree(tmp_path):
     from helpers import CPU, GPU
 

@@ -140,6 +140,7 @@ def test_finished_lanes_and_unused_carries_add_no_nan(order):
     assert_close(got, sum(jax.grad(functools.partial(root, python_while))(1.0, lane) for lane in x))
 
 
+@pytest.mark.long
 def test_nested_loops_conditionals_and_custom_rules():
     @jax.custom_vjp
     def clipped(x):

@@ -33,6 +33,7 @@ def clock(monkeypatch):
             return seconds(dict(override.plan.lowerings), override.forced)
 
         monkeypatch.setattr(stopwatch.Step, "seconds", fake)
+        monkeypatch.setattr(stopwatch.Step, "compile_in_time", lambda *_: None)
         return timed
 
     return install
