@@ -66,7 +66,9 @@ def cases(shrink: int = 1) -> Iterator[Case]:
     batch = lambda rate: (noise(16, count, width), share(rate, 16, count))
     yield Case("A tenth of the tokens", forms.tokens(), lambda: (weights(hidden=4 * width), *batch(0.1)))
     yield Case("The same, gradient", forms.gradients(forms.tokens()), lambda: (weights(hidden=4 * width), *batch(0.1)))
-    yield Case("The same, all tokens", forms.gradients(forms.tokens()), lambda: (weights(hidden=4 * width), *batch(1)))
+    yield Case(
+        "The same, all tokens", forms.gradients(forms.tokens()), lambda: (weights(hidden=4 * width), *batch(1.0))
+    )
     yield Case(
         "A head's gradient, a quarter live",
         forms.gradients(forms.head()),
