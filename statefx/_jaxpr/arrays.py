@@ -121,6 +121,19 @@ def conform(x: Any, aval: Aval) -> Any:
     return vary(in_memory_of(aval, x), jax_core.varying(aval))
 
 
+def with_rows(buffer: Any, rows: Any, start: Any, axis: int) -> jax.Array:
+    """`dynamic_update_slice_in_dim`. JAX refuses that if one of the two, such as a constant, is typed with no mesh."""
+    shardings = [jax.typeof(x).sharding for x in (buffer, rows)]
+    if meshes := [each.mesh for each in shardings if each.mesh.explicit_axes]:
+        on_mesh = jax.NamedSharding(meshes[0], jax.P())
+        buffer, rows = (jax.reshard(x, on_mesh) if own.mesh.empty else x for x, own in zip((buffer, rows), shardings))
+    return lax.dynamic_update_slice_in_dim(buffer, rows, start, axis, allow_negative_indices=False)
+
+
+def with_row(buffer: Any, row: Any, index: Any, axis: int) -> jax.Array:
+    return with_rows(buffer, lax.expand_dims(row, [axis]), index, axis)
+
+
 def in_memory_of(aval: Aval, x: Any) -> Any:
     """`x` in the memory, the host's or the device's, that a type names."""
     return x if jax.typeof(x).memory_space == aval.memory_space else jax.device_put(x, aval.memory_space)

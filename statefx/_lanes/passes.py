@@ -134,9 +134,7 @@ class Task:
             elif axis is None and not zero[j]:
                 new[j] = totals.known(x).added_to(outs[j])
             elif axis is not None and not self._unchanged[j]:
-                new[j] = lax.dynamic_update_index_in_dim(
-                    outs[j], arrays.conform(x, self.jaxpr.out_avals[j]), lane, axis
-                )
+                new[j] = arrays.with_row(outs[j], arrays.conform(x, self.jaxpr.out_avals[j]), lane, axis)
         return _updated(outs, new)
 
     def with_shared_work_done(

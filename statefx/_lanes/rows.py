@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._jaxpr import arrays
+
 
 def take(x: jax.Array, lanes: jax.Array, axis: int) -> jax.Array:
     """These lanes of `x`, on the first axis."""
@@ -22,7 +24,7 @@ def put(out: jax.Array, rows: jax.Array, lanes: jax.Array, axis: int) -> jax.Arr
     """The reverse of `take`. Of several lanes, one that is out of bounds is dropped."""
     if len(lanes) == 1:
         row = jnp.moveaxis(rows, 0, axis)
-        return lax.dynamic_update_slice_in_dim(out, row, lanes[0], axis, allow_negative_indices=False)
+        return arrays.with_rows(out, row, lanes[0], axis)
     if _is_sharded(out) or not axis:
         return out.at[(slice(None),) * axis + (lanes,)].set(jnp.moveaxis(rows, 0, axis), **_indexing(out, "drop"))
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, out.ndim)), (axis,), tuple(range(axis + 1)))

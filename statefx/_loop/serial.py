@@ -38,7 +38,7 @@ def in_turn(
         args = list(map(own, [*consts, *carry], level.in_mapped, stays))
         results = run(loop.replace(lanes=()), own(going, True, False), args)
         return [
-            new if is_whole else lax.dynamic_update_index_in_dim(old, new, lane, 0, allow_negative_indices=False)
+            new if is_whole else arrays.with_row(old, new, lane, 0)
             for old, new, is_whole in zip(carry, results, loop.split(stays)[1])
         ]
 

@@ -13,3 +13,8 @@ def test_random_program(seed):
     check(program)
     if seed % 200 == 199:  # A long run would fill the memory.
         jax.clear_caches()
+
+
+@pytest.mark.parametrize("seed", [30023, 30107, 30167])
+def test_a_constant_that_has_no_mesh_beside_an_explicit_axis(seed):
+    check(draw(seed))
