@@ -139,8 +139,10 @@ def _store_once_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[ja
     """The row's tangent is still zero, so this adds. The backward loop then only reads the stack's cotangent, and a
     second gradient need not checkpoint it.
     """
-    (stack, row, _), at = tangents, primals[2]
-    return _store_once(*primals), stack if stack.dtype == jax.dtypes.float0 else stack.at[at].add(row, mode="clip")
+    stack_tangent, row_tangent, _ = tangents
+    if stack_tangent.dtype != jax.dtypes.float0:
+        stack_tangent = stack_tangent.at[primals[2]].add(row_tangent, mode="clip")
+    return _store_once(*primals), stack_tangent
 
 
 def _length(xs: Any, length: int | None) -> int:

@@ -81,7 +81,7 @@ def function_at(eqn: Eqn, line: str) -> str | None:
 
 
 def frames_around_vmap(eqn: Eqn) -> Iterator[tuple[str, int]]:
-    """`jax_core.frames`, from the call of the innermost `vmap` outwards. None if the equation was not made in one."""
+    """`jax_core.frames`, from the call of the innermost `vmap` outwards. Empty if the equation was not made in one."""
     traceback = eqn.source_info.traceback
     frames: Sequence[Any] = traceback.frames if traceback is not None else ()
     for frame in itertools.dropwhile(lambda frame: not frame.function_name.endswith("vmap_f"), frames):

@@ -78,10 +78,12 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
 
 def _remedy(decision: Decision) -> str | None:
     """None if a select is the cheapest at the rate that the user gave."""
-    is_rewritten = rewriter.has_named(decision.op.site)
+    is_rewritten = rewriter.is_rewritten(decision.op.site)
     if not decision.choice.is_cheapest:
         return _SKIP_REWRITTEN if is_rewritten else _SKIP
-    return None if decision.op.has_uneven_rates else _IF_RARE_REWRITTEN if is_rewritten else _IF_RARE
+    if decision.op.has_uneven_rates:
+        return None
+    return _IF_RARE_REWRITTEN if is_rewritten else _IF_RARE
 
 
 def _wastes_work(decision: Decision) -> bool:

@@ -175,8 +175,10 @@ def _finding(eqn: Eqn, here: _Context, kind: str, lanes: int, flops: float) -> r
         remedy = _UNREACHED.format(here.closed_by)
     elif lanes > 1 and here.package_vmap and here.vmaps_in_rewrite != 0:
         remedy = _IN_PACKAGE.format(text.location(here.package_vmap))
+    elif misplaced:
+        remedy = _MOVE
     else:
-        remedy = _MOVE if misplaced else (_USE if here.vmaps_in_rewrite is None else _LEFT).format(function)
+        remedy = (_USE if here.vmaps_in_rewrite is None else _LEFT).format(function)
     in_library = (f"{file}:{line}" for file, line in jax_core.frames(eqn))
     line = here.lines[0] if here.lines else next(in_library, "unknown")
     return report.Skippable(line, kind, lanes if lanes > 1 else None, flops, misplaced, remedy)

@@ -6,15 +6,14 @@ equation describes, so a wrapper with the same leaves can take its place. Lineax
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from statefx._compat.jax_core import Eqn
+from statefx._compat.jax_custom_rules import Through
 from statefx._jaxpr import table
 
-Through = Callable[..., Any]  # Calls its first argument on the others.
 _SOLVER = 4  # After the operator, the state, the vector and the options.
 
 

@@ -44,14 +44,17 @@ def reachable(eqn: Eqn) -> list[Jaxpr]:
 
 def _call_rewritten(around: Around, fun: Callable[..., Any], *args: Any) -> Any:
     """For code that is traced only later, such as a derivative rule. By then no earlier `Rewriter` may be kept."""
-    given, results = ArraysAndRest.of(args), []
+    given = ArraysAndRest.of(args)
+    rests = []
 
     def flat(*leaves: Any) -> list[Any]:
-        results.append((output := ArraysAndRest.of(fun(*ArraysAndRest(list(leaves), given.rest).joined()))).rest)
+        traced_args = ArraysAndRest(list(leaves), given.rest).joined()
+        output = ArraysAndRest.of(fun(*traced_args))
+        rests.append(output.rest)
         return output.arrays
 
     jaxpr, consts = jax_core.trace_open(flat, list(map(jax.typeof, given.arrays)), "a derivative rule")
-    return ArraysAndRest(Rewriter().run(jaxpr, around, *consts, *given.arrays), results[0]).joined()
+    return ArraysAndRest(Rewriter().run(jaxpr, around, *consts, *given.arrays), rests[0]).joined()
 
 
 class Rewriter:
@@ -170,5 +173,6 @@ def _name(eqn: Eqn, kind: str) -> str:
     return f"{named[-1] if named else 'rewrite'}/{kind}"
 
 
-def has_named(site: CallSite) -> bool:
+def is_rewritten(site: CallSite) -> bool:
+    """Whether a site has a name that `_name` gives."""
     return (site.name or "").endswith(("/cond", "/select", "/while"))
