@@ -73,7 +73,7 @@ def for_dispatch(
     """`fields` are those of a `Dispatch`."""
     check_options(strategy, name)
     fields["largest_share"] = None if rates is None else max(_shares(rates, fields["experts"]))
-    index = clamped(index, fields["experts"])
+    index, fields["is_clamped"] = clamped(index, fields["experts"]), True
     return Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields)
 
 

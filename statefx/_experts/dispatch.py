@@ -15,13 +15,17 @@ from statefx._jaxpr import arrays
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dispatch(Conditional, primitive="statefx_dispatch"):
-    """The first branch serves all experts. It slices the stacked weights by an operand that is the index again."""
+    """The first branch serves all experts. It slices the stacked weights by an operand that is the index again.
+
+    A lane whose index is the number of experts goes to none of them, and gets zeros.
+    """
 
     kind = "dispatch"
     words = "The function of the dispatch", "the index"
 
     experts: int
     expert_bytes: int  # The weights of one.
+    is_clamped: bool = False  # Whether every lane is known to have an expert, so that buffers can stay in place.
     largest_share: float | None = None  # Of the lanes, that one expert gets as a rule.
     index_operand: int | None = None  # None if a derivative has no use for the weights.
     # The mesh axes that split the experts: explicit or automatic ones, or else manual ones of the user's. Along those
@@ -33,6 +37,14 @@ class Dispatch(Conditional, primitive="statefx_dispatch"):
     @property
     def own_axes(self) -> tuple[Hashable, ...]:
         return (*self.expert_axes, *self.manual_axes)
+
+    def apply(self, index: Any, operands: Sequence[Any]) -> list[Any]:
+        op = self if self.is_clamped else self.with_idle_branch([True] * len(self.out_avals))[0]
+        return Conditional.apply(op, index, operands)
+
+    def aliases(self) -> list[int | None]:
+        """A result that began as an operand would keep its value on a lane with no expert."""
+        return super().aliases() if self.is_clamped else [None] * len(self.out_avals)
 
     def effects(self) -> set[Any]:
         return super().effects() | jax_core.axis_effects(self.manual_axes)
