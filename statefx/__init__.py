@@ -51,9 +51,7 @@ def __getattr__(name: str) -> ModuleType:
 
 # The core refuses a function that changes a framework's state, whether or not the program has imported the adapter.
 _purity.FRAMEWORKS += [
-    _purity.Framework(
-        "haiku", "statefx.haiku", lambda: __getattr__("haiku")._store.running_store(), bookkeeping=("_submodules",)
-    ),
+    _purity.Framework("haiku", "statefx.haiku", lambda: __getattr__("haiku")._store.running_store()),
     _purity.Framework("flax.linen", "statefx.linen", lambda: __getattr__("linen")._store.running_store()),
-    _purity.Framework("flax.nnx", "statefx.nnx", objects=lambda: __getattr__("nnx")._watch.OBJECTS),
+    _purity.Framework("flax.nnx", "statefx.nnx", objects=lambda: __getattr__("nnx")._store.OBJECTS),
 ]

@@ -99,20 +99,58 @@ def test_four_times_the_size_is_about_four_times_the_work(loss):
     assert whole < 5.5 * quarter
 
 
-def test_a_large_nnx_model_is_searched_once_for_all_of_its_conditionals(monkeypatch):
-    from statefx.nnx import _model
+class Link:
+    def __init__(self, following):
+        self.following = following
 
-    def forward(p):
-        model = nnx.List([nnx.Variable(p * 1.0) for _ in range(_model.LARGE)])
-        for i in range(5):
-            model[-1].set_value(model[i].get_value())
-            statefx.nnx.cond(p, lambda m, i=i: m[i].set_value(2.0), lambda m: None, model)
-        return model[0].get_value(), model[5].get_value()
 
-    searches, search = [], _model.Model.__init__
-    monkeypatch.setattr(_model.Model, "__init__", lambda *args: searches.append(search(*args)))
-    assert jax.jit(forward)(True) == (2, 1)
-    assert len(searches) == 1
+class Trainer:
+    def __init__(self, data):
+        self.data, self.model = data, nnx.Variable(X)
+
+    def step(self, x):
+        return x * self.model[...] * bool(self.data)
+
+
+class TrainerModule(nnx.Module):
+    def __init__(self, data):
+        self.data, self.model = data, nnx.Variable(X)
+
+    step = Trainer.step
+
+
+DATA = {
+    "records": lambda n: [{"ids": [i]} for i in range(n)],
+    "by name": lambda n: {str(i): (i, "text") for i in range(n)},
+    "shards": lambda n: [[[i] for i in range(n // 200)] for _ in range(200)],
+    "linked": lambda n: functools.reduce(lambda rest, _: Link(rest), range(n), None),
+}
+HOLDERS = {"closure": lambda data: lambda x: x * bool(data), "self": lambda data: Trainer(data).step}
+
+
+@pytest.mark.parametrize("cond", [statefx.cond, statefx.nnx.cond])
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("data", DATA)
+def test_tracing_does_not_grow_with_a_data_set(data, holder, cond):
+    def work(records):
+        branch = HOLDERS[holder](DATA[data](records))
+        return warm_calls(lambda x: cond(x[0] > 0, branch, lambda x: x, x), X)
+
+    assert work(40_000) < 1.1 * work(4_000)
+
+
+def test_a_data_set_in_a_module_is_not_read():
+    class Records(list):
+        def __iter__(self):
+            for record in super().__iter__():
+                read.append(record)
+                yield record
+
+    read = []
+    trainer = TrainerModule(Records([i] for i in range(5_000)))
+    read.clear()
+    assert_close(statefx.nnx.when(jnp.array(True), trainer.step, X), X)
+    assert len(read) < 10
 
 
 def in_a_loop(step, xs):

@@ -87,11 +87,12 @@ def for_loop(cond_fun: Any, body_fun: Any, max_steps: Any, checkpoints: Any, str
     )
 
 
-def operands(positional: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
+def operands(positional: tuple[Any, ...], keyword: Any, error: type[Exception] = TypeError) -> tuple[Any, ...]:
+    """`error` is the type that the framework's own function raises."""
     if keyword is NO_OPERAND:
         return positional
     if positional:
-        raise TypeError("Operands were passed both by position and as operand=. Pass them all by position.")
+        raise error("Operands were passed both by position and as operand=. Pass them all by position.")
     return (keyword,)
 
 

@@ -13,8 +13,9 @@ T = TypeVar("T")
 def while_loop(
     cond_fun: Callable[[T], Any],
     body_fun: Callable[[T], T],
-    init: T,
+    init_val: T = arguments.NO_OPERAND,
     *,
+    init: T = arguments.NO_OPERAND,
     max_steps: int | None = None,
     checkpoints: int | None = None,
     strategy: str = "auto",
@@ -39,7 +40,8 @@ def while_loop(
     Args:
         cond_fun: Gives a scalar from the carry; numbers count as true unless zero.
         body_fun: Gives the next carry, with the same structure, shapes and dtypes.
-        init: The first carry, a pytree of arrays and numbers.
+        init_val: The first carry, a pytree of arrays and numbers.
+        init: Another name for `init_val`, the one that `scan` and linen use.
         max_steps: Ends the loop after this many trips, whatever `cond_fun` says.
         checkpoints: How many carries reverse mode keeps. The default is 32, or about
             `sqrt(2 * max_steps)` if that is fewer.
@@ -55,5 +57,8 @@ def while_loop(
         ValueError: If an option is invalid; if the body calls a collective over lanes or devices that can end
             apart; or if reverse mode would have to repeat an `io_callback`.
     """
+    if (init_val is arguments.NO_OPERAND) == (init is arguments.NO_OPERAND):
+        raise TypeError("while_loop takes the first carry once: as its third argument, or as init_val=.")
+    init_val = init if init_val is arguments.NO_OPERAND else init_val
     options = arguments.for_loop(cond_fun, body_fun, max_steps, checkpoints, strategy, name)
-    return pure_loops.run(cond_fun, body_fun, init, options, Pure(repeats=True))
+    return pure_loops.run(cond_fun, body_fun, init_val, options, Pure(repeats=True))

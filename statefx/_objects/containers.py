@@ -32,6 +32,9 @@ def of_kinds(values: Sequence[Any], kinds: Container[type]) -> list[Any]:
 
 def refill(container: Any, contents: Any) -> None:
     """Makes a dict, list, deque or set hold what another does."""
+    if isinstance(container, dict) and list(container) == list(contents):
+        dict.update(container, contents)  # It is never empty, so another thread can go on reading it.
+        return
     container.clear()
     if isinstance(container, dict | set):
         container.update(contents)
@@ -117,12 +120,12 @@ def empty() -> Layout:
     return Layout(lambda objects: Contents([0] * (len(objects) + 1), [], []))
 
 
-def slots(*names: str) -> Layout:
-    """The layout of objects that always have these attributes, two or more."""
+def slot(name: str) -> Layout:
+    """The layout of objects that keep all that matters in one attribute."""
 
     def read(objects: Sequence[Any]) -> Contents:
-        values = list(_join(map(operator.attrgetter(*names), objects)))
-        return Contents(list(range(0, len(values) + 1, len(names))), list(names) * len(objects), values)
+        values = list(map(operator.attrgetter(name), objects))
+        return Contents(list(range(len(values) + 1)), [name] * len(values), values)
 
     return Layout(read, _set_attributes)
 
@@ -172,3 +175,8 @@ BUILT_IN: dict[type, Layout] = {
     tuple: TUPLE,
     frozenset: TUPLE,
 }
+
+
+def built_in_layout(kind: type) -> Layout | None:
+    """The layout of one of Python's containers, or of a subclass."""
+    return BUILT_IN.get(kind) or next((layout for base, layout in BUILT_IN.items() if issubclass(kind, base)), None)

@@ -1,8 +1,8 @@
 """Keeps a branch from editing a NumPy array of the state behind a snapshot's back.
 
 Such an edit cannot simply be undone, since the branch's jaxpr may have the array as a constant. So the array is
-read-only during the branch, and a copy stands in for it. A copy that was edited stays, and counts as a replacement.
-Large arrays are mostly loaded weights, so they are copied only on a second try, after a write to one has failed.
+read-only during the branch. If a write to it fails, the branch is traced again with a copy in its place. A copy that
+was edited stays, and counts as a replacement.
 """
 
 import contextlib
@@ -17,14 +17,12 @@ from statefx._objects.containers import Items
 from statefx._objects.search import NUMPY, Search
 from statefx._objects.snapshot import Snapshot
 
-_SMALL = 1 << 20  # Bytes.
-
 
 @dataclasses.dataclass
 class Copying:
-    """Whether a branch gets copies of large arrays too, and whether it may have failed for want of one."""
+    """Whether a branch gets copies of the arrays, and whether it may have failed for want of one."""
 
-    takes_large: bool = False
+    is_on: bool = False
     may_have_missed: bool = False
 
 
@@ -42,7 +40,7 @@ def read_only(snapshot: Snapshot, copying: Copying | None) -> Iterator[None]:
     """With no `copying`, any write raises."""
     search = snapshot.search
     arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
-    copies = {id(x): x.copy() for x in arrays if copying and (x.nbytes <= _SMALL or copying.takes_large)}
+    copies = {id(x): x.copy() for x in arrays if copying and copying.is_on}
     swaps = [swap for x in arrays if id(x) in copies for swap in _swaps(snapshot, x, copies)]
     for array in arrays:
         array.flags.writeable = False

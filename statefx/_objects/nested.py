@@ -91,6 +91,9 @@ class NestedDicts:
         if keep_new_dicts:
             self._keep_new_dicts(changes)
 
+    def holds(self, container: object) -> bool:
+        return self._current().search.has_found(container)
+
     def merged(self, old: Any, new: Any) -> Any:
         """What to store in place of the leaf `old`."""
         return self._first.merged(old, new)

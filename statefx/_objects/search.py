@@ -1,37 +1,33 @@
 """Notes what the objects of a model hold, and tells later which of them hold anything else.
 
-From a module the search goes through its attributes to a list, to the layers in that, and so on, with no limit. It
+From a module the search goes through its attributes to a list, to the layers in that, and so on. It
 keeps the entry through which it first met each object, which gives that object a name ("model.layers.0"). What a
-function or a class refers to is not part of the model, and is left to `Approach`.
+function or a class refers to is not part of the model, and is left to `Reach`.
 """
 
 import bisect
 import collections
-import copy
-import functools
 import itertools
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from statefx._objects import containers, references
-from statefx._objects.approach import Approach
+from statefx._objects import containers, reach
 from statefx._objects.containers import Contents, Items, Layout, Link
 
 Layouts = Mapping[type, Layout | None]  # None stands for a type that is not looked into.
-S = TypeVar("S", bound="Search")
 
 NUMPY = containers.empty()  # The numbers in an array are the concern of `host_arrays`.
 _CODE = containers.empty()
 _FUNCTIONS = (types.FunctionType, types.MethodType)
 _LAYOUTS: Layouts = {
-    **dict.fromkeys(references.ATOMS),
+    **dict.fromkeys(reach.ATOMS),
     **containers.BUILT_IN,
     np.ndarray: NUMPY,
-    **dict.fromkeys((*_FUNCTIONS, functools.partial, *set(references.INDIRECT) - {np.ndarray}), _CODE),
+    **dict.fromkeys(reach.CODE, _CODE),
 }
 
 
@@ -51,11 +47,21 @@ class Search:
         roots: Where to start, by name.
         model: The framework's types and their layouts.
         skip: Objects that are not looked into.
+        is_data: Whether an attribute of one of the framework's objects is traced. Any other may hold a data set, which
+            is not looked into.
     """
 
-    def __init__(self, roots: Items, model: Layouts, *, skip: Iterable[object] = ()) -> None:
-        self.roots, self._model = roots, model
-        self.approach: Approach | None = None  # What led to the roots, if `reached_from` made this search.
+    def __init__(
+        self,
+        roots: Items,
+        model: Layouts,
+        *,
+        skip: Iterable[object] = (),
+        is_data: Callable[[Any, Any], bool] | None = None,
+    ) -> None:
+        self.roots, self._model, self._is_data = roots, model, is_data
+        self._kinds = tuple(kind for kind, layout in model.items() if layout is not None)
+        self._reach: reach.Reach | None = None  # What led to the roots, if `reached_from` made this search.
         self._entrances: set[int] = set()  # The identities of the objects at which that entered the model.
         self._layouts: dict[type, Layout | None] = {}
         self._batches: list[_Batch] = []
@@ -76,6 +82,8 @@ class Search:
 
     def _read(self, layout: Layout, objects: list[Any]) -> Iterator[tuple[Layout, list[Any]]]:
         """Notes what some objects hold, and gives what is new among that."""
+        if self._is_data and layout in containers.BUILT_IN.values() and max(map(len, objects)) > reach.DATA_SET:
+            objects = list(itertools.filterfalse(self._is_data_set, objects))
         contents, first = layout.read(objects), self._size
         self._batches.append(_Batch(layout, objects, contents, first))
         self._size += len(contents.values)
@@ -92,26 +100,16 @@ class Search:
             groups[self._layouts[kind]].add(kind)
         return ((each, containers.of_kinds(new, group)) for each, group in groups.items() if each is not None)
 
-    def reread(self) -> Self | None:
-        """A search as of now, at the cost of one comparison. None if more than numbers and arrays were replaced."""
-        later = copy.copy(self)
-        later._batches = list(self._batches)
-        for b, batch in enumerate(self._batches):
-            if batch.layout.write is None:
-                continue
-            then, now = batch.contents, batch.layout.read(batch.objects)
-            if (then.starts, then.keys) != (now.starts, now.keys):
-                return None
-            for i in containers.where(map(operator.is_not, then.values, now.values)):
-                if self.layout(type(then.values[i])) or self.layout(type(now.values[i])):
-                    return None
-            later._batches[b] = batch._replace(contents=now)
-        return later
+    def _is_data_set(self, container: Any) -> bool:
+        if container is self.roots or len(container) <= reach.DATA_SET:
+            return False
+        attributes = [entry for entry in self.trail(container) if issubclass(type(entry.holder), self._kinds)]
+        is_static = self._is_data and attributes and not self._is_data(attributes[-1].holder, attributes[-1].key)
+        return bool(is_static) and not reach.starts_like_a_model(container, self._kinds)
 
-    def exits(self) -> list[tuple[str, Any]]:
-        """What in the model may lead out of it, by name."""
-        objects = [*self.found(_CODE), *self.found(containers.FIELDS), *filter(self._layouts.get, self._layouts)]
-        objects += filter(operator.attrgetter("dtype.hasobject"), self.found(NUMPY))
+    def _exits(self) -> list[tuple[str, Any]]:
+        """The functions and classes of the model, which may lead to other modules, by name."""
+        objects = [*self.found(_CODE), *filter(self._layouts.get, self._layouts)]
         return [((x if issubclass(type(x), type) else type(x)).__name__, x) for x in objects]
 
     def found(self, layout: Layout) -> list[Any]:
@@ -124,6 +122,11 @@ class Search:
 
     def has_found(self, value: object) -> bool:
         return id(value) in self._first_entries
+
+    def get(self, identity: int) -> Any:
+        """The object with this identity, or None if it was not found."""
+        entry = self._first_entries.get(identity, -1)
+        return None if entry < 0 else self._entry(entry).value
 
     def changed(self) -> Iterator[tuple[Any, Items]]:
         """Each object that holds anything else now, and what it held."""
@@ -147,10 +150,10 @@ class Search:
         while value is not self.roots:
             entries.insert(0, self._entry(self._first_entries[id(value)]))
             value = entries[0].holder
-        if (approach := self.approach) is None:
+        if (way := self._reach) is None:
             return entries
         entrances = (i for i, entry in enumerate(entries) if id(entry.value) in self._entrances)
-        return min((approach.trail(entries[i].value) + entries[i + 1 :] for i in entrances), key=len, default=entries)
+        return min((way.trail(entries[i].value) + entries[i + 1 :] for i in entrances), key=len, default=entries)
 
     def name(self, value: object) -> str:
         """The way to something found, from a root or from the last variable of a function on the way."""
@@ -177,18 +180,20 @@ class Search:
         return Link(batch.objects[container], key, contents.values[entry], position)
 
 
-def reached_from(roots: Items, model: Layouts, search: Callable[[Items], S], *, closed: tuple[type, ...] = ()) -> S:
-    """A search of all the framework objects that some functions and values lead to.
-
-    `search` makes one from the outermost of them. The way to them leads through no type that is `closed`.
-    """
-    kinds = tuple(kind for kind, layout in model.items() if layout is not None)
-    approach = Approach(kinds, (*closed, *model))
-    outermost = approach.follow(roots.items())
+def reached_from(
+    roots: Items,
+    model: Layouts,
+    *,
+    closed: tuple[type, ...] = (),
+    is_data: Callable[[Any, Any], bool] = lambda owner, key: False,
+) -> Search:
+    """A search of the framework objects that some functions and values lead to, through no type that is `closed`."""
+    way = reach.Reach(tuple(kind for kind, layout in model.items() if layout is not None), (*closed, *model))
+    outermost = way.follow(roots.items())
     while True:
-        found = search(dict(enumerate(outermost)))
-        further = list(itertools.filterfalse(found.has_found, approach.follow(found.exits())))
+        search = Search(dict(enumerate(outermost)), model, is_data=is_data)
+        further = list(itertools.filterfalse(search.has_found, way.follow(search._exits())))
         if not further:
-            found.approach, found._entrances = approach, set(map(id, outermost))
-            return found
+            search._reach, search._entrances = way, set(map(id, outermost))
+            return search
         outermost += further

@@ -58,11 +58,17 @@ class Snapshot:
         self.search, self._is_owner, self._is_object, self._is_data = search, is_owner, is_object, is_data
         self.edited: set[int] = set()  # The identities of what has been edited in place, and of what holds that.
 
-    def undo(self) -> list[Change]:
-        """Puts back what the state held, and returns the entries that held something else."""
+    def undo(self, earlier: Callable[[Any, Items], Items | None] = lambda owner, noted: noted) -> list[Change]:
+        """Puts back what the state held, and returns the entries that held something else.
+
+        `earlier` says what an owner that has changed goes back to, or gives None to leave it as it is.
+        """
         changes: dict[tuple[int, Any], Change] = {}
         to_restore = []
-        for container, then in self.search.changed():
+        for container, noted in self.search.changed():
+            then = earlier(container, noted) if self._is_owner(container) else noted
+            if then is None:
+                continue
             if self._is_owner(container):
                 changes |= {(id(container), change.key): change for change in self._replaced(container, then)}
             elif edits := list(self._edits_of(container, then)):
@@ -156,8 +162,8 @@ class Snapshot:
         return old
 
 
-def apart(value: Any) -> Any:
-    """The value; or a copy, if it has parts that can be edited in place."""
+def copy_if_mutable(value: Any) -> Any:
+    """A copy of a value that has parts which can be edited in place, and any other value itself."""
     parts = jax.tree.leaves(value, lambda x: isinstance(x, list | dict))
     if not any(isinstance(x, list | dict | np.ndarray) for x in parts):
         return value

@@ -1,7 +1,7 @@
 """Calls a user's function, and refuses a write that its store would neither carry nor undo.
 
-There are two such writes. One goes to an argument, which is a copy, and would be lost. The other goes to the state of
-another framework than the store's, and would take effect whether or not the branch is taken.
+A write to an argument, which is a copy, would be lost. A write to the state of another framework than the store's, or
+to a container that the function closes over, would take effect whether or not the branch is taken.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from statefx._objects.aliases import Aliases
 from statefx._state import purity
 from statefx._state.purity import Objects
 from statefx._state.store import Store, nodes
@@ -31,20 +32,26 @@ class Caller:
         self._others = [each for each in purity.loaded() if store.needs_checks and each.adapter != store.adapter]
         roots = {"operands": self._given, **funs}
         self._watches = [(objects.watch(roots), each.adapter) for each in self._others if (objects := each.objects())]
+        self._aliases = Aliases(funs if store.needs_checks else {}, _object_kinds())
 
     def call(self, label: str, *copies: Any) -> Any:
         with self.watching():
-            return on_copies(label, self._funs[label], self._given, copies, self._store)
+            return on_copies(label, self._funs[label], self._given, copies, self._store, self._is_state)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Refuses a write to the state of another framework."""
+        """Refuses a write to the state of another framework, or to a container that is no store's."""
         with contextlib.ExitStack() as stack:
             if self._store.holds_state:  # The store of the core watches every framework by itself.
                 stack.enter_context(purity.running_unchanged(self._others))
             for watch, adapter in self._watches:
                 stack.enter_context(purity.unchanged(watch, adapter))
+            stack.enter_context(self._aliases.unchanged(self._is_state))
             yield
+
+    def _is_state(self, container: Any) -> bool:
+        stores = [self._store, *(watch for watch, _ in self._watches)]
+        return any(store.holds(container) for store in stores) or _is_running_state(container)
 
     def checked(self) -> list[Callable[..., Any]]:
         """The functions, in order, with the checks around them."""
@@ -53,14 +60,27 @@ class Caller:
 
 def may_be_state(args: Any) -> bool:
     """Whether some arguments may be part of a model. Outside every transform, only the framework's objects are."""
-    found, frameworks = nodes(args), purity.loaded()
-    kinds = tuple(kind for each in frameworks if (objects := each.objects()) for kind in objects.kinds)
+    found, frameworks, kinds = nodes(args), purity.loaded(), _object_kinds()
     is_running = any(each.running_store() for each in frameworks)
     return bool(frameworks) and (is_running or any(isinstance(x, (jax.core.Tracer, *kinds)) for x in found))
 
 
+def _object_kinds() -> tuple[type, ...]:
+    return tuple(kind for each in purity.loaded() if (objects := each.objects()) for kind in objects.kinds)
+
+
+def _is_running_state(container: Any) -> bool:
+    """Whether a container is part of the state of an `init` or `apply` that is running."""
+    return any(store.holds(container) for each in purity.loaded() if (store := each.running_store()))
+
+
 def on_copies(
-    label: str, fun: Callable[..., Any], given: tuple[Any, ...], copies: tuple[Any, ...], store: Store
+    label: str,
+    fun: Callable[..., Any],
+    given: tuple[Any, ...],
+    copies: tuple[Any, ...],
+    store: Store,
+    is_state: Callable[[Any], bool] = _is_running_state,
 ) -> Any:
     """`fun(*copies)`. It may edit the copy of some state only if it returns that very copy."""
     flatten = lambda tree: Flat(*jax.tree.flatten(tree, store.is_object))
@@ -86,7 +106,8 @@ def on_copies(
                 raise ValueError(purity.impure_message(what, adapter, "return the changed object itself"))
         else:
             edited.append(original)
-    if held := _held(edited, store, [objects for objects, _ in frameworks]):
+    # A container that is not state is the function's to use as scratch, as in `lax`.
+    if held := list(filter(is_state, edited)):
         raise ValueError(
             f"{label} edits a {type(held[0]).__name__} of the state in its arguments. Those are copies, so the edit "
             "would be lost. Close over it in an adapter's conditional or loop, or return it itself and store it."
@@ -103,12 +124,3 @@ def _lost(then: Flat, now: Flat, returned: Sequence[Any], objects: Objects) -> I
     for path, old, new in zip(now.labels(" "), then.leaves, now.leaves):
         if new is not old and id(new) not in kept:
             yield path
-
-
-def _held(edited: Sequence[Any], store: Store, frameworks: Sequence[Objects]) -> list[Any]:
-    """Those of some containers that are state. Any other is the function's to use as scratch, as in `lax`."""
-    if not edited:
-        return []
-    stores = [store, *filter(None, (framework.running_store() for framework in purity.loaded()))]
-    held = [container for container in edited if any(each.holds(container) for each in stores)]
-    return held or [container for objects in frameworks for container in objects.hold(edited)]

@@ -14,7 +14,6 @@ class Objects(NamedTuple):
     kinds: tuple[type, ...]  # As arguments these are copied, and a write reaches only the copy.
     extract: type  # What the framework hands their state out in.
     watch: Callable[[dict[str, Any]], Store]  # Reports and undoes changes to those that some named values lead to.
-    hold: Callable[[Sequence[Any]], list[Any]]  # Those of some containers that any object holds. It is slow.
 
 
 class Framework(NamedTuple):
@@ -25,8 +24,6 @@ class Framework(NamedTuple):
     # State that any function may write while `init` or `apply` runs. None outside them.
     running_store: Callable[[], Store | None] = lambda: None
     objects: Callable[[], Objects | None] = lambda: None
-    # Attributes of its modules that it edits itself on every call, and that so cannot be a user's state.
-    bookkeeping: tuple[str, ...] = ()
 
 
 # The adapters lie above this layer, so the package fills this in when it is imported.

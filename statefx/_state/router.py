@@ -102,6 +102,8 @@ class _Router:
             own_keys = contextlib.nullcontext() if self.lane is None else self.store.lane(self.lane)
             with self.store.branch() as updates, own_keys:
                 output = self.caller.call(self.call.labels[b], *self.operands.tree())
+                if unchanged in self.call.funs and not self.operands.tree():
+                    output = None  # `when` gives back its operands, and there are none.
                 # The output may hold containers of the store's, which are about to be rolled back.
                 output = jax.tree.map(lambda x: x, output, is_leaf=self.store.is_object)
             if updates.new_layers and b in self.call.repeated:

@@ -79,14 +79,14 @@ class Store:
         return Copying()
 
     def attempt(self, run: Callable[[], T]) -> T:
-        """`run()` in a transaction; and once more, if it may have failed by writing to a large NumPy array."""
+        """`run()` in a transaction; and once more, if it may have failed by writing to a NumPy array."""
         try:
             with self.transaction():
                 return run()
         except ValueError:
             if not self.copying.may_have_missed:
                 raise
-        self.copying.takes_large = True
+        self.copying.is_on = True
         with self.transaction():
             return run()
 

@@ -52,7 +52,7 @@ def cond(
     store = HaikuStore("cond")
     true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)
-    return route(call, arguments.operands(operands, operand), store)
+    return route(call, arguments.operands(operands, operand, ValueError), store)
 
 
 def switch(
@@ -120,7 +120,8 @@ def when(
         name: Identifies the conditional in plans, reports and profiles.
 
     Returns:
-        None if `fun` returns None. Otherwise its result, or the operands (one as itself, several as a tuple).
+        None if `fun` returns None or there are no operands. Otherwise its result, or the operands (one as itself,
+        several as a tuple).
 
     Raises:
         TypeError: If `fun` changes the structure or type of an operand or of state.

@@ -99,7 +99,7 @@ class Resettable(hk.Module):
             store = HaikuStore("Resettable")
             with (
                 _objects_restored(call),
-                store.state.branch(Copying(takes_large=True)),
+                store.state.branch(Copying(is_on=True)),
                 haiku_private.enter_trace(),
                 owned.watching(),
             ):
@@ -230,7 +230,7 @@ class _OwnedState:
 def _objects_restored(call: Callable[[], Any]) -> Iterator[None]:
     """Undoes what a call assigns to modules and draws from PRNGSequences, such as a child made on first use."""
     kinds = hk.Module, hk.PRNGSequence
-    search = reached_from({"call": call}, _LAYOUTS, lambda outermost: Search(outermost, _LAYOUTS))
+    search = reached_from({"call": call}, _LAYOUTS)
     snapshot = Snapshot(search, lambda found: isinstance(found, kinds), is_data=lambda module, name: False)
     try:
         yield

@@ -58,7 +58,7 @@ class HaikuStore(Store):
             declared.add(context.full_name)
             value = create(shape, dtype, init)
             if get_opaque_trace_state() == trace:  # Another trace's value must not outlive it.
-                unedited[id(value)] = value, snapshot.apart(value)
+                unedited[id(value)] = value, snapshot.copy_if_mutable(value)
             return value
 
         with (
@@ -121,6 +121,9 @@ class HaikuStore(Store):
         yield from ((nested.label(name), value) for name, value in nested.leaves(haiku_private.param_dicts()))
         yield from ((nested.label(name), pair.current) for name, pair in nested.leaves(haiku_private.state_dicts()))
         yield self.label(_STREAM), self.read(_STREAM)
+
+    def holds(self, container: Any) -> bool:
+        return self.state.holds(container) or super().holds(container)
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         if key != _STREAM:

@@ -214,7 +214,7 @@ class _Owned:
             with contextlib.ExitStack() as stack:
                 for noted in (*variables, *draws):
                     stack.callback(noted.rewind, keep_new_dicts=True)
-                    stack.enter_context(noted.branch(Copying(takes_large=True)))
+                    stack.enter_context(noted.branch(Copying(is_on=True)))
                 stack.callback(watch.unwind)
                 with linen_private.uncached(self.scopes), watch.over(()):
                     call(linen_private.fresh_copy(self.inner))

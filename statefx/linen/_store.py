@@ -98,6 +98,9 @@ class LinenStore(Store):
         for root in self.roots:
             yield from ((nested.label(path), value) for path, value in root.under(root.scope).items())
 
+    def holds(self, container: Any) -> bool:
+        return any(variables.holds(container) for variables in self._variables) or super().holds(container)
+
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         return pad_log(types) if all(kind is MISSING or type(kind) is tuple for kind in types) else None
 

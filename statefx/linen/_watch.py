@@ -15,7 +15,7 @@ from flax.core.scope import Variable
 from statefx._api import resettable
 from statefx._objects import containers, nested, snapshot
 from statefx._objects.missing import MISSING
-from statefx._objects.search import Layouts, Search, reached_from
+from statefx._objects.search import Layouts, reached_from
 from statefx.linen import _compat as linen_private
 from statefx.linen._hooks import hooked
 from statefx.linen._names import Names
@@ -35,7 +35,7 @@ def find(roots: dict[str, Any], *, children: bool, closed: tuple[type, ...] = ()
     """The bound modules, variables and scopes within reach; with `children`, those of `setup` too."""
     layout = _ALL_ATTRIBUTES if children else _FIELDS
     model: Layouts = {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(linen_private.BOOKKEEPING)}
-    search = reached_from(roots, model, lambda outermost: Search(outermost, model), closed=closed)
+    search = reached_from(roots, model, closed=closed)
     return [found for found in (*search.found(layout), *search.found(_CURSOR)) if scope_of(found) is not None]
 
 
@@ -147,7 +147,7 @@ class Watch:
                 if key in self._lifted:
                     self._lifted[key] |= not is_new and old[inner] is not leaf
                 elif is_new and is_tracked:
-                    self._first.setdefault(key, snapshot.apart(leaf))
+                    self._first.setdefault(key, snapshot.copy_if_mutable(leaf))
                 elif is_new:
                     self._lifted[key] = False
         put(col, name, value)

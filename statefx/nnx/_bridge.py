@@ -6,16 +6,19 @@ from typing import Any
 
 import jax
 
+from statefx._objects import containers
 from statefx._objects.missing import MISSING
+from statefx._objects.search import Search
 from statefx._objects.snapshot import Change
 from statefx.nnx import _compat as nnx_private
-from statefx.nnx._model import Model
 
 
 @contextlib.contextmanager
-def keeping_variables(model: Model) -> Iterator[None]:
+def keeping_variables(model: Search) -> Iterator[None]:
     """Afterwards the old Variables are back, with the values of the new ones: a write that a branch can carry."""
-    before = [(bridge, name, _by_path(x)) for bridge in model.bridges for name, x in nnx_private.fields(bridge)]
+    nodes = model.found(nnx_private.NODE)
+    bridges = containers.of_kinds(nodes, set(filter(nnx_private.is_bridge, set(map(type, nodes)))))
+    before = [(bridge, name, _by_path(x)) for bridge in bridges for name, x in nnx_private.fields(bridge)]
     yield
     for bridge, name, old in before:
         if old and name in vars(bridge):
@@ -36,7 +39,7 @@ def _by_path(value: Any) -> dict[Any, Any]:
     }
 
 
-def _takes(old: Any, new: Any, model: Model) -> bool:
+def _takes(old: Any, new: Any, model: Search) -> bool:
     """Whether a Variable can stand for the one that replaced it. One that is shared would change elsewhere too."""
     if type(old) is not type(new) or model.has_found(new) or old.get_metadata() != new.get_metadata():
         return False

@@ -139,7 +139,8 @@ def when(
         name: Identifies the conditional in plans, reports and profiles.
 
     Returns:
-        None if `fun` returns None. Otherwise its result, or the operands (one as itself, several as a tuple).
+        None if `fun` returns None or there are no operands. Otherwise its result, or the operands (one as itself,
+        several as a tuple).
 
     Raises:
         TypeError: If `fun` changes the structure or type of an operand or of state.

@@ -14,9 +14,9 @@ from statefx._api.resettable import Path
 from statefx._compat import jax_tracers
 from statefx._jaxpr import arrays
 from statefx._objects.missing import MISSING
-from statefx.nnx import _bare_arrays
+from statefx.nnx import _call_watch, _guards
 from statefx.nnx import _compat as nnx_private
-from statefx.nnx._first_values import FirstValues, is_filled, read
+from statefx.nnx._call_watch import is_filled, read
 
 
 class ResetCounter(nnx.Variable):
@@ -52,7 +52,8 @@ class Resettable(nnx_private.Watchful):
     [4.]
 
     NNX keeps no initialisers, so the initial value of a Variable is the one that it has when it is
-    wrapped. For one that a call makes, it is the value that it is made with. One that is added or replaced between
+    wrapped. One that holds None starts with the first arrays that it is given, and one that a call makes needs
+    `init`. One that is added or replaced between
     calls, such as a decode cache or all of `inner`, is noted when the wrapper is next called, split or passed to a
     transform. Parameters, RNG state and sown values are not reset.
 
@@ -121,19 +122,21 @@ class Resettable(nnx_private.Watchful):
             raise
 
     def _call_inner(self, policy: resettable.Policy, args: Any, kwargs: Any) -> Any:
-        if not policy.needs_initialisers or not nnx_private.is_writable(self):
-            with _bare_arrays.unchanged(self.inner):
-                return self.inner(*args, **kwargs)
-        first_values = FirstValues()
-        with _bare_arrays.unchanged(self.inner), first_values.watching(self.inner):
+        watch = _call_watch.CallWatch(self.inner)
+        with watch.watching():
             output = self.inner(*args, **kwargs)
-        variables = _LAST_SEEN[self] = self._by_name()
-        for name, variable in self._unnoted(variables).items():
-            if (value := first_values.of(variable)) is MISSING:
-                raise ValueError(
-                    f"Resettable cannot see the initial value of {name.removeprefix('value:')}, which the call makes "
-                    "inside a transform or a plain container. Make it before the call, or pass init=."
-                )
+        if not policy.needs_initialisers or not _guards.is_writable(self):
+            return output
+        variables = self._by_name()
+        first = {name: watch.first_value(variable) for name, variable in self._unnoted(variables).items()}
+        for name in (name for name, value in first.items() if value is MISSING):
+            watch.undo()
+            raise ValueError(
+                f"Resettable cannot see the initial value of {name.removeprefix('value:')}, which the call makes. "
+                "Make it before the call, if only as nnx.Variable(None), or pass init=."
+            )
+        _LAST_SEEN[self] = variables
+        for name, value in first.items():
             self._note(name, value)
         return output
 
@@ -159,7 +162,7 @@ class Resettable(nnx_private.Watchful):
 
     def _before_flatten(self) -> None:
         """Notes the value of each Variable that it has not seen, before a transform can hide it."""
-        if "_fills" not in vars(self) or not nnx_private.is_writable(self):
+        if "_fills" not in vars(self) or not _guards.is_writable(self):
             return
         variables = self._by_name()
         for name, seen in _LAST_SEEN.get(self, {}).items():
@@ -203,7 +206,7 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
                     inner = (getattr(k, "idx", getattr(k, "key", getattr(k, "name", k))) for k in keys)
                     yield from _walk(leaf, (*path, key, *inner), seen)
                 elif isinstance(leaf, jax.Ref):
-                    raise _bare_arrays.refusal(".".join(map(str, ("inner", *path, key))))
+                    raise _call_watch.refusal(".".join(map(str, ("inner", *path, key))))
 
 
 def _name(path: Path) -> str:

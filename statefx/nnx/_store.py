@@ -17,12 +17,12 @@ from flax import nnx
 
 from statefx._objects import host_arrays
 from statefx._objects.missing import MISSING
+from statefx._objects.search import reached_from
 from statefx._objects.snapshot import Change, Snapshot, not_a_pytree
-from statefx._state import streams
+from statefx._state import purity, streams
 from statefx._state.store import Draws, Key, Store, Updates, pad_log
-from statefx.nnx import _bridge, _model
+from statefx.nnx import _bridge, _guards
 from statefx.nnx import _compat as nnx_private
-from statefx.nnx._watch import Aliases
 
 
 class _Key(NamedTuple):
@@ -39,37 +39,42 @@ class _Added(NamedTuple):
     metadata: dict[str, Any]
 
 
-class NnxStore(Store):
-    adapter = "statefx.nnx"
+class Watch(Store):
+    """Reports and undoes any change to the NNX objects that some operands and functions lead to.
+
+    The objects stay locked, so NNX refuses an assignment itself. It does not guard the dicts and lists in them.
+    """
+
+    allows_writes = False
+    remedy = (
+        "The functions that statefx.cond, while_loop and the rest of the core take must be pure. To change a module, "
+        "use statefx.nnx.cond, switch, when or while_loop."
+    )
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are the operands and the functions, by name."""
-        self._search = search = _model.find(roots)
-        if hijax := list(search.found(nnx_private.HIJAX)):
-            raise TypeError(
-                f"{search.name(hijax[0])} is a hijax Variable, which cannot be carried out of a branch. "
-                "Convert the model with nnx.vars_as(model, hijax=False)."
-            )
-        self._snapshot = Snapshot(search, nnx_private.is_object, nnx_private.is_object, nnx_private.is_data)
-        self._guards, self._aliases = search.guards, Aliases(search)
+        self._search = reached_from(dict(roots), nnx_private.LAYOUTS, is_data=nnx_private.is_data)
+        self._snapshot = Snapshot(self._search, nnx_private.is_object, nnx_private.is_object, nnx_private.is_data)
+        self._writes = _guards.Writes(self._search)
         self._owners: dict[int, Any] = {}
-        self._added: dict[_Key, _Added] = {}
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
-        updates = Updates()
-        with self._guards.lent(), host_arrays.read_only(self._snapshot, self.copying):
-            yield updates
-        self._aliases.check()
-        changes = [change for change in self._snapshot.undo() if not nnx_private.is_bookkeeping(change.key)]
+        updates, copying = Updates(), self.copying if self.allows_writes else None
+        with self._writes.noting(allow=self.allows_writes), _guards.with_remedy(self.remedy):
+            if copying and copying.is_on:  # Putting a copy in place of a NumPy array counts as a write.
+                for variable in self._search.found(nnx_private.VARIABLE):
+                    _guards.is_writable(variable)
+            with host_arrays.read_only(self._snapshot, copying):
+                yield updates
+        for variable in self._writes.undo_metadata():
+            raise _refusal(f"the metadata of {self._search.name(variable)}")
+        changes = self._snapshot.undo(self._writes.earlier)
         for change in sorted(changes, key=self._order):
-            key = _Key(id(change.owner), change.key)
-            self._owners[key.owner] = change.owner
-            updates.written[key] = self._carried(key, change)
-
-    def call(self, fun: Callable[..., Any], *args: Any) -> Any:
-        with _bridge.keeping_variables(self._search):
-            return fun(*args)
+            if not nnx_private.is_bookkeeping(change.key):
+                key = _Key(id(change.owner), change.key)
+                self._owners[key.owner] = change.owner
+                updates.written[key] = self._carried(key, change)
 
     def _order(self, change: Change) -> tuple[bool, int, list[int]]:
         """Variables first, and the nearest first. The keys in saved plans depend on this order."""
@@ -77,12 +82,53 @@ class NnxStore(Store):
         return not nnx_private.is_variable(change.owner), len(positions), positions
 
     def _carried(self, key: _Key, change: Change) -> Any:
+        return change.new
+
+    def label(self, key: Key) -> str:
+        owner = self._owners[key.owner]
+        return nnx_private.label(self._search.name(owner), owner, key.name)
+
+    def abort(self) -> None:
+        self._writes.undo_metadata()
+        self._snapshot.undo(self._writes.earlier)
+
+    def holds(self, container: Any) -> bool:
+        return self._search.has_found(container) and self._snapshot.is_state(container)
+
+
+OBJECTS = purity.Objects((nnx.Pytree, nnx.Variable), nnx.State, Watch)
+
+
+class NnxStore(Watch):
+    """Lets a branch change the objects, and carries the changes that can depend on a predicate."""
+
+    adapter = "statefx.nnx"
+    allows_writes = True
+    remedy = (
+        "statefx finds modules in operands, in `self`, in what a function closes over or names, and in the attributes "
+        "of those, but not in a data set. Pass the module as an operand, or close over it directly. It must also be an "
+        "argument of each transform around the call, such as nnx.jit."
+    )
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        super().__init__(roots)
+        for variable in self._search.found(nnx_private.HIJAX):
+            raise TypeError(
+                f"{self._search.name(variable)} is a hijax Variable, which cannot be carried out of a branch. "
+                "Convert the model with nnx.vars_as(model, hijax=False)."
+            )
+        self._added: dict[_Key, _Added] = {}
+        self._last_read: dict[_Key, Any] = {}
+
+    def call(self, fun: Callable[..., Any], *args: Any) -> Any:
+        with _bridge.keeping_variables(self._search):
+            return fun(*args)
+
+    def _carried(self, key: _Key, change: Change) -> Any:
         """The value to carry out of the branch, if the change is one that can depend on a predicate."""
         if change.uncopied:
             raise not_a_pytree(self.label(key), change.uncopied)
-        if key.name == nnx_private.METADATA:
-            raise _refusal(f"the metadata of {self.label(key)}")
-        if not self._guards.were_current(change.owner):  # NNX does not guard the containers in an object.
+        if not self._writes.could_write(change.owner):  # NNX does not guard the containers in an object.
             raise flax.errors.TraceContextError(f"Cannot mutate {self.label(key)} from a different trace level")
         if key.name == nnx_private.VALUE:
             return change.new
@@ -98,10 +144,15 @@ class NnxStore(Store):
 
     def read(self, key: Key) -> Any:
         owner = self._owners[key.owner]
-        return owner.get_raw_value() if key.name == nnx_private.VALUE else vars(owner).get(key.name, MISSING)
+        value = owner.get_raw_value() if key.name == nnx_private.VALUE else vars(owner).get(key.name, MISSING)
+        if not self._writes.is_noting:
+            self._last_read[key] = value
+        return value
 
     def write(self, key: Key, value: Any) -> None:
-        owner, old = self._owners[key.owner], self.read(key)
+        owner, last_read, old = self._owners[key.owner], self._last_read.get(key, MISSING), self.read(key)
+        if old is not last_read and self._writes.is_taken_over(owner) and not self._writes.is_noting:
+            return  # Another thread wrote while the conditional ran. Its write is the later one, so it stays.
         value = self._snapshot.merged(old, value)
         if key in self._added:
             kind, metadata = self._added[key]
@@ -111,20 +162,9 @@ class NnxStore(Store):
         elif value is not old:
             setattr(owner, key.name, nnx.data(value) if old is MISSING else value)
 
-    def label(self, key: Key) -> str:
-        owner = self._owners[key.owner]
-        return nnx_private.label(self._search.name(owner), owner, key.name)
-
-    def abort(self) -> None:
-        self._snapshot.undo()
-        self._aliases.undo()
-
     def named_values(self) -> Iterator[tuple[str, Any]]:
         for variable in self._search.found(nnx_private.VARIABLE):
             yield self._search.name(variable), variable.get_raw_value()
-
-    def holds(self, container: Any) -> bool:
-        return self._search.has_found(container) and self._snapshot.is_state(container)
 
     def is_object(self, value: Any) -> bool:
         return nnx_private.is_object(value) and self._search.has_found(value)
@@ -141,7 +181,7 @@ class NnxStore(Store):
 
     def lane(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
         keys = (each for each in self._search.found(nnx_private.VARIABLE) if isinstance(each, nnx.RngKey))
-        usable = [key for key in keys if not jnp.ndim(key.get_raw_value()) and self._guards.were_current(key)]
+        usable = [key for key in keys if not jnp.ndim(key.get_raw_value()) and self._writes.could_write(key)]
         return _folded_in(number, usable)
 
     def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:

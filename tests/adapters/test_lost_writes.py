@@ -1,7 +1,7 @@
 """A write in a branch takes effect just if the branch is taken, or is refused, however its object is reached."""
 
 import functools
-import sys
+import gc
 import types
 import weakref
 
@@ -34,7 +34,7 @@ HOLDERS = {
     "variable": lambda cell: (cell.h, store_and_return),
     "dict of state": lambda cell: (
         cell.stats.get_raw_value(),
-        lambda given: given.update(n=(n := given["n"] + 1)) or n,
+        lambda given: given.update(n=(n := given["n"] + 1 + cell.h[...])) or n,
     ),
 }
 FORMS = {
@@ -87,6 +87,26 @@ def in_a_class(model):
     return lambda: holder().model
 
 
+def in_a_method(model):
+    class Trainer:
+        def __init__(self):
+            self.models = {"student": [model]}
+
+        @property
+        def student(self):
+            return self.models["student"][0]
+
+        def __call__(self):
+            return self.student
+
+    return Trainer()
+
+
+def among_layers(model):
+    layers = [nnx.Variable(0.0)] * 5000 + [model]
+    return lambda: layers[-1]
+
+
 def among_data(model):
     rows = [[i] for i in range(20_000)] + [[model]]
     return lambda: rows[-1][0]
@@ -99,17 +119,18 @@ def in_a_python_module(model):
 
 
 WAYS = {
-    "boxes": lambda model: boxed(model, 3 * sys.getrecursionlimit()),
+    "boxes": lambda model: boxed(model, 50),
     "class": in_a_class,
-    "data": among_data,
+    "method": in_a_method,
+    "layers": among_layers,
+    "partial": lambda model: functools.partial(lambda x: x, x=model),
     "python module": in_a_python_module,
     "weak reference": weakref.ref,
-    "generator": lambda model: (x for x in [model] * 9).__next__,
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_an_nnx_model_is_found_at_any_distance(way):
+def test_an_nnx_model_is_found_through_what_the_code_names(way):
     @nnx.jit
     def step(cell, p):
         get = WAYS[way](cell)
@@ -127,6 +148,26 @@ def test_an_nnx_model_is_found_at_any_distance(way):
     assert cell.stats["n"] == 1
 
 
+@pytest.mark.parametrize(
+    "way", [among_data, lambda model: (x for x in [model] * 9).__next__], ids=["data", "generator"]
+)
+@pytest.mark.parametrize("around", [nnx.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_write_beyond_the_rule_is_refused_and_the_remedy_works(way, around):
+    @around
+    def step(cell, p):
+        get = way(cell)
+        with pytest.raises(flax.errors.TraceContextError, match=r"use statefx\.nnx"):
+            statefx.when(p, lambda: get().h.set_value(5.0))
+        with pytest.raises(flax.errors.TraceContextError, match="Pass the module as an operand"):
+            statefx.nnx.when(p, lambda: get().h.set_value(5.0))
+        statefx.nnx.when(p, lambda _: get().h.set_value(get().h[...] + 1), cell)
+
+    cell = Cell()
+    for p in False, True, False:
+        step(cell, jnp.array(p))
+    assert cell.h[...] == 1
+
+
 @pytest.mark.parametrize("size", [2, 300])
 def test_a_write_past_the_checks_of_nnx_is_seen_at_any_size(size):
     class Leaf(nnx.Module):
@@ -138,20 +179,62 @@ def test_a_write_past_the_checks_of_nnx_is_seen_at_any_size(size):
     @jax.jit
     def run(state, p):
         model = nnx.merge(graph, state, copy=True)
-        for leaf in model[0], model[-1]:  # The second conditional reuses the search of the first.
+        for leaf in model[0], model[-1]:
             statefx.nnx.when(p, lambda _, leaf=leaf: vars(leaf).update(bare=7.0), model)
         return model[0].bare + model[-1].bare
 
     assert (run(state, False), run(state, True)) == (2, 14)
 
 
-def test_an_edit_through_an_alias_alone_is_undone_and_refused():
+@pytest.mark.parametrize("when", [statefx.when, statefx.nnx.when])
+@pytest.mark.parametrize("size", [1, 5000])
+def test_an_edit_through_an_alias_alone_is_undone_and_refused(when, size):
     cell = Cell()
     stats = cell.stats.get_raw_value()
-    for adapter in statefx, statefx.nnx:
-        with pytest.raises(ValueError, match="edits stats, a dict in an NNX"):
-            adapter.when(jnp.array(False), lambda: stats.update(n=5.0))
-        assert cell.stats["n"] == 0
+    stats.update(dict.fromkeys(map(str, range(size)), stats["n"]))
+    gc.freeze()
+    with pytest.raises(ValueError, match="edits stats, a dict that it closes over"):
+        when(jnp.array(False), lambda: stats.update(n=5.0))
+    assert cell.stats["n"] == 0
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda edit: statefx.when(jnp.array(False), edit),
+        lambda edit: statefx.while_loop(lambda x: x < 0, lambda x: edit() or x, 0),
+        lambda edit: statefx.scan(lambda x, _: (x, edit()), 0, length=0),
+        lambda edit: hk.transform(lambda: statefx.haiku.when(jnp.array(False), edit)).init(None),
+    ],
+    ids=["when", "while_loop", "scan", "haiku"],
+)
+def test_an_array_that_is_replaced_in_a_container_of_nobody_is_put_back(run):
+    totals = {"layers": [old := jnp.zeros(2)]}
+    with pytest.raises(ValueError, match="a list that it closes over"):
+        run(lambda: totals["layers"].__setitem__(0, old + 1))
+    assert totals["layers"][0] is old
+
+
+def test_a_closure_may_count_log_and_pop_in_python():
+    calls, log, keys = {"n": 0}, [], [jnp.zeros(()), jnp.ones(())]
+
+    def branch(x):
+        calls["n"] += 1
+        log.append(jnp.shape(x))
+        return x + keys.pop(0)
+
+    assert statefx.when(jnp.array(True), branch, 2.0) == 2
+    assert (calls, log, len(keys)) == ({"n": 1}, [()], 1)
+
+
+def test_linen_state_that_a_branch_also_closes_over_is_carried():
+    class Counter(nn.Module):
+        def __call__(self, p):
+            stats = self.variables["stats"]
+            statefx.linen.when(p, lambda m: m.put_variable("stats", "n", stats["n"] + 1), self)
+
+    run = lambda p: Counter().apply({"stats": {"n": jnp.zeros(())}}, jnp.array(p), mutable=True)[1]["stats"]["n"]
+    assert (run(False), run(True)) == (0, 1)
 
 
 @pytest.mark.parametrize("checkpoints", [None, 2])
@@ -170,7 +253,7 @@ def test_an_eager_scan_that_edits_a_dict_of_state_is_undone_and_refused(checkpoi
     assert cell.stats["n"] == 0
 
 
-def test_a_bound_linen_module_is_found_at_any_distance():
+def test_a_bound_linen_module_is_found_through_attributes():
     class Counter(nn.Module):
         def __call__(self):
             self.get_variable("stats", "seen")[0] += 1
@@ -208,13 +291,3 @@ def test_a_linen_module_inside_nnx_writes_its_variables(taken):
     for _ in range(3 * taken):
         call(want)
     assert_close(got.mean[...], want.mean[...])
-
-
-def test_calling_a_haiku_module_asks_for_no_scan_of_the_heap(monkeypatch):
-    class Layer(hk.Module):
-        def __call__(self, x):
-            return hk.Linear(2)(x)
-
-    monkeypatch.setattr(statefx.nnx._watch, "held", lambda _: pytest.fail("scanned"))
-    model = hk.transform(lambda x: statefx.haiku.when(x[0] > 0, Layer(), x))
-    assert list(jax.eval_shape(model.init, jax.random.key(0), jnp.ones(2))) == ["layer/linear"]

@@ -13,7 +13,7 @@ from flax import nnx
 from helpers import assert_close, conditionals, normal, python_if
 
 import statefx
-from statefx.nnx import Resettable, _model, cond, switch
+from statefx.nnx import Resettable, cond, switch
 
 X = normal(0, 4, 3)
 
@@ -389,24 +389,34 @@ def test_a_replaced_part_has_its_own_initial_value(jit):
 
 
 class Lazy(nnx.Module):
-    """Makes a Variable, fills another and makes a module in its first call, and changes all three in that call."""
+    """Fills a Variable in its first call, or makes one, and changes it in that call."""
 
-    def __init__(self):
-        self.filled = nnx.Variable(None)
+    def __init__(self, *, makes):
+        if not makes:
+            self.total = nnx.Variable(None)
 
     def __call__(self):
-        if not hasattr(self, "made"):
-            self.made, self.child = nnx.data(nnx.Variable(jnp.arange(2.0))), Count(7)
-            self.filled.set_value(jnp.float32(3))
-        self.made[...] += 1
-        self.filled[...] += 1
-        return self.made[0], self.filled[...], self.child()
+        if not hasattr(self, "total"):
+            self.total = nnx.Variable(jnp.float32(3))
+        if self.total.get_value() is None:
+            self.total.set_value(jnp.float32(3))
+        self.total[...] += 1
+        return self.total[...]
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, nnx.jit])
-def test_a_variable_made_in_the_first_call_returns_to_its_first_value(jit):
-    model, step = Resettable(Lazy()), jit(lambda model, reset: model(reset=reset))
-    assert_close([step(model, jnp.array(reset)) for reset in (False, False, True)], [(1, 4, 8), (2, 5, 9), (1, 4, 8)])
+@pytest.mark.parametrize("options", [{}, {"init": 3.0}], ids=["filled", "made"])
+def test_a_variable_that_starts_in_the_first_call_returns_to_its_first_value(jit, options):
+    model, step = Resettable(Lazy(makes=bool(options)), **options), jit(lambda model, reset: model(reset=reset))
+    assert_close([step(model, jnp.array(reset)) for reset in (False, False, True)], [4, 5, 4])
+
+
+def test_a_variable_that_the_call_makes_needs_init_and_is_taken_out_again():
+    model = Resettable(Lazy(makes=True))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"cannot see the initial value of total.*pass init="):
+            model()
+    assert not hasattr(model.inner, "total")
 
 
 def test_a_first_value_that_cannot_be_seen_is_refused():
@@ -426,7 +436,7 @@ def test_a_first_value_that_cannot_be_seen_is_refused():
     [lambda m: m.eval(), lambda m: delattr(m, "count"), lambda m: nnx.jit(lambda m: m.eval())(m), Block.__call__],
     ids=["assigned", "deleted", "in a transform", "allowed"],
 )
-def test_a_model_that_is_searched_once_is_as_well_watched(change, monkeypatch):
+def test_a_model_is_as_well_watched_in_its_later_conditionals(change):
     def step(cond, model, p):
         cond(p, lambda: model(X), lambda: X)
         model.count[...] *= 3
@@ -439,7 +449,6 @@ def test_a_model_that_is_searched_once_is_as_well_watched(change, monkeypatch):
         return cond(p, lambda: model(X), lambda: X)
 
     ours, oracle = Block(), Block()
-    monkeypatch.setattr(_model, "LARGE", 0)
     got = nnx.jit(functools.partial(step, cond))(ours, True)
     assert_close((got, values(ours)), (step(python_if, oracle, True), values(oracle)), 1e-4)
 

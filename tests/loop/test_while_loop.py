@@ -186,3 +186,10 @@ def test_a_traced_bound_says_what_to_do():
 def test_a_number_is_not_wrapped_into_a_narrow_carry(first, then, message):
     with pytest.raises(TypeError, match=message):
         statefx.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, then(s[0])), (0, first))
+
+
+def test_the_keywords_of_lax():
+    keywords = {"cond_fun": lambda i: i < 3, "body_fun": lambda i: i + 2, "init_val": 0}
+    assert statefx.while_loop(**keywords) == jax.lax.while_loop(**keywords)
+    with pytest.raises(TypeError, match="first carry once"):
+        statefx.while_loop(**keywords, init=0)

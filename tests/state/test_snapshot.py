@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from statefx._objects import containers
 from statefx._objects.nested import NestedDicts
-from statefx._objects.search import Search, reached_from
+from statefx._objects.search import reached_from
 
 KEYS, LEAVES = st.sampled_from("abc"), st.integers(0, 3)
 VALUES = st.recursive(LEAVES, lambda inner: st.dictionaries(KEYS, inner) | st.lists(inner, max_size=2), max_leaves=8)
@@ -88,5 +88,5 @@ class Slotted(Base):
 def test_the_search_goes_through_any_container_and_names_the_way(hide, name):
     needle, layout = Needle(), containers.empty()
     model = {Needle: layout}
-    search = reached_from({"root": hide(needle)}, model, lambda outermost: Search(outermost, model))
+    search = reached_from({"root": hide(needle)}, model)
     assert search.found(layout) == [needle] and search.name(needle) == name

@@ -36,7 +36,6 @@ def test_an_operand_that_is_handed_back_stays_outside():
     ("fun", "operands", "message"),
     [
         (lambda x: None, (X,), "fun must return their structure"),
-        (lambda: X, (), "fun must return their structure"),
         (lambda a, b: [a, b], (X, X), "several as a tuple"),
         (jnp.sum, (X,), r"float32\[2\].* in the implicit else, but float32\[\].* in fun"),
         (X, (X,), "^fun must be callable"),
@@ -45,6 +44,12 @@ def test_an_operand_that_is_handed_back_stays_outside():
 def test_a_result_unlike_the_operands_is_refused(fun, operands, message):
     with pytest.raises(TypeError, match=message):
         statefx.when(True, fun, *operands)
+
+
+def test_with_no_operands_the_result_is_dropped():
+    ref = jax.new_ref(0.0)
+    assert statefx.when(jnp.array(True), lambda: jax.ref.swap(ref, ..., 1.0)) is None
+    assert ref[...] == 1
 
 
 def test_reading_the_weights_after_their_update_copies_nothing():

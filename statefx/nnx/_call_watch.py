@@ -1,0 +1,109 @@
+"""Watches a call of the module in a `Resettable`, for state whose initial value would otherwise be lost.
+
+A Variable that holds a placeholder, such as None, starts with the first arrays that it is given. An array outside any
+Variable must not change: such arrays are mostly constant tables, and recording each would double it in a checkpoint.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from statefx._compat import jax_tracers
+from statefx._jaxpr import analysis
+from statefx._objects import snapshot
+from statefx._objects.missing import MISSING
+from statefx._objects.search import NUMPY, Search
+from statefx._state import types
+from statefx.nnx import _compat as nnx_private
+from statefx.nnx import _guards
+
+
+def is_filled(value: Any) -> bool:
+    """False for a placeholder, such as None."""
+    leaves = jax.tree.leaves(value)
+    return bool(leaves) and all(map(types.is_array, leaves))
+
+
+def read(variable: Any) -> Any:
+    return variable.get_raw_value()[...] if variable.ref else variable.get_raw_value()
+
+
+class CallWatch:
+    def __init__(self, inner: Any) -> None:
+        self._search = Search({"inner": inner}, nnx_private.LAYOUTS, is_data=nnx_private.is_data)
+        self._first: dict[int, Any] = {}  # By the identity of a Variable that held a placeholder.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Refuses a change to an array outside any Variable."""
+        search = self._search
+        variables = search.found(nnx_private.VARIABLE)
+        empty = {id(x): x for x in variables if not x.ref and not is_filled(x.get_raw_value())}
+        if empty:
+            _guards.install(search)
+
+        def before_write(identity: int, trace: _guards.Trace) -> _guards.Trace:
+            if identity in empty and is_filled(value := read(empty[identity])):
+                self._first.setdefault(identity, snapshot.copy_if_mutable(value))
+            return trace
+
+        numpy_arrays = [(x, x.copy()) for x in search.found(NUMPY) if x.flags.writeable and self._is_bare(x)]
+        with _guards.listening(before_write):
+            yield
+        changed = []
+        for array, old in numpy_arrays:
+            if array.tobytes() != old.tobytes():
+                array[...] = old
+                changed.append(search.name(array))
+        for container, then in search.changed():
+            if self._is_bare(container):
+                now = search.items(container).items()
+                changed += [f"{search.name(container)}.{key}" for key, x in now if _has_new_array(x, then.get(key))]
+        if changed:
+            self.undo()
+            raise refusal(changed[0])
+
+    def first_value(self, variable: Any) -> Any:
+        """What a Variable was first filled with. MISSING if the call made it, since NNX tells nobody of that."""
+        return self._first.get(id(variable), read(variable)) if self._search.has_found(variable) else MISSING
+
+    def undo(self) -> None:
+        snapshot.Snapshot(self._search, nnx_private.is_object).undo()
+
+    def _is_bare(self, found: Any) -> bool:
+        return not any(nnx_private.is_variable(link.value) for link in self._search.trail(found))
+
+
+def refusal(name: str) -> ValueError:
+    return ValueError(
+        f"Resettable cannot reset {name}, an array that changes and is not in a Variable. Put it in an nnx.Variable, "
+        "or in an nnx.Intermediate if it is not to be reset."
+    )
+
+
+def _has_new_array(new: Any, old: Any) -> bool:
+    if new is old:
+        return False
+    news, olds = (list(filter(_is_array, jax.tree.leaves(x, nnx_private.is_object))) for x in (new, old))
+    # A table that is made on first use counts as new too: nothing tells it from state.
+    return len(news) > len(olds) or not all(map(_is_same, news, olds))
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """`nnx.jit` and `nnx.remat` put their own results in place of all arrays, changed or not."""
+    new, old = jax_tracers.unwrapped(new), jax_tracers.unwrapped(old)
+    eqn = jax_tracers.origin(new)
+    if new is old or eqn is jax_tracers.UNKNOWN:
+        return new is old
+    if eqn is jax_tracers.CONSTANT:
+        with jax.ensure_compile_time_eval():
+            return not isinstance(old, jax.core.Tracer) and bool(jax.numpy.array_equal(new, old, equal_nan=True))
+    operand = analysis.handed_on(eqn, updated=False)[jax_tracers.position_in_origin(new)]
+    return operand is not None and _is_same(eqn.invars[operand], old)

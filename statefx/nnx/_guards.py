@@ -1,0 +1,179 @@
+"""Lets a branch write to NNX objects, and tells its writes from those of other threads.
+
+Each module and Variable has a guard, which NNX asks before a change: it names the one trace in which the object may be
+changed. A branch is a trace of its own, and NNX has no public way to admit one. So statefx gives the objects that it
+finds a guard of the subclass here. That answers as NNX's does, except to a thread that is listening.
+"""
+
+import contextlib
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import flax.errors
+import jax
+from flax.nnx import tracers
+
+from statefx._objects.containers import Items
+from statefx._objects.search import Search
+from statefx.nnx import _compat as nnx_private
+
+Trace = object  # JAX's opaque token for one.
+Listener = Callable[[int, Trace], Trace]  # Gets an object's identity and its trace, and gives the trace to answer with.
+
+
+class _Listeners(threading.local):
+    stack: tuple[Listener, ...] = ()
+
+
+_listeners = _Listeners()
+_clock = itertools.count()
+
+
+class _Guard(tracers.TraceState):
+    home: Trace  # The trace that the object belongs to.
+    owner: int  # The object's identity.
+    asked_by, asked_at = 0, -1  # The thread that asked last, and when.
+
+    @property
+    def _jax_trace(self) -> Trace:  # type: ignore[override]
+        trace = self.home
+        for listener in _listeners.stack:
+            trace = listener(self.owner, trace)
+        self.asked_by, self.asked_at = threading.get_ident(), next(_clock)
+        return trace
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tracers.TraceState, ()  # A pickled model loads without statefx.
+
+
+def install(search: Search) -> None:
+    """Gives the modules and Variables that were found a guard that can be listened to, if they have none yet."""
+    variables = search.found(nnx_private.VARIABLE)
+    nodes = search.found(nnx_private.NODE)
+    _install(variables, variables)
+    _install(nodes, list(map(operator.methodcaller("get", nnx_private.STATE), map(vars, nodes))))
+
+
+def _install(owners: Sequence[Any], holders: Sequence[Any]) -> None:
+    for owner, holder in zip(owners, holders):
+        if holder is None:  # A module that is being built or unpickled has no guard yet.
+            continue
+        old = holder._trace_state
+        if type(old) is not _Guard or old.owner != id(owner):  # `copy.copy` shares the guard of the original.
+            guard = object.__new__(_Guard)
+            guard.home, guard.owner = old.home if type(old) is _Guard else old._jax_trace, id(owner)
+            object.__setattr__(holder, "_trace_state", guard)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    outer = _listeners.stack
+    _listeners.stack = (*outer, listener)
+    try:
+        yield
+    finally:
+        _listeners.stack = outer
+
+
+def is_writable(value: Any) -> bool:
+    """Whether a module or a Variable may be changed in the current trace."""
+    return _guard_of(value).is_valid()
+
+
+def _guard_of(value: Any) -> Any:
+    holder = value if nnx_private.is_variable(value) else vars(value).get(nnx_private.STATE)
+    return getattr(holder, "_trace_state", None)
+
+
+class Writes:
+    """Which of the objects that a search has found this thread changes, and what they held just before."""
+
+    def __init__(self, search: Search) -> None:
+        install(search)
+        self._search, self._trace, self._start = search, tracers.current_jax_trace(), next(_clock)
+        self._before: dict[int, Items] = {}  # By the identity of an object whose guard this thread has asked.
+        self._metadata: dict[int, dict[str, Any]] = {}
+        self._branch: Trace = None
+        self.is_noting = False
+
+    @contextlib.contextmanager
+    def noting(self, *, allow: bool) -> Iterator[None]:
+        """Surrounds a branch. With `allow`, it may change whatever could be changed outside it."""
+        self._branch = tracers.current_jax_trace()
+
+        def on_ask(identity: int, trace: Trace) -> Trace:
+            if (value := self._search.get(identity)) is None:
+                return trace
+            if identity not in self._before:
+                if getattr(_guard_of(value), "asked_by", 0) not in (0, threading.get_ident()) and self._has_tracer(
+                    value
+                ):
+                    raise RuntimeError(
+                        f"Two threads write {self._search.name(value)} in a branch at the same time. Put a lock around "
+                        "the calls, or give each thread a model of its own with nnx.clone."
+                    )
+                self._before[identity] = self._search.items(value)
+                if nnx_private.is_variable(value):
+                    self._metadata[identity] = value.get_metadata()
+            return self._branch if allow and trace == self._trace else trace
+
+        self._before, self._metadata = {}, {}
+        self.is_noting = True
+        try:
+            with listening(on_ask):
+                yield
+        finally:
+            self.is_noting = False
+
+    def could_write(self, owner: Any) -> bool:
+        """Whether an object may be changed just outside the branch."""
+        return _guard_of(owner).jax_trace == self._trace
+
+    def earlier(self, owner: Any, noted: Items) -> Items | None:
+        """What an object that no longer holds `noted` goes back to. None if another thread has changed it."""
+        if id(owner) in self._before:
+            # A tracer must not outlive its branch, whoever asked last.
+            return None if self.is_taken_over(owner) and not self._has_tracer(owner) else self._before[id(owner)]
+        if nnx_private.is_variable(owner):  # NNX asks before each assignment to one.
+            return None
+        guard = _guard_of(owner)
+        if vars(owner).get(nnx_private.STATE) is not noted.get(nnx_private.STATE):
+            # When `nnx.jit` returns, it fills a module anew without asking, and makes a guard for its caller's trace.
+            home = guard.home if type(guard) is _Guard else getattr(guard, "jax_trace", None)
+            return noted if home == self._branch != self._trace else None
+        return None if self.is_taken_over(owner) else noted  # Nor does NNX ask before `del module.x`.
+
+    def _has_tracer(self, owner: Any) -> bool:
+        leaves = jax.tree.leaves(list(self._search.items(owner).values()), nnx_private.is_object)
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+    def is_taken_over(self, owner: Any) -> bool:
+        """Whether the last to ask an object's guard was another thread, since the search."""
+        guard = _guard_of(owner)
+        return type(guard) is _Guard and guard.asked_at > self._start and guard.asked_by != threading.get_ident()
+
+    def undo_metadata(self) -> list[Any]:
+        """Puts back the metadata of the Variables in which this thread has changed it, and returns them."""
+        changed = []
+        for identity, old in self._metadata.items():
+            variable = self._search.get(identity)
+            new = variable.get_metadata()
+            if new.keys() != old.keys() or not all(new[k] is x or (new[k] == x) is True for k, x in old.items()):
+                object.__setattr__(variable, nnx_private.METADATA, old)
+                changed.append(variable)
+        self._metadata = {}
+        return changed
+
+
+@contextlib.contextmanager
+def with_remedy(remedy: str) -> Iterator[None]:
+    """Adds a remedy to the error with which NNX refuses a write, unless a conditional further in has added one."""
+    try:
+        yield
+    except flax.errors.TraceContextError as error:
+        if "statefx" not in str(error):
+            error.args = (f"{error}. {remedy}",)
+        raise
