@@ -155,6 +155,11 @@ def own_axes(eqn: Eqn) -> set[Hashable]:
     return declared.union(named if isinstance(named, tuple | list) else [named])
 
 
+def effect_axes(jaxpr: Jaxpr) -> set[Hashable]:
+    """The named axes that a jaxpr declares it uses."""
+    return {effect.name for effect in jaxpr.effects if isinstance(effect, private_core.NamedAxisEffect)}
+
+
 def axis_effects(axes: Sequence[Hashable]) -> set[Any]:
     """The effects of a collective over these axes."""
     return set(map(private_core.NamedAxisEffect, axes))

@@ -21,7 +21,7 @@ import jax
 from jax import lax
 from jax.extend.core import Literal, Primitive
 
-from statefx._compat import jax_binding, jax_core
+from statefx._compat import jax_binding, jax_core, jax_hijax
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import table
 from statefx._jaxpr.table import Kind
@@ -64,8 +64,12 @@ def _map_params(eqn: Eqn, visit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
             return param if _same(items, param) else getattr(param, "_make", tuple)(items)
         return visit(param) if jax_core.is_jaxpr(param) else param
 
-    params = {name: mapped(param) for name, param in eqn.params.items()}
-    return eqn if _same(list(params.values()), list(eqn.params.values())) else eqn.replace(params=params)
+    is_checkpoint = table.kind(eqn) is Kind.CHECKPOINT
+    old = jax_hijax.checkpoint_params(eqn) if is_checkpoint else eqn.params
+    params = {name: mapped(param) for name, param in old.items()}
+    if _same(list(params.values()), list(old.values())):
+        return eqn
+    return jax_hijax.with_checkpoint_params(eqn, params) if is_checkpoint else eqn.replace(params=params)
 
 
 def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -128,6 +132,9 @@ def _rebuild_of(eqn: Eqn) -> Rebuild | None:
     # The branches of `lax.platform_dependent` can each be lowered for one platform only.
     if eqn.params.get("branches_platforms") is not None:
         return None
+    # In the hijax form, the code of a function with a custom rule cannot close over new values.
+    if table.kind(eqn) in table.CUSTOM_RULES and jax_hijax.replaced(eqn):
+        return None
     return _REGISTERED.get(eqn.primitive) or _BY_KIND.get(table.kind(eqn))
 
 
@@ -151,12 +158,13 @@ def _call(eqn: Eqn, values: Values, opened: Opener) -> Values:
 
 def _checkpoint(eqn: Eqn, values: Values, opened: Opener) -> Values:
     """Not through `jax.checkpoint`, which would forget that this is a recomputation, and so drop its barrier."""
-    body, extra = jax_core.trace_open(opened(_only_body(eqn)), list(map(jax.typeof, values)), "a checkpoint")
-    prevent_cse = eqn.params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):  # One flag for each operand.
-        prevent_cse = (any(prevent_cse),) * len(extra) + prevent_cse
-    params = eqn.params | {"jaxpr": jax_binding.like(eqn.params["jaxpr"], body), "prevent_cse": prevent_cse}
-    return bind(eqn.replace(params=params), [*extra, *values])
+    params = dict(jax_hijax.checkpoint_params(eqn))
+    fun = opened(jax_core.closed(params["jaxpr"]))
+    body, extra = jax_core.trace_open(fun, list(map(jax.typeof, values)), "a checkpoint")
+    params["jaxpr"] = jax_binding.like(params["jaxpr"], body)
+    if isinstance(flags := params.get("prevent_cse"), tuple):  # It has one flag for each operand.
+        params["prevent_cse"] = (any(flags),) * len(extra) + flags
+    return bind(jax_hijax.with_checkpoint_params(eqn, params), [*extra, *values])
 
 
 def _cond(eqn: Eqn, values: Values, opened: Opener) -> Values:

@@ -17,8 +17,8 @@ def run(jaxpr: Jaxpr, *args: Any) -> list[Any]:
 
 def children(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs in an equation's parameters, however they are packed."""
-    if jax_hijax.is_numpy_function(eqn):
-        return [jax_hijax.expansion(eqn)]
+    if (body := jax_hijax.body(eqn)) is not None:
+        return [body]
     return [jax_core.closed(found) for param in eqn.params.values() for found in _jaxprs_in(param)]
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
-from statefx._compat import jax_core
+from statefx._compat import jax_core, jax_hijax
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr
-from statefx._jaxpr import table
+from statefx._jaxpr import jaxprs, table
 
 _SMALL = 1 << 16  # Bytes up to which a NumPy constant is compared by value.
 
@@ -56,9 +56,8 @@ def _jaxpr_key(jaxpr: Jaxpr, seen: dict[int, object]) -> object:
         return own, atom.aval
 
     def line(eqn: Eqn) -> object:
-        params = eqn.params
-        if table.kind(eqn) in table.CUSTOM_RULES:
-            params = {name: value for name, value in params.items() if jax_core.is_jaxpr(value)}
+        only_calls = table.kind(eqn) in table.CUSTOM_RULES or jax_hijax.replaced(eqn)
+        params = jaxprs.children(eqn) if only_calls else eqn.params
         return eqn.primitive, eqn.ctx, _key(params, seen), tuple(map(name, eqn.invars)), tuple(map(name, eqn.outvars))
 
     body = jaxpr.jaxpr

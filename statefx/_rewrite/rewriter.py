@@ -122,13 +122,13 @@ class Rewriter:
 
     def _reopened(self, eqn: Eqn, values: Values, around: Around) -> Values:
         through = functools.partial(call_rewritten, around)
+        if jax_custom_rules.hijax_body(eqn) is not None:
+            return interpreter.bind(jax_custom_rules.with_hijax_code_called(eqn, through), values)
         if table.kind(eqn) in table.CUSTOM_RULES:
             (body,) = jaxprs.children(eqn)
             align = functools.partial(axes.batched_like, body)
             fun = lambda *args: align(args, self.run(body, around, *args))
             return jax_custom_rules.bind(eqn, values, fun, through, align)
-        if jax_custom_rules.hijax_body(eqn) is not None:
-            return interpreter.bind(jax_custom_rules.with_hijax_code_called(eqn, through), values)
         if lineax_solves.is_solve(eqn):
             return interpreter.bind(lineax_solves.with_solver_called(eqn, through), values)
         if table.kind(eqn) is not Kind.CALL and interpreter.can_open(eqn):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._jaxpr import arrays
-from statefx._state import types
+from statefx._state import traces, types
 from statefx._state.traces import Flat
 
 
@@ -50,7 +50,7 @@ class Carry:
         init = list(map(_as_array, self.leaves))
         while True:
             avals = list(map(jax.typeof, init))
-            jaxpr, consts = jax_core.trace_open(
+            jaxpr, consts = traces.trace_open(
                 functools.partial(self._trip, step, then), [*avals, *extra], self.function
             )
             init = self._conformed(self.leaves, jaxpr.out_avals[len(jaxpr.out_avals) - len(init) :], "init")

@@ -1,15 +1,16 @@
 """Traces one branch, keeping apart what it computes and what it only hands on."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from statefx._compat import jax_core, jax_tracers
-from statefx._compat.jax_core import Aval, Jaxpr
-from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
+from statefx._jaxpr.table import Kind
 from statefx._state.store import Key, Updates
 
 # The results of a trace have keys of the form `(kind, key)`. These kinds hold the updates to a store.
@@ -123,10 +124,36 @@ def trace(body: Callable[[], dict[Key, Any]], is_object: Callable[[Any], bool], 
             trees[key] = Flat(leaves, treedef)
         return outs
 
-    jaxpr, consts = jax_core.trace_open(flat, (), label)
+    jaxpr, consts = trace_open(flat, (), label)
     sources = analysis.sources(jaxpr)
     for leaves, _ in trees.values():
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, Computed) and (source := sources[leaf.position]) is not None:
                 leaves[i] = consts[source]
     return Traced(jaxpr, consts, trees)
+
+
+def trace_open(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], label: str) -> tuple[Jaxpr, list[Any]]:
+    """`jax_core.trace_open` for a user's function. It closes over each `axis_index` of a `vmap` around it.
+
+    A lowering may run any subset of the lanes, so a lane has to be told its number as it is told its other operands.
+    """
+    jaxpr, consts = jax_core.trace_open(fun, avals, label)
+    vmapped = jax_core.effect_axes(jaxpr).difference(jax.sharding.get_abstract_mesh().axis_names)
+
+    def is_index(eqn: Eqn) -> bool:
+        return table.kind(eqn) is Kind.AXIS_INDEX and jax_core.own_axes(eqn) <= vmapped
+
+    found = {eqn.params["axis_name"] for eqn in jaxprs.distinct_eqns(jaxpr) if is_index(eqn)} if vmapped else ()
+    if not found:
+        return jaxpr, consts
+    indices = {axis: jax.lax.axis_index(axis) for axis in found}
+
+    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
+        if is_index(eqn):
+            return [indices[eqn.params["axis_name"]]]
+        if interpreter.can_open(eqn) and any(map(is_index, jaxprs.with_inner(eqn))):
+            return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, rule))
+        return None
+
+    return jax_core.trace_open(lambda *args: interpreter.run(jaxpr, [*consts, *args], rule), avals, label)
