@@ -13,49 +13,54 @@ import jax
 import jax.numpy as jnp
 
 from statefx._cost import schedule
-from statefx._cost.platforms import Platform
 from statefx._experts import groups, stacks
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
 from statefx._lanes import control, passes, totals
 from statefx._lanes.control import Values
+from statefx._lanes.lowering import Target
 from statefx._lanes.queue import Queue, RunPass
+from statefx._mesh import exchanges
 
 # From the expert, whether this is its first block, how to run a pass, and the loop's carry, to its next carry.
 Step = Callable[[jax.Array, jax.Array, Callable[[RunPass, Values], Values], Values], Values]
 
 
 def run(
-    op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], platform: Platform, so_far: Values | None = None
+    op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], target: Target, so_far: Values | None = None
 ) -> Values:
     """The results. With `so_far`, which has a value for each summed result, those are running totals."""
-    (level,) = op.lanes
+    (level,), platform, in_step = op.lanes, target.platform, target.placement.in_step
     size = schedule.block_size(groups.profile(op, level, platform), level.size, op.experts, platform)
     queue = Queue(index, op.experts)
     counts = queue.counts(op.experts)
     ends, blocks = jnp.cumsum(counts), (counts + size - 1) // size
     block_ends = jnp.cumsum(blocks)
-    narrow = None if so_far else _with_narrow_gradients(op, operands)
-    step, start, finish = narrow or _with_whole_stacks(op, operands)
+    narrow = None if so_far else _with_narrow_gradients(op, operands, bool(in_step))
+    step, start, finish = narrow or _with_whole_stacks(op, operands, bool(in_step))
     start = arrays.place(so_far, [not mapped for mapped in level.out_mapped], start) if so_far else start
 
     def one_block(block: jax.Array, carry: Values) -> Values:
-        expert = (block_ends <= block).sum(dtype=jnp.int32)
+        # A device that keeps in step with a fuller one gives its last expert empty blocks.
+        expert = (block_ends[:-1] <= block).sum(dtype=jnp.int32)
         end, count, own, own_end = (stacks.take(x, expert, 0)[0] for x in (ends, counts, blocks, block_ends))
         nth = block - (own_end - own)
         one_pass = lambda run_pass, outs: queue.one_pass(end - count + nth * size, end, size, run_pass, outs)
         return step(expert, nth == 0, one_pass, carry)
 
+    count = exchanges.greatest(block_ends[-1], in_step)
     if platform.is_gpu:
         most = min((level.size + op.experts * (size - 1)) // size, level.size)
-        carry = control.repeat_up_to(most, block_ends[-1], one_block, start, is_short=True)
+        carry = control.repeat_up_to(most, count, one_block, start, is_short=True)
     else:
-        carry = control.repeat(block_ends[-1], one_block, start)
+        carry = control.repeat(count, one_block, start)
     return carry if so_far else arrays.conform_all(finish(carry), op.result_avals())
 
 
-def _with_whole_stacks(op: Dispatch, operands: Sequence[jax.Array]) -> tuple[Step, Values, Callable[[Values], Values]]:
-    task, outs = groups.start(op, operands)
+def _with_whole_stacks(
+    op: Dispatch, operands: Sequence[jax.Array], may_be_empty: bool
+) -> tuple[Step, Values, Callable[[Values], Values]]:
+    task, outs = groups.start(op, operands, may_be_empty=may_be_empty)
 
     def step(expert: jax.Array, _: jax.Array, one_pass: Callable[..., Values], outs: Values) -> Values:
         args = groups.operands_for(op, operands, expert)
@@ -65,7 +70,7 @@ def _with_whole_stacks(op: Dispatch, operands: Sequence[jax.Array]) -> tuple[Ste
 
 
 def _with_narrow_gradients(
-    op: Dispatch, operands: Sequence[jax.Array]
+    op: Dispatch, operands: Sequence[jax.Array], may_be_empty: bool
 ) -> tuple[Step, Values, Callable[[Values], Values]] | None:
     """A gradient of 16 bits is summed in 32. This keeps that wide total for one expert at a time, and not for all."""
     found, level = stacks.of(op), groups.of_one_expert(op, op.lanes[0])
@@ -78,7 +83,7 @@ def _with_narrow_gradients(
     if any(axis is not None for axis in is_own) or all(totals.accumulator(aval) == aval for aval in narrow.values()):
         return None
     one = op.replace(branches=(one_expert,), lanes=(level,))
-    task, count = passes.task(one_expert, level, one.aliases()), len(one.out_avals)
+    task, count = passes.task(one_expert, level, one.aliases(), may_be_empty=may_be_empty), len(one.out_avals)
 
     def step(expert: jax.Array, is_first: jax.Array, one_pass: Callable[..., Values], carry: Values) -> Values:
         args = [stacks.take(x, expert, a) for x, a in zip(groups.operands_for(op, operands, expert), found.in_axes)]

@@ -10,7 +10,7 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Jaxpr
 from statefx._cond.conditional import Conditional, Port
 from statefx._cost import platforms, work
-from statefx._jaxpr import arrays
+from statefx._jaxpr import arrays, interpreter, jaxprs, table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,9 +28,7 @@ class Dispatch(Conditional, primitive="statefx_dispatch"):
     is_clamped: bool = False  # Whether every lane is known to have an expert, so that buffers can stay in place.
     largest_share: float | None = None  # Of the lanes, that one expert gets as a rule.
     index_operand: int | None = None  # None if a derivative has no use for the weights.
-    # The mesh axes that split the experts: explicit or automatic ones, or else manual ones of the user's. Along those
-    # a stack is one device's share, and a lane's code runs on the device that has its expert.
-    expert_axes: tuple[Hashable, ...] = ()
+    # The user's manual axes that split the experts. Along them a stack is one device's share.
     manual_axes: tuple[Hashable, ...] = ()
     replicated: tuple[frozenset[int], frozenset[int]] = frozenset(), frozenset()  # Among operands, and results.
 
@@ -45,6 +43,12 @@ class Dispatch(Conditional, primitive="statefx_dispatch"):
     def aliases(self) -> list[int | None]:
         """A result that began as an operand would keep its value on a lane with no expert."""
         return super().aliases() if self.is_clamped else [None] * len(self.out_avals)
+
+    def obstacle_to_step(self) -> str | None:
+        """Devices run different experts at the same time, and a `lax.cond` may depend on the weights."""
+        eqns = jaxprs.distinct_eqns(self.branches[0])
+        branches = any(table.kind(eqn) is table.Kind.COND and interpreter.can_open(eqn) for eqn in eqns)
+        return super().obstacle_to_step() or ("a lax.cond" if branches else None)
 
     def effects(self) -> set[Any]:
         return super().effects() | jax_core.axis_effects(self.manual_axes)

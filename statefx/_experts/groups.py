@@ -17,11 +17,11 @@ from statefx._lanes import passes, profiles
 from statefx._lanes.operation import Level
 
 
-def start(op: Dispatch, operands: Sequence[jax.Array]) -> tuple[passes.Task, list[jax.Array]]:
+def start(op: Dispatch, operands: Sequence[jax.Array], **options: bool) -> tuple[passes.Task, list[jax.Array]]:
     """The task of one expert, and the outputs before any has run."""
     level = of_one_expert(op, op.lanes[0])
     aliases = op.replace(lanes=(level,)).aliases()
-    return passes.task(op.branches[0], level, aliases), op.starting_outputs(aliases, operands)
+    return passes.task(op.branches[0], level, aliases, **options), op.starting_outputs(aliases, operands)
 
 
 def operands_for(op: Dispatch, operands: Sequence[jax.Array], expert: jax.Array) -> list[jax.Array]:

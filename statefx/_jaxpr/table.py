@@ -48,6 +48,7 @@ class Kind(enum.Enum):
     VARY = enum.auto()
     SUM_DEVICES = enum.auto()
     ALL_DEVICES = enum.auto()  # A collective that gives one result to all devices along its axes.
+    PERMUTE = enum.auto()  # A collective that waits for every device of the program, and not only for its axes.
     AXIS_INDEX = enum.auto()
     ALL_LANES = enum.auto()  # Reduces over the lanes of every `vmap` around it, so its result is never batched.
     CALL = enum.auto()
@@ -106,19 +107,12 @@ CONDITIONALS = frozenset({Kind.COND, Kind.BRANCH})
 LOOPS = frozenset({Kind.WHILE, Kind.LOOP})
 CONTROL_FLOW = CONDITIONALS | LOOPS | {Kind.SCAN}
 
-_SHIFTS = """concatenate conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum fft pad reduce_window
-    reduce_window_max reduce_window_min reduce_window_sum reshape rev select_and_gather_add select_and_scatter
-    select_and_scatter_add slice sort split stack tile unstack"""
-
 # The parameters by which a cast, a product or a multiplication names the dtype of its result.
 RESULT_DTYPE = ("new_dtype", "preferred_element_type", "out_dtype")
 # What saved plans call these primitives in the digest of a site. None leaves out one that only wraps or tags another.
 NAMES_IN_DIGESTS = {"statefx_dispatch": "statefx_branch", "statefx_stacked": None, "statefx_custom_jvp": None}
 DEVICE_PUT, RESHAPE, RESHARD, TRANSPOSE = "device_put", "reshape", "reshard", "transpose"
 RELABELS = frozenset({"broadcast_in_dim", RESHAPE, "squeeze", TRANSPOSE})
-# These move elements along a dimension by fixed amounts. The kinds in CUTS do so only where they change its size.
-SHIFTS = frozenset(_SHIFTS.split())
-CUTS = frozenset({Kind.SLICE, Kind.PAD, Kind.ASSEMBLE})
 # What JAX adds two cotangents with. Code that people write uses "add".
 ADD_COTANGENTS = "add_any"
 
@@ -214,11 +208,8 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.SUM_DEVICES), "psum_invariant"),
     (Row(Kind.AXIS_INDEX), "axis_index"),
     (Row(Kind.ALL_DEVICES), "all_gather all_gather_invariant pmax pmin psum"),
-    (
-        Row(Kind.OTHER),
-        """all_gather_reduced all_to_all pbroadcast ppermute preduced reduce_scatter unreduced_psum
-        unreduced_reduce_scatter""",
-    ),
+    (Row(Kind.PERMUTE), "pbroadcast ppermute"),
+    (Row(Kind.OTHER), "all_gather_reduced all_to_all preduced reduce_scatter unreduced_psum unreduced_reduce_scatter"),
     # Refs. JAX records the use of one from outside as an effect; one made inside is only a way to compute.
     (Row(Kind.OTHER, repeatable=False), "addupdate empty_ref free_ref freeze get new_ref swap"),
     (

@@ -36,6 +36,17 @@ def nested(one_level: Emitter, one_lane: Emitter, *, vectorised: bool = False) -
     return run
 
 
+def as_batch(one_level: Emitter) -> Emitter:
+    """Runs an operation with no lanes as a batch of one, which can be masked."""
+
+    def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        level = Level(1, (0,) * len(operands), (0,) * len(op.out_avals))
+        index, *operands = (lax.expand_dims(x, [0]) for x in (index, *operands))
+        return [lax.squeeze(x, [0]) for x in one_level(op.replace(lanes=(level,)), index, operands)]
+
+    return run
+
+
 def in_turn(one_lane: Emitter) -> Emitter:
     """One lane after another, each on copies of its own values.
 

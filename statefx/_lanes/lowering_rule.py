@@ -15,11 +15,10 @@ from statefx._cost import cache
 from statefx._cost.call_sites import Numbering, Occurrence
 from statefx._cost.overrides import overrides
 from statefx._jaxpr import arrays
-from statefx._lanes import levels, lowering, slice_guard
+from statefx._lanes import levels, lowering, paths, slice_guard
 from statefx._lanes.lowering import Choice, Lowering, Target
 from statefx._lanes.operation import Emitter, Nesting, Operation
-from statefx._mesh import local_code, placement
-from statefx._mesh.placement import Placement
+from statefx._mesh import placement
 
 _log = logging.getLogger("statefx")
 
@@ -51,38 +50,30 @@ def register(
 def target_of(ctx: mlir.LoweringRuleContext, op: Operation, args: Sequence[ir.Value]) -> Target:
     """`args` are the index and the operands."""
     where = placement.of(ctx, [level.mesh_axis for level in op.lanes])
-    if op.lanes and where.automatic_axes and not (op.is_nested and where.is_manual):
+    if op.lanes and where.automatic_axes and not (op.is_nested and where.manual_axes):
         if op.has_symbolic_lanes or op.calls_out():  # JAX allows a callback only where all axes are manual, or none.
             where = dataclasses.replace(where, obstacle="gathering lanes could move them between devices")
         else:
             is_own = [True, *map(any, zip(*(level.in_mapped for level in op.lanes)))]
             where = placement.with_automatic_lanes(where, ctx, args, is_own)
-    return Target(jax_lowering.device(ctx), _checked(where, op) if op.lanes else where)
-
-
-def _checked(where: Placement, op: Operation) -> Placement:
-    """Devices must not go their own ways through code in which they might wait for each other."""
-    # Where its code needs all devices along an axis, those get the same lanes.
-    where = where.without({axis for body in op.bodies for axis in local_code.mapped_axes(body)})
-    others = set(where.automatic_axes) - {*where.lane_axes, *op.own_axes}
-    if len(others) > 1 and (where.lane_axes or (where.is_manual and op.site.differs_along)):
-        obstacle = "with two more automatic axes, the compiler might add a collective that waits for every device"
-        return dataclasses.replace(where.without(where.lane_axes), obstacle=obstacle)
-    return where
+    return Target(jax_lowering.device(ctx), paths.settled(op, where))
 
 
 def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:
     """Picks a lowering, and tells the log and any report. Emit the decision's own `op`."""
     if op.lanes:  # Before pricing, so that the passes which it traces are traced once.
-        op = op.with_inner_nesting(Nesting.COPIED)
+        op = op.with_inner(nesting=Nesting.COPIED)
     device = target.device and cache.device_kind(target.device)
     occurrence = jax_lowering.of_module(ctx, Numbering).occurrence(op, device)
     plan = (overrides.value.plan or op.site.plan) if device else None
+    if op.lanes and target.placement.in_step:  # A lane that runs alone cannot be masked.
+        set_aside = lambda each: dataclasses.replace(each, obstacle=lambda _: paths.OUT_OF_STEP)
+        lowerings = [each if each.vectorises else set_aside(each) for each in lowerings]
     choice = lowering.choose(
         lowerings, op, target, lambda names: plan.lowering_for(occurrence, names) if plan else None
     )
     if op.lanes and not choice.lowering.copies_code and op.nesting is not Nesting.COPIED:
-        occurrence = occurrence._replace(op=op.with_inner_nesting(Nesting.ONCE))
+        occurrence = occurrence._replace(op=op.with_inner(nesting=Nesting.ONCE))
     if op.lanes:
         guarded = functools.partial(slice_guard.guarded, has_automatic_axes=bool(target.placement.automatic_axes))
         occurrence = occurrence._replace(op=occurrence.op.with_bodies(guarded))

@@ -72,6 +72,8 @@ class Operation:
     role: str = "forward"  # Or its part in a derivative: "tangent", "backward", "backward.tangent"...
     lanes: tuple[Level, ...] = ()  # Outermost first.
     nesting: Nesting = Nesting.NONE
+    outer_axes: tuple[Hashable, ...] = ()  # The mesh axes along which an outer operation gives devices their own work.
+    expert_axes: tuple[Hashable, ...] = ()  # The explicit or automatic mesh axes that split the experts of a dispatch.
 
     def __init_subclass__(cls, primitive: str) -> None:
         cls.primitive = Primitive(primitive)
@@ -150,6 +152,10 @@ class Operation:
         """Why its code must not run on a lane that has not asked for it."""
         return next(filter(None, map(analysis.hazard, self.bodies)), None)
 
+    def obstacle_to_step(self) -> str | None:
+        """Why devices cannot take one path through its code, whatever lanes each of them has."""
+        return self.hazard()
+
     def calls_out(self) -> bool:
         return any(map(analysis.calls_out, self.bodies))
 
@@ -161,11 +167,11 @@ class Operation:
     def with_bodies(self, change: Callable[[Jaxpr], Jaxpr]) -> Self:
         return self.replace(**{self.bodies_field: jax.tree.map(change, getattr(self, self.bodies_field))})
 
-    def with_inner_nesting(self, nesting: Nesting) -> Self:
-        """The operation, with those in its code, at any depth, told how they are nested."""
+    def with_inner(self, **fields: Any) -> Self:
+        """The operation, with these fields set on those in its code, at any depth."""
 
         def told(eqn: Eqn) -> list[Eqn]:
-            return [eqn.replace(params=eqn.params | {"nesting": nesting}) if eqn.primitive in _BY_PRIMITIVE else eqn]
+            return [eqn.replace(params=eqn.params | fields) if eqn.primitive in _BY_PRIMITIVE else eqn]
 
         return self.with_bodies(lambda body: interpreter.edit(body, told))
 

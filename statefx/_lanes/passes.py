@@ -32,6 +32,7 @@ class Task:
     aliases: buffers.Aliases
     step: Jaxpr  # `jaxpr` as `(live, *operands, *totals) -> outputs`, for use under the pass's vmap.
     reads_directly: bool = False  # Whether kernels read large buffers where they lie, as they can on a GPU.
+    may_be_empty: bool = False  # Whether a pass may have no live lane, as when devices go in step.
 
     def on_all(
         self, live: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array | None]
@@ -98,7 +99,10 @@ class Task:
     def on_some(
         self, live: jax.Array, lanes: jax.Array, operands: Sequence[jax.Array], outs: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        """Only these lanes run. One that is not live must repeat one that is, so it can neither hang nor fault."""
+        """Only these lanes run. One that is not live must repeat one that is, so it can neither hang nor fault.
+
+        In a pass that `may_be_empty` it can be any lane, so the code must have no hazard.
+        """
         operands, so_far = current(operands, self.aliases, outs), self._totals(outs)
         fetched = {i: rows.take(operands[i], lanes, axis) for i, axis in self._fetched_axes.items()}
         aliases = list(map(_shifted, self.aliases))
@@ -116,9 +120,9 @@ class Task:
             return own, shared
 
         own, shared = jax.vmap(one_lane, out_axes=(0, None), axis_name=LANES)(live, lanes, fetched)
-        # Padding writes its lane's result again, unless it may have got another: then it goes out of bounds.
-        may_differ = so_far or any(self.written) or not all(map(analysis.is_repeatable, self.jaxpr.eqns))
-        targets = lanes if len(lanes) == 1 or not may_differ else jnp.where(live, lanes, self.level.size)
+        targets = lanes if len(lanes) == 1 else rows.or_dropped(live, lanes, self.level.size)
+        if self.may_be_empty and len(lanes) == 1:  # A single row is never dropped, so it keeps its value.
+            own = {j: arrays.where(live, x, rows.take(outs[j], lanes, self._out_axes[j])) for j, x in own.items()}
         placed = {j: rows.put(outs[j], own[j], targets, axis) for j, axis in self._out_axes.items() if j in own}
         return _updated(outs, shared | placed)
 
@@ -219,12 +223,12 @@ class Task:
         return [x for x, mapped in zip(outs, self.level.out_mapped) if not mapped]
 
 
-def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, *, reads_directly: bool = False) -> Task:
+def task(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, **options: bool) -> Task:
     summed = [not mapped for mapped in level.out_mapped]
     if any(summed) and not analysis.calls_out(jaxpr):
-        return Task(jaxpr, level, aliases, sums.accumulating(jaxpr, level.in_mapped, summed), reads_directly)
+        return Task(jaxpr, level, aliases, sums.accumulating(jaxpr, level.in_mapped, summed), **options)
     live = Var(jax.core.ShapedArray((), jnp.dtype(bool)))
-    return Task(jaxpr, level, aliases, jax_core.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]), reads_directly)
+    return Task(jaxpr, level, aliases, jax_core.with_inputs(jaxpr, [live, *jaxpr.jaxpr.invars]), **options)
 
 
 def starting_outputs(

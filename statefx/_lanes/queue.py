@@ -11,7 +11,7 @@ from jax import lax
 from statefx._compat import jax_core
 from statefx._cost.schedule import Schedule
 from statefx._jaxpr import arrays
-from statefx._lanes import control
+from statefx._lanes import control, rows
 from statefx._lanes.control import Values
 
 # From which places of a pass are live, their lanes and the outputs so far, to the new outputs.
@@ -54,24 +54,28 @@ class Queue:
     def one_pass(self, at: jax.Array, end: jax.Array, size: int, run: RunPass, outs: Values) -> Values:
         """Runs `size` lanes from place `at`. Those from `end` on are padding, and repeat the last before it."""
         places = at + lax.iota(jnp.int32, size)
-        return run(places < end, self.lanes_at(jnp.minimum(places, end - 1)), outs)
+        return run(places < end, self.lanes_at(jnp.minimum(places, jnp.maximum(end - 1, 0))), outs)
 
-    def drain(self, start: Any, end: jax.Array, schedule: Schedule, run: RunPass, outs: Values) -> Values:
-        """Runs the lanes from place `start` up to `end`."""
+    def drain(
+        self, start: Any, count: jax.Array, most: jax.Array, schedule: Schedule, run: RunPass, outs: Values
+    ) -> Values:
+        """Runs `count` lanes from place `start`, in the passes that `most` lanes need."""
+
+        def run_from(done: jax.Array, size: int, outs: Values) -> Values:
+            return self.one_pass(start + done, start + count, size, run, outs)
+
+        if schedule.is_bounded:
+            ((size, _),), (bound,) = schedule.passes, schedule.bounds(self.length)
+            nth_pass = lambda i, outs: run_from(i * size, size, outs)
+            return control.repeat_up_to(bound, (most + size - 1) // size, nth_pass, outs, is_short=schedule.is_short)
 
         def has_work(above: int, carry: tuple[jax.Array, Values]) -> jax.Array:
-            return end - carry[0] > above
+            return most - carry[0] > above
 
         def next_pass(size: int, carry: tuple[jax.Array, Values]) -> tuple[jax.Array, Values]:
-            return carry[0] + size, self.one_pass(carry[0], end, size, run, carry[1])
+            return carry[0] + size, run_from(carry[0], size, carry[1])
 
-        carry = arrays.vary(jnp.asarray(start, jnp.int32), jax_core.varying(jax.typeof(end))), outs
-        if schedule.is_bounded:
-            ((size, _),), (most,) = schedule.passes, schedule.bounds(self.length)
-            nth_pass = lambda i, outs: self.one_pass(carry[0] + i * size, end, size, run, outs)
-            return control.repeat_up_to(
-                most, (end - start + size - 1) // size, nth_pass, outs, is_short=schedule.is_short
-            )
+        carry = jnp.zeros_like(most), outs
         for size, above in schedule.passes:
             carry = lax.while_loop(functools.partial(has_work, above), functools.partial(next_pass, size), carry)
         return carry[1]
@@ -79,9 +83,10 @@ class Queue:
 
 def _listed_at_once(wanted: jax.Array) -> jax.Array:
     """The wanted lanes, in order, and then zeros."""
-    places = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, len(wanted))
+    places = rows.or_dropped(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, len(wanted))
     found = jnp.zeros_like(places)
-    return found.at[places].set(found + lax.iota(jnp.int32, len(wanted)), mode="drop", wrap_negative_indices=False)
+    lanes = found + lax.iota(jnp.int32, len(wanted))
+    return found.at[places].set(lanes, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
 def _listed_in_turn(wanted: jax.Array) -> jax.Array:

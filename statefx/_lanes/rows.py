@@ -21,14 +21,21 @@ def take(x: jax.Array, lanes: jax.Array, axis: int) -> jax.Array:
 
 
 def put(out: jax.Array, rows: jax.Array, lanes: jax.Array, axis: int) -> jax.Array:
-    """The reverse of `take`. Of several lanes, one that is out of bounds is dropped."""
+    """The reverse of `take`. The lanes must be distinct. Of several, one that is out of bounds is dropped."""
     if len(lanes) == 1:
         row = jnp.moveaxis(rows, 0, axis)
         return arrays.with_rows(out, row, lanes[0], axis)
     if _is_sharded(out):
-        return out.at[(slice(None),) * axis + (lanes,)].set(jnp.moveaxis(rows, 0, axis), **_indexing(out, "drop"))
+        at = out.at[(slice(None),) * axis + (lanes,)]
+        return at.set(jnp.moveaxis(rows, 0, axis), unique_indices=True, **_indexing(out, "drop"))
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, out.ndim)), (axis,), tuple(range(axis + 1)))
-    return lax.scatter(out, _from_first_axis(lanes, axis), rows, numbers, mode="drop")
+    # Without the promise of unique indices, --xla_gpu_deterministic_ops would sort them.
+    return lax.scatter(out, _from_first_axis(lanes, axis), rows, numbers, mode="drop", unique_indices=True)
+
+
+def or_dropped(live: jax.Array, lanes: jax.Array, count: int) -> jax.Array:
+    """The `live` lanes, and for the others distinct places past all `count` lanes."""
+    return jnp.where(live, lanes, count + lax.iota(jnp.int32, len(lanes)))
 
 
 def _from_first_axis(lanes: jax.Array, axis: int) -> jax.Array:

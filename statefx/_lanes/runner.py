@@ -12,6 +12,8 @@ from statefx._jaxpr import analysis, arrays
 from statefx._lanes import control, memory
 from statefx._lanes.passes import Task
 from statefx._lanes.queue import Queue
+from statefx._mesh import exchanges
+from statefx._mesh.placement import MeshAxes
 
 
 def run(
@@ -22,26 +24,28 @@ def run(
     operands: Sequence[jax.Array],
     outs: list[jax.Array],
     place: tuple[Queue, jax.Array] | None = None,
-    count: jax.Array | None = None,
+    most: jax.Array | None = None,
+    in_step: MeshAxes = (),
 ) -> list[jax.Array]:
     """`place` says where the live lanes begin in a queue, if they are sorted already.
 
-    A caller that is itself a branch on the `count` of live lanes passes that.
+    The `most` live lanes that a device has along the axes `in_step` decide the passes. A caller that is itself a
+    branch on that number passes it.
     """
-    in_conditional = count is not None
-    count = live.sum(dtype=jnp.int32) if count is None else count
+    in_conditional, count = most is not None, live.sum(dtype=jnp.int32)
+    most = exchanges.greatest(count, in_step) if most is None else most
     for buffer in arrays.pick(outs, task.written):
-        count = jnp.where(read_order.once_read(buffer), count, 0)
+        most = jnp.where(read_order.once_read(buffer), most, 0)
 
     is_safe = not analysis.hazard(task.jaxpr)
 
-    def in_passes(count: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
+    def in_passes(most: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
         queue, start = place or (Queue(~live, 1), 0)
         # A bounded loop has no conditional around it, which would make a GPU wait. So there this runs in any case.
         is_done_first = cost.has_shared_work and (is_safe or not schedule.is_bounded)
         own, args = task.with_shared_work_done(operands) if is_done_first else (task, operands)
         run_pass = lambda live, lanes, outs: own.on_some(live, lanes, args, outs)
-        return queue.drain(start, start + count, schedule, run_pass, outs)
+        return queue.drain(start, count if in_step else most, most, schedule, run_pass, outs)
 
     def at_once(outs: list[jax.Array]) -> list[jax.Array]:
         outs = (task.on_all if is_safe else task.on_all_padded)(live, operands, outs)
@@ -50,16 +54,16 @@ def run(
 
     def at_once_or_in_passes(outs: list[jax.Array]) -> list[jax.Array]:
         if schedule.whole_above is None:
-            return in_passes(count, outs)
+            return in_passes(most, outs)
         # Two conditionals, since XLA up to JAX 0.10 copies the buffers of one that writes them in both branches.
-        is_crowded = count > schedule.whole_above
+        is_crowded = most > schedule.whole_above
         outs = control.when(is_crowded, at_once, outs)
         if schedule.is_bounded:
-            return in_passes(jnp.where(is_crowded, 0, count), outs)
-        return control.when(~is_crowded, functools.partial(in_passes, count), outs)
+            return in_passes(jnp.where(is_crowded, 0, most), outs)
+        return control.when(~is_crowded, functools.partial(in_passes, most), outs)
 
     is_free_when_empty = schedule.whole_above is None and not cost.has_shared_work and is_safe
     if schedule.is_bounded or (in_conditional and is_free_when_empty):
         return at_once_or_in_passes(outs)
     # XLA may move work on shared values out of a loop that makes no trip, but not out of a conditional.
-    return control.when(count > 0, at_once_or_in_passes, outs)
+    return control.when(most > 0, at_once_or_in_passes, outs)

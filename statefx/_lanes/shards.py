@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from statefx._compat import jax_core, jax_lowering
 from statefx._compat.jax_core import Aval
 from statefx._jaxpr import arrays, local_refs
+from statefx._lanes import paths
 from statefx._lanes.operation import Emitter, Operation
 from statefx._mesh import casts, exchanges, local_code
 from statefx._mesh.placement import MeshAxes, Placement
@@ -24,27 +25,25 @@ Split = Mapping[int, MeshAxes]  # For some dimensions of an array, the mesh axes
 
 
 def each(lowering: Emitter, placement: Placement, *, diverges: bool = True) -> Emitter:
-    """`lowering` gets an operation with one device's lanes. If it `diverges`, devices may take different paths."""
+    """`lowering` gets an operation with one device's lanes. It `diverges` unless it keeps `placement.in_step`."""
 
     def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        own = local(op, placement, placement.lane_axes, diverges=diverges)
-        return on_devices(op, own, functools.partial(lowering, own), placement, index, operands)
+        where = paths.apart(op, placement) if diverges and placement.in_step else placement
+        own = local(op, where)
+        return on_devices(op, own, functools.partial(lowering, own), where, index, operands)
 
     return run
 
 
-def local(op: Op, placement: Placement, manual: MeshAxes, *, diverges: bool = True) -> Op:
-    """The operation as one device sees it, once the `manual` axes are."""
-    lanes, mesh = zip(op.lanes, placement.level_axes), placement.mesh_within(manual)
+def local(op: Op, placement: Placement) -> Op:
+    """The operation as one device sees it."""
+    lanes, manual = zip(op.lanes, placement.level_axes), placement.own_axes
     op = op.replace(
         lanes=tuple(level._replace(size=level.size // placement.devices(axes), mesh_axis=None) for level, axes in lanes)
     )
-    op = op.with_bodies(lambda body: local_code.without_axes(body, manual, mesh))
-    others = [axis for axis in placement.automatic_axes if axis not in manual]
-    if diverges and others and (manual or (placement.is_manual and op.site.differs_along)):
-        with jax.sharding.use_abstract_mesh(mesh):
-            op = op.with_bodies(lambda body: local_code.without_shifts(body, mesh, placement.devices(others)))
-    return op
+    if parting := (*placement.lane_axes, *placement.expert_axes, *op.own_axes):
+        op = op.with_inner(outer_axes=tuple(dict.fromkeys((*op.outer_axes, *parting))))
+    return op.with_bodies(lambda body: local_code.without_axes(body, manual, placement.mesh_within(manual)))
 
 
 def on_devices(
@@ -67,14 +66,14 @@ def on_devices(
             whole, own, run, placement, index, arrays.conform_all(operands, whole.operand_avals()), within
         )
         return arrays.conform_all(results, op.result_avals())
-    if not placement.lane_axes and not within:
+    if not placement.own_axes:
         return run(index, operands)
 
     in_within, out_within = within or ([{}] * len(op.in_avals), [{}] * len(op.out_avals))
     ins = _entries(op.in_avals, in_within, [level.in_axes for level in op.lanes], placement)
     outs = _entries(op.out_avals, out_within, [level.out_axes for level in op.lanes], placement)
     ins = [list(placement.level_axes), *ins]
-    manual = {axis for entries in (*ins, *outs) for axes in entries for axis in axes}
+    manual = set(placement.own_axes)
 
     def with_sums(index: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         results = arrays.conform_all(run(index, operands), own.result_avals())

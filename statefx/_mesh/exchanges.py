@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from statefx._compat import jax_lowering
 from statefx._jaxpr import arrays
@@ -19,7 +19,10 @@ def position(like: jax.Array, axes: MeshAxes) -> jax.Array:
 
 
 def greatest(x: jax.Array, axes: MeshAxes) -> jax.Array:
-    return _apply(lambda x: lax.pmax(x, axes), x)
+    """The greatest of the devices' counts or flags."""
+    if not axes:
+        return x
+    return _apply(lambda x: lax.pmax(x.astype(jnp.int32), axes).astype(x.dtype), x)
 
 
 def total(x: jax.Array, axes: MeshAxes) -> jax.Array:
@@ -39,4 +42,5 @@ def _apply(fun: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
 
 _exchange_p = Primitive("statefx_exchange")
 _exchange_p.def_abstract_eval(lambda aval, *, fun: aval)
+batching.defvectorized(_exchange_p)  # Only `greatest` meets a vmap.
 mlir.register_lowering(_exchange_p, jax_lowering.lower_unchecked, cacheable=False)

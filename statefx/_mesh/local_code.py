@@ -1,51 +1,82 @@
-"""Fits code that was traced for a whole mesh to devices that each take their own path through it."""
+"""Fits code that was traced for a whole mesh into a `shard_map` over some of its axes."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import Literal, Var
+from jax.sharding import AbstractMesh
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Atom, Eqn, Jaxpr, aval_of
-from statefx._jaxpr import arrays, interpreter, jaxprs, table
+from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._jaxpr import arrays, jaxprs, table
+from statefx._jaxpr.table import Kind
+from statefx._mesh import collectives
 
 
-def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: Any = None) -> Jaxpr:
+def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: AbstractMesh | None = None) -> Jaxpr:
     """The jaxpr with no value split over these axes, by its type or by a constraint, and typed for any `mesh`."""
-    done: dict[Any, Any] = {}
-    context = functools.cache(lambda old: old if mesh is None else jax_core.context_with_mesh(old, mesh))
+
+    @functools.cache
+    def within(old: Any) -> AbstractMesh:
+        """An inner `shard_map`, or `auto_axes`, gives the other axes types of its own."""
+        assert mesh is not None
+        free = set(mesh.axis_names) - set(mesh.manual_axes)
+        return mesh.update_axis_types({a: t for a, t in zip(old.axis_names, old.axis_types) if a in free})
 
     def sharding(old: jax.NamedSharding) -> jax.NamedSharding:
         spec = arrays.spec_without(old.spec, axes)
-        return old.update(spec=spec) if mesh is None or old.mesh.empty else jax.NamedSharding(mesh, spec)
+        return old.update(spec=spec) if mesh is None or old.mesh.empty else jax.NamedSharding(within(old.mesh), spec)
 
-    def atom(x: Any) -> Any:
-        if not isinstance(aval := x.aval, jax.core.ShapedArray) or (new := sharding(aval.sharding)) == aval.sharding:
-            return x
-        aval = aval.update(sharding=new)
-        return Literal(x.val, aval) if isinstance(x, Literal) else done.setdefault(x, Var(aval))
+    @functools.cache
+    def context(old: Any) -> Any:
+        with old.manager:
+            return jax_core.context_with_mesh(old, within(jax.sharding.get_abstract_mesh()))
 
     def param(name: str, value: Any) -> Any:
         if name == "lanes":  # Of an inner conditional or loop.
             kept = (arrays.entry_without(level.mesh_axis, axes) for level in value)
             return tuple(level._replace(mesh_axis=axis, mesh=mesh or level.mesh) for level, axis in zip(value, kept))
-        if name == "expert_axes":
-            return tuple(axis for axis in value if axis not in axes)
-        if isinstance(value, tuple) and any(map(operator.is_not, items := [param("", x) for x in value], value)):
+        return tuple(axis for axis in value if axis not in axes) if name == "expert_axes" else value
+
+    def eqn(old: Eqn) -> Eqn:
+        params = {name: param(name, value) for name, value in old.params.items()}
+        if mesh is not None and table.kind(old) is Kind.SHARD_MAP:
+            params |= {"mesh": within(params["mesh"]), "newly_manual_axes": params["newly_manual_axes"] - set(axes)}
+        return old.replace(params=params, ctx=old.ctx if mesh is None else context(old.ctx))
+
+    return with_shardings(jaxpr, sharding, eqn) if axes else jaxpr
+
+
+def with_shardings(
+    jaxpr: Jaxpr, sharding: Callable[[jax.NamedSharding], jax.NamedSharding], edit: Callable[[Eqn], Eqn] = lambda e: e
+) -> Jaxpr:
+    """The jaxpr with `sharding` applied to every type and parameter, and `edit` to every equation, at any depth."""
+    done: dict[Any, Any] = {}
+
+    def atom(x: Any) -> Any:
+        if not isinstance(aval := x.aval, jax.core.ShapedArray) or (new := sharding(aval.sharding)) == aval.sharding:
+            return x
+        aval = aval.update(sharding=new)
+        if not isinstance(x, Literal):
+            return done.setdefault(x, Var(aval))
+        # A literal's value may carry a type too.
+        return Literal(type(x.val)(x.val, aval) if jax_core.is_literal_array(x.val) else x.val, aval)
+
+    def param(value: Any) -> Any:
+        if isinstance(value, tuple) and any(map(operator.is_not, items := list(map(param, value)), value)):
             return getattr(value, "_make", tuple)(items)  # A solver has its jaxprs in a named tuple.
         if isinstance(value, jax.NamedSharding):
             return sharding(value)
         return body(value) if jax_core.is_jaxpr(value) else value
 
     def eqn(old: Eqn) -> Eqn:
-        params = {name: param(name, value) for name, value in old.params.items()}
-        invars, outvars = list(map(atom, old.invars)), list(map(atom, old.outvars))
-        return old.replace(invars=invars, outvars=outvars, params=params, ctx=context(old.ctx))
+        params = {name: param(value) for name, value in old.params.items()}
+        return edit(
+            old.replace(invars=list(map(atom, old.invars)), outvars=list(map(atom, old.outvars)), params=params)
+        )
 
     def body(old: Any) -> Any:
         if old not in done:
@@ -55,53 +86,18 @@ def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: Any = None) -> 
             done[old] = jax_core.with_body(old, eqns=list(map(eqn, old.eqns)), **fields)
         return done[old]
 
-    return body(jaxpr) if axes else jaxpr
+    return body(jaxpr)
 
 
 def mapped_axes(jaxpr: Jaxpr) -> set[Hashable]:
-    """The mesh axes that the jaxpr takes over itself, by a `shard_map` or by sharded experts."""
-    named = ("newly_manual_axes", "expert_axes")
-    return {axis for eqn in jaxprs.distinct_eqns(jaxpr) for name in named for axis in eqn.params.get(name, ())}
-
-
-def without_shifts(jaxpr: Jaxpr, mesh: Any, devices: int) -> Jaxpr:
-    """Keeps the compiler from splitting, over an automatic axis of `devices`, a dimension along which elements shift.
-
-    It would move them with a collective permute. Unlike other collectives that waits for every device of the program,
-    and so would hang in a branch or a trip that some do not take.
-    """
-
-    def constrain(before: Atom, after: Var, whole: Collection[int], like: Eqn) -> list[Eqn]:
-        spec = jax.P(*(None if d in whole else jax.P.UNCONSTRAINED for d in range(aval_of(after).ndim)))
-        pin = lambda x: [lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))]
-        (eqn,) = jax_core.trace(pin, [aval_of(after)]).eqns
-        return [eqn.replace(invars=[before], outvars=[after], source_info=like.source_info)]
-
-    def edit(eqn: Eqn) -> list[Eqn]:
-        if eqn.primitive.name not in table.SHIFTS or _keeps_shards(eqn, devices):
-            return [eqn]
-        shapes = [aval_of(x).shape for x in (*eqn.invars, *eqn.outvars) if aval_of(x).shape]
-        changed = [d for d, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
-        is_plain = changed and len(set(map(len, shapes))) == 1 and table.kind(eqn) in table.CUTS
-        whole = changed if is_plain else range(max(map(len, shapes), default=0))
-        fresh = {x: Var(x.aval) for x in jaxprs.variables([*eqn.invars, *eqn.outvars]) if aval_of(x).shape}
-        inner: Callable[[Any], list[Any]] = lambda atoms: [
-            x if isinstance(x, Literal) else fresh.get(x, x) for x in atoms
-        ]
-        before = [each for x in fresh if x not in eqn.outvars for each in constrain(x, fresh[x], whole, eqn)]
-        after = [each for x in fresh if x in eqn.outvars for each in constrain(fresh[x], x, whole, eqn)]
-        return [*before, eqn.replace(invars=inner(eqn.invars), outvars=inner(eqn.outvars)), *after]
-
-    return interpreter.edit(jaxpr, edit)
-
-
-def _keeps_shards(eqn: Eqn, devices: int) -> bool:
-    """Whether this is a reshape that leaves each device its own elements, as splitting features into heads does."""
-    if eqn.primitive.name != table.RESHAPE:
-        return False
-    old, new = ([size for size in aval_of(x).shape if size != 1] for x in (eqn.invars[0], eqn.outvars[0]))
-    while old and new and old[0] == new[0]:
-        del old[0], new[0]
-    while old and new and old[-1] == new[-1]:
-        del old[-1], new[-1]
-    return not old or (1 in (len(old), len(new)) and math.gcd(old[0], new[0]) % devices == 0)
+    """The mesh axes along which the jaxpr itself gives devices different work, by a `shard_map` or sharded experts."""
+    found: set[Hashable] = set()
+    for eqn in jaxprs.distinct_eqns(jaxpr):
+        found.update(eqn.params.get("expert_axes", ()))
+        if table.kind(eqn) is Kind.SHARD_MAP:
+            # By default it takes all axes, also one that it has no use for.
+            specs, (body,) = [*eqn.params["in_specs"], *eqn.params["out_specs"]], jaxprs.children(eqn)
+            named = {axis for spec in specs for entry in spec for axis in arrays.mesh_names(entry)}
+            own = eqn.params["newly_manual_axes"]
+            found.update(axis for axis in own if axis in named or any(collectives.uses_of(body, [axis])))
+    return found

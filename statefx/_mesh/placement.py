@@ -25,7 +25,10 @@ class Placement:
     mesh: Any = None  # An `AbstractMesh`.
     level_axes: tuple[MeshAxes, ...] = ()  # For each `vmap`, the explicit and automatic axes that split its lanes.
     automatic_axes: MeshAxes = ()  # Those over which the compiler, after lowering, decides how values are split.
-    is_manual: bool = False  # Whether the site lies in a `shard_map`.
+    manual_axes: MeshAxes = ()  # Those of the `shard_map`s that the site lies in.
+    expert_axes: MeshAxes = ()  # The explicit and automatic axes along which each device keeps its own experts.
+    whole_axes: MeshAxes = ()  # Those along which every device gets all operands whole, and repeats the work.
+    in_step: MeshAxes = ()  # Those along which devices agree on every count that steers them. See `_lanes/paths.py`.
     obstacle: str | None = None  # Why devices cannot each pick among their own lanes.
 
     @property
@@ -35,6 +38,12 @@ class Placement:
     @property
     def lane_devices(self) -> int:
         return self.devices(self.lane_axes)
+
+    @property
+    def own_axes(self) -> MeshAxes:
+        """The axes of the site's own `shard_map`, if it needs one."""
+        split = tuple(dict.fromkeys((*self.lane_axes, *self.expert_axes)))
+        return (*split, *self.whole_axes) if split or self.devices(self.whole_axes) > 1 else ()
 
     def devices(self, axes: Iterable[Hashable]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
@@ -67,7 +76,7 @@ def of(ctx: mlir.LoweringRuleContext, explicit: Sequence[Any]) -> Placement:
         mesh,
         level_axes=tuple(map(arrays.mesh_names, explicit)),
         automatic_axes=tuple(automatic),
-        is_manual=bool(manual),
+        manual_axes=tuple(sorted(manual, key=str)),
     )
 
 

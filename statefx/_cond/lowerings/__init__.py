@@ -1,10 +1,10 @@
 """The ways to turn a conditional into code. To add one, write a file beside these and list its record."""
 
-from statefx._cond.lowerings import cond, gather, loop, select
+from statefx._cond.lowerings import gather, in_step, loop, select
 
 # In the order of preference. The first that applies is what the user would have had without statefx.
 LOWERINGS = (
-    cond.LOWERING,
+    in_step.LOWERING,
     select.LOWERING,
     gather.LOWERING,
     loop.LOWERING,

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from statefx._compat import jax_core
 from statefx._cond import prices
 from statefx._cond.conditional import Conditional
-from statefx._cond.lowerings import cond as one_lane
-from statefx._cond.lowerings import select
+from statefx._cond.lowerings import in_step, select
 from statefx._cost import schedule
 from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
@@ -22,6 +21,8 @@ from statefx._lanes import buffers, control, levels, passes, profiles, runner, s
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter, Level
 from statefx._lanes.queue import Queue
+from statefx._mesh import exchanges
+from statefx._mesh.placement import MeshAxes
 
 _RARE = 0.2  # A branch with a lower rate gets no pass over all lanes: it would be compiled and hardly ever run.
 _MANY = 8  # Of more branches than this, each is taken to be rare.
@@ -110,10 +111,10 @@ def _needless_copies(costs: Sequence[Profile], target: Target) -> str | None:
 
 
 def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
-    (level,) = cond.lanes
+    (level,), axes = cond.lanes, target.placement.in_step
     filler, aliases, costs, schedules, falls_back = layout = _layout(cond, level, target.platform)
     if falls_back:
-        return _emit_with_fallback(cond, index, operands, layout)
+        return _emit_with_fallback(cond, index, operands, layout, axes)
     if filler is None:
         outs = cond.starting_outputs(aliases, operands)
     else:
@@ -123,22 +124,24 @@ def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], *, 
     # With many branches one sort serves all. Otherwise each sorts only if it turns out to need to.
     queue = Queue(index, len(cond.branches)) if len(schedules) > 2 else None
     for b, own in schedules.items():
-        task = passes.task(cond.branches[b], level, aliases, reads_directly=target.is_gpu)
+        task = passes.task(cond.branches[b], level, aliases, reads_directly=target.is_gpu, may_be_empty=bool(axes))
         if not task.is_idle:
             place = None if queue is None else (queue, (index < b).sum(dtype=jnp.int32))
-            outs = runner.run(task, costs[b], own, cond.takes(index, b), operands, outs, place)
+            outs = runner.run(task, costs[b], own, cond.takes(index, b), operands, outs, place, in_step=axes)
     return arrays.conform_all(outs, cond.result_avals())
 
 
 def _emit_with_fallback(
-    cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], layout: _Layout
+    cond: Conditional, index: jax.Array, operands: Sequence[jax.Array], layout: _Layout, axes: MeshAxes
 ) -> list[jax.Array]:
     """For one expensive branch and one cheap one. If many lanes take the expensive one, this is just `select`."""
     ((heavy, own),), (level,), aliases = layout.schedules.items(), cond.lanes, layout.aliases
     assert own.whole_above is not None
     live = cond.takes(index, heavy)
-    count = live.sum(dtype=jnp.int32)
-    cheap_task, heavy_task = (passes.task(cond.branches[b], level, aliases) for b in (1 - heavy, heavy))
+    most = exchanges.greatest(live.sum(dtype=jnp.int32), axes)
+    cheap_task, heavy_task = (
+        passes.task(cond.branches[b], level, aliases, may_be_empty=bool(axes)) for b in (1 - heavy, heavy)
+    )
 
     def few() -> list[jax.Array]:
         # If an operand went on as an output here, JAX 0.12's XLA would copy it ahead of the conditional, for the
@@ -146,10 +149,10 @@ def _emit_with_fallback(
         start = select.unfilled_outputs if jax_core.CONDITIONALS_COPY else Conditional.starting_outputs
         outs = _conformed(cond, cheap_task.on_all(~live, operands, start(cond, aliases, operands)))
         in_passes = own._replace(whole_above=None)
-        outs = runner.run(heavy_task, layout.costs[heavy], in_passes, live, operands, outs, count=count)
+        outs = runner.run(heavy_task, layout.costs[heavy], in_passes, live, operands, outs, most=most, in_step=axes)
         return arrays.conform_all(outs, cond.result_avals())
 
-    return control.switch(count > own.whole_above, [few, lambda: select.emit(cond, index, operands)])
+    return control.switch(most > own.whole_above, [few, lambda: select.emit(cond, index, operands)])
 
 
 def _conformed(cond: Conditional, outs: Sequence[jax.Array]) -> list[jax.Array]:
@@ -159,7 +162,8 @@ def _conformed(cond: Conditional, outs: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def emitter(_: Conditional, target: Target) -> Emitter:
-    return shards.each(levels.nested(functools.partial(emit, target=target), one_lane.emit), target.placement)
+    all_levels = levels.nested(functools.partial(emit, target=target), in_step.one_lane(target.placement.in_step))
+    return shards.each(all_levels, target.placement, diverges=False)
 
 
 LOWERING = Lowering[Conditional](

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from statefx._cond.lowerings import cond
+from statefx._cond.lowerings import in_step
 from statefx._experts.lowerings import exchange, gather, loop, select
 from statefx._lanes.lowering import Lowering
 
@@ -12,5 +12,5 @@ def _unless_sharded(lowering: Lowering) -> Lowering:
 
 
 # In the order of preference.
-_LOCAL: tuple[Lowering, ...] = cond.LOWERING, select.LOWERING, gather.LOWERING, loop.LOWERING
+_LOCAL: tuple[Lowering, ...] = in_step.LOWERING, select.LOWERING, gather.LOWERING, loop.LOWERING
 LOWERINGS = (*map(_unless_sharded, _LOCAL), exchange.LOWERING)

@@ -17,7 +17,6 @@ from jax import lax
 
 from statefx._cond.lowerings import loop
 from statefx._cost.choice import Price
-from statefx._cost.platforms import Platform
 from statefx._experts import blocks, stacks
 from statefx._experts.dispatch import Dispatch
 from statefx._experts.lowerings import gather
@@ -38,7 +37,7 @@ class _Route:
     axes: MeshAxes  # Those that split the experts.
     devices: int
     are_lanes_split: bool
-    platform: Platform
+    target: Target
     # The operands and results that stay on their device: the stacks, and what all devices have alike.
     stay: tuple[Sequence[bool], Sequence[bool]]
 
@@ -49,23 +48,25 @@ def emitter(_: Dispatch, target: Target) -> Emitter:
 
 def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> Values:
     where, axes = target.placement, op.own_axes
-    if op.index_operand is None:  # This derivative has no use for the weights.
-        plain = loop.LOWERING if op.calls_out() else gather.LOWERING
+    # A derivative may have no use for the weights, and the placement may leave them to the compiler.
+    if op.index_operand is None or not (op.manual_axes or where.expert_axes):
+        plain = loop.LOWERING if gather.LOWERING.obstacle(op) else gather.LOWERING
+        target = dataclasses.replace(target, placement=dataclasses.replace(where, expert_axes=()))
         return plain.emitter(op, target)(op.replace(expert_axes=(), manual_axes=()), index, operands)
     found = _stacks(op)
     devices, is_stack = where.devices(axes), [[axis is not None for axis in side] for side in found[:2]]
     if op.manual_axes:
         ports = zip((op.inputs, op.outputs), is_stack)
         ins, outs = ([flag or port.is_replicated for port, flag in zip(*side)] for side in ports)
-        run = _on_any_levels(_Route(axes, devices, True, target.platform, (ins, outs)), is_stack)
-        return shards.each(run, where)(op, index, operands)
+        run = _on_any_levels(_Route(axes, devices, True, target, (ins, outs)), is_stack)
+        return shards.each(run, where, diverges=False)(op, index, operands)
 
     # A stack with a lane axis cannot be split over the same mesh axis twice, so there the lanes give way.
     maps_stack = [_maps_stack(level, is_stack) for level in op.lanes]
     are_lanes_split = set(axes) <= {axis for own, flag in zip(where.level_axes, maps_stack) if not flag for axis in own}
     if not are_lanes_split:
         where = where.without(axes)
-    own = shards.local(op, where, (*where.lane_axes, *axes))
+    own = shards.local(op, where)
     own = own.replace(branches=(_stacks(own).on(op.experts // devices),))  # Lanes past the experts need no branch.
     # A value that a device's lanes share, as a token's k choices do, may still differ between devices.
     across = [level for level, its_axes in zip(op.lanes, where.level_axes) if set(its_axes) & set(axes)]
@@ -73,7 +74,7 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
         [not any(level.in_mapped[i] for level in across) for i in range(len(op.in_avals))],
         [not any(level.out_mapped[j] for level in across) for j in range(len(op.out_avals))],
     )
-    run = _on_any_levels(_Route(axes, devices, are_lanes_split, target.platform, stay), is_stack)
+    run = _on_any_levels(_Route(axes, devices, are_lanes_split, target, stay), is_stack)
     split = lambda stack_axes: [{} if axis is None else {axis: axes} for axis in stack_axes]
     within = split(found.in_axes), split(found.out_axes)
     return shards.on_devices(op, own, functools.partial(run, own), where, index, operands, within)
@@ -120,7 +121,7 @@ def _own_experts(
     op = op.replace(lanes=(level,), experts=op.experts // route.devices, expert_axes=(), manual_axes=())
     operands = [index if i == position else x for i, x in enumerate(operands)]
     if not op.calls_out():
-        return blocks.run(op, index, operands, route.platform, so_far)
+        return blocks.run(op, index, operands, route.target, so_far)
     earlier = iter(so_far)
     results = zip(loop.emit(op, index, operands), level.out_mapped)
     return [x if mapped else totals.known(x).added_to(next(earlier)) for x, mapped in results]
@@ -177,18 +178,18 @@ def _in_rounds(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], ro
             x = exchanges.swapped(x, route.axes)
             if axis is None:
                 return out + arrays.where(live, x, arrays.zeros(jax.typeof(x))).sum(0, dtype=out.dtype)
-            return rows.put(out, x, jnp.where(live, lanes, level.size), axis)
+            return rows.put(out, x, rows.or_dropped(live, lanes, level.size), axis)
 
         ports = zip(outs, results, level.out_axes, returned)
         return [back(out, x, axis) if flag else x for out, x, axis, flag in ports]
 
-    rounds = exchanges.greatest((counts.max() + size - 1) // size, route.axes)
+    rounds = exchanges.greatest((counts.max() + size - 1) // size, route.target.placement.in_step or route.axes)
     outs = control.repeat(rounds, one_round, op.starting_outputs([None] * len(returned), operands))
     return arrays.conform_all(outs, op.result_avals())
 
 
 def _parcel_size(lanes: int, route: _Route) -> int:
-    even, platform = lanes / route.devices, route.platform
+    even, platform = lanes / route.devices, route.target.platform
     return min(
         math.ceil(max(platform.exchange_headroom * even, even + platform.exchange_deviations * even**0.5)), lanes
     )

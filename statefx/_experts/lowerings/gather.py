@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._cond.lowerings import cond as one_lane
-from statefx._cond.lowerings import gather
+from statefx._cond.lowerings import gather, in_step
 from statefx._cost import schedule
 from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
@@ -42,8 +41,8 @@ def price(op: Dispatch, target: Target) -> Price:
 
 
 def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
-    if target.is_gpu:
-        return blocks.run(op, index, operands, target.platform)
+    if target.is_gpu or target.placement.in_step:  # Devices can agree on a number of blocks.
+        return blocks.run(op, index, operands, target)
     task, outs = groups.start(op, operands)
     cost, own = _passes(op, op.lanes[0], target.platform)
     if cost.has_shared_work:
@@ -55,14 +54,15 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
         expert = queue.group_at(start)
         end, args = (index <= expert).sum(dtype=jnp.int32), groups.operands_for(op, operands, expert)
         run_pass = lambda live, lanes, outs: task.on_some(live, lanes, args, outs)
-        return end, queue.drain(start, end, own, run_pass, outs)
+        return end, queue.drain(start, end - start, end - start, own, run_pass, outs)
 
     _, outs = lax.while_loop(lambda carry: carry[0] < total, next_expert, (jnp.zeros_like(total), outs))
     return arrays.conform_all(outs, op.result_avals())
 
 
 def emitter(_: Dispatch, target: Target) -> Emitter:
-    return shards.each(levels.nested(functools.partial(emit, target=target), one_lane.emit), target.placement)
+    all_levels = levels.nested(functools.partial(emit, target=target), in_step.one_lane(target.placement.in_step))
+    return shards.each(all_levels, target.placement, diverges=False)
 
 
 LOWERING = Lowering[Dispatch](

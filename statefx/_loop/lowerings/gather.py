@@ -29,6 +29,8 @@ from statefx._loop.loop import Loop
 from statefx._loop.lowerings import select
 from statefx._loop.masked_trip import State
 from statefx._loop.trip_prices import Trip
+from statefx._mesh import exchanges
+from statefx._mesh.placement import MeshAxes
 
 _MOST = 0.75  # While this share of a batch is live, it goes on as it is: the prices are only estimates.
 
@@ -42,7 +44,15 @@ class Stages(NamedTuple):
     last_few: int = 0  # This many lanes are faster one after another than in a chunk.
 
 
-def stages_for(trip: Trip, lanes: int, platform: Platform) -> Stages:
+def stages_for(trip: Trip, lanes: int, target: Target) -> Stages:
+    """Devices that go in step run no lane alone."""
+    stages = _stages(trip, lanes, target.platform)
+    if not target.placement.in_step:
+        return stages
+    return stages._replace(last_few=0) if stages.chunk else Stages(few=0, patience=0)
+
+
+def _stages(trip: Trip, lanes: int, platform: Platform) -> Stages:
     # The smallest chunk in which the lanes cost as much as the fixed part, and dwarf a wait for the host.
     least = max(trip.fixed, 1.5 * platform.wait_seconds / platform.wait_share)
     chunk = min(max(_rounded(least / trip.per_lane), -(-lanes // platform.most_chunks)), lanes // 4)
@@ -73,7 +83,7 @@ def obstacle(loop: Loop) -> str | None:
 def price(loop: Loop, target: Target) -> Price:
     batch, platform = trip_prices.as_one_batch(loop, target), target.platform
     trip, lanes = trip_prices.of(batch, platform), batch.lane_count
-    stages = stages_for(trip, lanes, platform)
+    stages = stages_for(trip, lanes, target)
     whole, few = trip.masked(lanes), max(stages.few, 1)
     usual = sum(share * whole * min(live / few, 1) for live, share in trip_prices.live_lanes(lanes).items())
     drawback = trip_prices.drawback_of_skipping(target)
@@ -90,22 +100,25 @@ def price(loop: Loop, target: Target) -> Price:
 
 
 def emit(loop: Loop, going: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
-    stages = stages_for(trip_prices.of(loop, target.platform), loop.lane_count, target.platform)
+    stages = stages_for(trip_prices.of(loop, target.platform), loop.lane_count, target)
+    in_step = target.placement.in_step
+    if in_step and not stages.chunk:
+        return select.emit(loop, going, operands, in_step=in_step)
     consts, init = loop.split(operands)
     # Inner loops may shrink in the first stage, which lanes of even length never leave.
-    first = loop if loop.nesting is Nesting.COPIED else loop.with_inner_nesting(Nesting.ONCE)
-    state = _all_lanes(first, consts, masked_trip.start(loop, going, init), stages)
+    first = loop if loop.nesting is Nesting.COPIED else loop.with_inner(nesting=Nesting.ONCE)
+    state = _all_lanes(first, consts, masked_trip.start(loop, going, init), stages, in_step)
     if not stages.chunk:
         going, *carry = state
         return serial.in_turn(loop, going, [*consts, *carry], lanes=jnp.where(going.any(), loop.lane_count, 0))
     at_least_once = arrays.vary(jnp.bool_(True), jax_core.varying(jax.typeof(going)))
     _, (_, *carry) = lax.while_loop(
-        lambda both: both[0], lambda both: _one_chunk(loop, consts, both[1], stages), (at_least_once, state)
+        lambda both: both[0], lambda both: _one_chunk(loop, consts, both[1], stages, in_step), (at_least_once, state)
     )
     return carry
 
 
-def _all_lanes(loop: Loop, consts: list[jax.Array], state: State, stages: Stages) -> State:
+def _all_lanes(loop: Loop, consts: list[jax.Array], state: State, stages: Stages, in_step: MeshAxes) -> State:
     """Moving on has a price, which a loop that is about to end would not earn back.
 
     So it moves on only once staying has wasted as much. Whatever the lengths, that at most doubles the price.
@@ -113,7 +126,7 @@ def _all_lanes(loop: Loop, consts: list[jax.Array], state: State, stages: Stages
     trip, lanes = masked_trip.over_lanes(loop), loop.lane_count
 
     def with_waste(wasted: jax.Array, state: State) -> tuple[jax.Array, State]:
-        live = state[0].sum(dtype=jnp.int32).astype(jnp.float32)
+        live = exchanges.greatest(state[0].sum(dtype=jnp.int32), in_step).astype(jnp.float32)
         wasted += jnp.where(live < min(stages.few, _MOST * lanes), stages.few - live, 0)
         # "No lane is live" is folded into the same number. A second carry for it would slow the cheapest loops.
         return jnp.where(live > 0, wasted, np.finfo(np.float32).max), state
@@ -125,19 +138,22 @@ def _all_lanes(loop: Loop, consts: list[jax.Array], state: State, stages: Stages
     )[1]
 
 
-def _one_chunk(loop: Loop, consts: list[jax.Array], state: State, stages: Stages) -> tuple[jax.Array, State]:
+def _one_chunk(
+    loop: Loop, consts: list[jax.Array], state: State, stages: Stages, in_step: MeshAxes
+) -> tuple[jax.Array, State]:
     """Runs a full chunk until it has room for other live lanes, and any other to its end. Says if it was full."""
     (level,), size = loop.lanes, stages.chunk
     chunk = loop.replace(lanes=(level._replace(size=size),))
     # Live lanes come first, and finished ones fill up, so no lane is fetched twice. Only floats spare XLA a full sort.
     flags, lanes = lax.top_k(state[0].astype(jnp.float32), size)
-    is_full = flags[-1] > 0
+    is_full = exchanges.greatest(flags[-1] > 0, in_step)
     own_consts = [rows.take(x, lanes, 0) if mapped else x for x, mapped in zip(consts, level.in_mapped)]
 
     trip = masked_trip.over_lanes(chunk)
     floor = jnp.where(is_full, int(_MOST * size), stages.last_few).astype(flags.dtype)
     start = [flags, *(rows.take(x, lanes, 0) for x in state[1:])]
-    flags, *carry = lax.while_loop(lambda own: own[0].sum() > floor, lambda own: trip(own_consts, own), start)
+    goes_on = lambda own: exchanges.greatest(own[0].sum() > floor, in_step)
+    flags, *carry = lax.while_loop(goes_on, lambda own: trip(own_consts, own), start)
     if stages.last_few:
         carry = serial.in_turn(chunk, flags, [*own_consts, *carry], lanes=jnp.where(is_full, 0, size))
     placed = (rows.put(x, own, lanes, 0) for x, own in zip(state, [flags > 0, *carry]))
@@ -145,7 +161,8 @@ def _one_chunk(loop: Loop, consts: list[jax.Array], state: State, stages: Stages
 
 
 def emitter(_: Loop, target: Target) -> Emitter:
-    return shards.each(levels.nested(functools.partial(emit, target=target), serial.alone), target.placement)
+    all_levels = levels.nested(functools.partial(emit, target=target), select.one_lane(target.placement.in_step))
+    return shards.each(all_levels, target.placement, diverges=False)
 
 
 LOWERING = Lowering[Loop](

@@ -3,6 +3,7 @@
 from statefx._cost.choice import WAITS, Price
 from statefx._lanes import levels, shards
 from statefx._lanes.lowering import Lowering, Target
+from statefx._lanes.operation import Emitter
 from statefx._loop import serial, trip_prices
 from statefx._loop.loop import Loop
 from statefx._loop.lowerings import select
@@ -23,11 +24,17 @@ def price(loop: Loop, target: Target) -> Price:
     return Price(usual, target.platform.serial_margin * lanes * one, drawback)
 
 
+def emitter(loop: Loop, target: Target) -> Emitter:
+    if target.placement.in_step:  # Then this is chosen only for a loop with no lanes.
+        return select.emitter(loop, target)
+    return shards.each(levels.nested(serial.in_turn, serial.alone), target.placement)
+
+
 LOWERING = Lowering[Loop](
     name="loop",
     applies=lambda _: True,
     obstacle=obstacle,
     price=price,
-    emitter=lambda _, target: shards.each(levels.nested(serial.in_turn, serial.alone), target.placement),
+    emitter=emitter,
     vectorises=False,
 )
