@@ -1,7 +1,7 @@
-"""A `scan` over 12 stacked 1536x1536 layers, of which a predicate lets only the first few run.
+"""A `statefx.scan` over 12 stacked 1536x1536 layers, of which a predicate lets only the first few run.
 
 The form by hand is a loop that stops after the last layer that runs. For the gradient, of the input, it is a `scan`
-over indices that slices the weights inside `lax.cond`. The column "lax.cond" is the same `scan` as statefx's.
+over indices that slices the weights inside `lax.cond`. The column "lax.cond" is the same step in `lax.scan`.
 """
 
 import functools
@@ -23,11 +23,11 @@ def layer(x: jax.Array, w: jax.Array) -> jax.Array:
     return jnp.tanh(x @ w)
 
 
-def scanned(cond: Any, weights: jax.Array, x: jax.Array, depth: jax.Array) -> jax.Array:
+def scanned(scan: Any, cond: Any, weights: jax.Array, x: jax.Array, depth: jax.Array) -> jax.Array:
     def step(x: jax.Array, at: Any) -> tuple[jax.Array, None]:
         return cond(at[0] < depth, lambda: layer(x, at[1]), lambda: x), None
 
-    return lax.scan(step, x, (jnp.arange(LAYERS), weights))[0]
+    return scan(step, x, (jnp.arange(LAYERS), weights))[0]
 
 
 def stopping(weights: jax.Array, x: jax.Array, depth: jax.Array) -> jax.Array:
@@ -49,7 +49,10 @@ def gradient(fun: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 def rows(_: Any) -> Iterator[Row]:
     weights = jax.random.normal(jax.random.key(0), (LAYERS, WIDTH, WIDTH)) / 40
     x = jax.random.normal(jax.random.key(1), (4, WIDTH))
-    forms = {"statefx": functools.partial(scanned, statefx.cond), "lax.cond": functools.partial(scanned, lax.cond)}
+    forms = {
+        "statefx": functools.partial(scanned, statefx.scan, statefx.cond),
+        "lax.cond": functools.partial(scanned, lax.scan, lax.cond),
+    }
     cases = {
         "Forward": forms | {"by hand": stopping},
         "Gradient": {name: gradient(form) for name, form in (forms | {"by hand": slicing_inside}).items()},

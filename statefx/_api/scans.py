@@ -13,7 +13,8 @@ from jax.extend import core
 from statefx._api import arguments
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval
-from statefx._jaxpr import arrays, jaxprs, scan_guard
+from statefx._cond import deferred_rows
+from statefx._jaxpr import arrays, scan_guard
 from statefx._lanes import batch_axes
 from statefx._loop import builder
 from statefx._loop.builder import Options
@@ -49,6 +50,9 @@ def scan(
     more forward pass, and fewer cost a few more. Effects in `f` fire once for each step. Under `vmap`, all
     lanes take each step together, as in `lax.scan`.
 
+    A large row of `xs` that only a conditional of statefx's needs is sliced only if a branch that reads it runs. So
+    a layer that is skipped does not copy its weights, as it does in `lax.scan`.
+
     Args:
         f: `f(carry, x)` returns the next carry, of the same types, and an output for this step.
         init: The first carry, a pytree of arrays and numbers.
@@ -56,7 +60,7 @@ def scan(
         length: The number of steps. Needed only if `xs` has no arrays.
         reverse: Whether to go from the last row to the first.
         unroll: As in `lax.scan`. It has no effect with `checkpoints`.
-        checkpoints: How many carries the gradient keeps. None makes this `lax.scan` itself.
+        checkpoints: How many carries the gradient keeps. With None, it keeps what `lax.scan` does.
 
     Returns:
         The last carry, and the outputs of all steps, stacked.
@@ -75,7 +79,10 @@ def scan(
         else:  # `f` stays itself, so that `lax.scan` finds it in its cache.
             stack.enter_context(checks.watching())
         if slots is None or (steps := _length(xs, length)) == 0:
-            return _plain(functools.partial(lax.scan, f, init, xs, length, reverse, unroll), init)
+            run = functools.partial(lax.scan, f, init, xs, length, reverse, unroll)
+            if deferred_rows.has_large_rows(xs):
+                run = functools.partial(deferred_rows.in_scan, run)
+            return _plain(run, init)
         options = Options(checkpoints=slots)
         if isinstance(steps, int):  # An export may leave it open.
             options = Options(checkpoints=min(slots, steps), length=steps)
@@ -119,11 +126,14 @@ def _as_loop(f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool,
     body = carry.trace(step, hand_over_output, row_avals)
     count = output.treedef.num_leaves
     stacks = [arrays.zeros(arrays.with_lanes(aval, steps)) for aval in body.jaxpr.out_avals[:count]]
+    first = len(body.jaxpr.in_avals) - len(inputs)
+    waiting = deferred_rows.only_in_branches(body.jaxpr, range(first, first + len(inputs)))
+    deferred = {i: lax.stop_gradient(inputs[i - first]) for i in waiting}
 
     def trip(done: jax.Array, *state: Any) -> list[Any]:
         at = steps - 1 - done if reverse else done
         x = [arrays.row(rows, at) for rows in inputs]
-        results = jaxprs.run(body.jaxpr, *body.consts, *state[count:], *x)
+        results = deferred_rows.run(body.jaxpr, [*body.consts, *state[count:], *x], deferred, at)
         written = [_store_once(stack, y, at) for stack, y in zip(state[:count], results)]
         return [done + 1 < steps, done + 1, *written, *results[count:]]
 

@@ -45,6 +45,7 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     large = arguments.large_arguments(staged, jitted, args, kwargs)
     with_lanes = [decision for decision in staged.decisions if decision.op.lanes]
     vectorised = {decision.op.site for decision in with_lanes if decision.choice.lowering.vectorises}
+    skipping = {decision.op.site for decision in staged.decisions if decision.choice.lowering.skips}
     copies = arguments.copies(code, large, devices, staged.decisions)
     if copies is not None:
         known = {copy.path for copy in copies if copy.is_waste}
@@ -62,4 +63,5 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
         waits=device_costs.waits(code, dump),
         temporaries=device_costs.temporaries(code, dump),
         collectives=device_costs.collectives(code),
+        sliced_weights=findings.sliced_weights(staged.jaxpr, skipping),
     )

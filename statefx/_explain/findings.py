@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
+from statefx._cond import deferred_rows
 from statefx._cost import platforms, work
 from statefx._cost.call_sites import CallSite, site_of
 from statefx._explain import batched_bodies, report
 from statefx._jaxpr import arrays, jaxprs, source, table
 from statefx._jaxpr.table import Kind
+from statefx._lanes import operation
 
 _HOIST = (
     "Pass it as an argument, or let statefx.hoist_constants do so. Where it must stay hidden, "
@@ -23,6 +25,10 @@ _CHECKPOINT = (
 )
 _FEWER_CARRIES = (
     "It is the loop's carry, saved at each step. Use statefx.scan with checkpoints=, which saves only some."
+)
+_OWN_SCAN = (
+    "Use statefx.scan in place of lax.scan, or put statefx.rewrite around the function that calls the scan. "
+    "They slice a layer's weights only if it runs."
 )
 
 
@@ -113,4 +119,16 @@ def residuals(jaxpr: Jaxpr) -> list[report.LargeArray]:
                     maker = producers.get(one, scan) if jaxprs.variables([one]) else scan
                     remedy = _FEWER_CARRIES if any(one is var for var in step.jaxpr.invars) else _CHECKPOINT
                     found.append(large_array(source.of(maker), aval_of(stacked), remedy))
+    return sorted(found, key=lambda array: -array.bytes)
+
+
+def sliced_weights(jaxpr: Jaxpr, skipping: Collection[CallSite]) -> list[report.LargeArray]:
+    """What a plain scan slices on every step, though only one of the `skipping` conditionals needs it."""
+    found = []
+    for scan in (eqn for eqn in jaxprs.walk(jaxpr) if table.kind(eqn) is Kind.SCAN):
+        for i, cond in deferred_rows.waiting_rows(scan).items():
+            stack = aval_of(scan.invars[i])
+            # A backward pass also scans over what the forward one has saved, in any kind of scan.
+            if site_of(cond) in skipping and operation.of(cond).role == "forward" and work.is_large(stack):
+                found.append(large_array(source.of(scan), stack, _OWN_SCAN))
     return sorted(found, key=lambda array: -array.bytes)

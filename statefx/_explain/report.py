@@ -253,6 +253,7 @@ class Report:
         waits: On a GPU, where the host waits for it; None if that could not be read.
         temporaries: On a GPU, the lines whose results take the most temporary memory.
         collectives: What devices exchange in statefx's conditionals and loops; None if the text could not be read.
+        sliced_weights: Stacks of weights that a `lax.scan` slices even for the layers that it skips.
     """
 
     sites: list[LoweredSite]
@@ -267,6 +268,7 @@ class Report:
     waits: list[Wait] | None
     temporaries: list[LargeArray]
     collectives: list[Collective] | None
+    sliced_weights: list[LargeArray]
 
     def to_dict(self) -> dict[str, Any]:
         """Every finding, as values that JSON can hold."""
@@ -283,6 +285,7 @@ class Report:
             ("Work that could be skipped, most first", self.skippable),
             ("Plain conditionals that vmap turned into selects", [x for x in self.selects if x.source not in ranked]),
             ("Large copies", self.copies or []),
+            ("Weights that are sliced for layers that are skipped", self.sliced_weights),
             ("State that is not donated", self.undonated),
             ("Large constants", self.constants),
             ("Dense gradients through resets", self.dense_gradients),

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from statefx._api import arguments
 from statefx._compat import jax_binding, jax_core, jax_custom_rules
 from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._cond import deferred_rows
 from statefx._cost.call_sites import CallSite
-from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, source, table
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, scan_guard, source, table
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
 from statefx._loop.builder import Options
@@ -99,6 +100,8 @@ class Rewriter:
         has_rules = table.kind(eqn) in table.CUSTOM_RULES or jax_custom_rules.hijax_body(eqn) is not None
         if lineax_solves.is_solve(eqn) or (has_rules and not jax_custom_rules.is_jaxs_own(bodies[0])):
             return True
+        if table.kind(eqn) is Kind.SCAN and deferred_rows.waiting_rows(eqn):
+            return True
         return any(self._prepare(body, depth) is not None for body in bodies)
 
     def _rule(self, around: Around, eqn: Eqn, values: Values) -> Values | None:
@@ -131,6 +134,9 @@ class Rewriter:
             return jax_custom_rules.bind(eqn, values, fun, through, align)
         if lineax_solves.is_solve(eqn):
             return interpreter.bind(lineax_solves.with_solver_called(eqn, through), values)
+        if table.kind(eqn) is Kind.SCAN and deferred_rows.has_large_rows(values[sum(jax_core.scan_counts(eqn)) :]):
+            reopened = functools.partial(interpreter.reopen, eqn, values, self._opener(around))
+            return scan_guard.with_rules_kept(lambda: deferred_rows.in_scan(reopened))
         if table.kind(eqn) is not Kind.CALL and interpreter.can_open(eqn):
             return interpreter.reopen(eqn, values, self._opener(around))
 
