@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
+from statefx._compat import jax_hijax
 from statefx._compat.jax_core import HAS_LOCAL_REFS, Eqn, Jaxpr, discharged
 from statefx._jaxpr import interpreter, jaxprs, source, table
 from statefx._jaxpr.table import Kind
@@ -39,8 +40,8 @@ def _seal(eqn: Eqn) -> list[Eqn]:
             f"The function with a custom derivative rule at {source.of(eqn, 'a line of a branch or a body')} takes a "
             "Ref, and statefx would lose its rule. Read the Ref before the call and write it afterwards."
         )
-    # Under `jax_custom_jvp3` and `jax_custom_vjp3`, a custom rule is a primitive that the table does not know.
-    may_hide_rule = table.kind(eqn) is Kind.UNKNOWN and HAS_LOCAL_REFS not in eqn.effects
+    # JAX would expand a hijax primitive, such as a checkpoint under `jax_remat3`, and lose its rules too.
+    may_hide_rule = (table.kind(eqn) is Kind.UNKNOWN or jax_hijax.replaced(eqn)) and HAS_LOCAL_REFS not in eqn.effects
     if takes_ref or not (table.kind(eqn) in table.CUSTOM_RULES or may_hide_rule):
         return [eqn]
     eqn = interpreter.with_bodies(eqn, lambda body: without_local_refs(_unsealed(body)))

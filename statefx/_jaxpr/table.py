@@ -248,7 +248,7 @@ _TABLE = {name: row for row, names in _ROWS for name in names.split()}
 
 
 def of(eqn: Eqn) -> Row:
-    return Row(Kind.OTHER) if jax_hijax.is_numpy_function(eqn) else named(eqn.primitive.name)
+    return Row(Kind.OTHER) if jax_hijax.is_numpy_function(eqn) else named(jax_hijax.replaced(eqn) or eqn.primitive.name)
 
 
 def named(name: str) -> Row:
