@@ -1,26 +1,28 @@
 """Keeps state in place when it is read and then conditionally written.
 
-XLA copies a buffer, twice, if a read of it and a conditional write to it could run in either order.
-So the index is made to depend on the reads, through a flag that is always false. An
-`optimization_barrier` would be neater, but JAX 0.10's XLA drops it before it places copies.
-This works on the emitted StableHLO, because only there can a lowering rule see what came before it.
+XLA copies a buffer, twice, if a read of it and a conditional write to it could run in either order. So the index is
+made to depend on the reads, through a flag that is always false. An `optimization_barrier` alone would be neater, but
+JAX 0.10's XLA drops it before it places copies. This works on the emitted StableHLO, because only there can a lowering
+rule see what came before it.
 
 Upstream, still open in JAX 0.12: https://github.com/jax-ml/jax/issues/10197 and /38145.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import batching, mlir
 
 from statefx._compat import jax_lowering
-from statefx._hlo import barriers, edits_allowed
+from statefx._hlo import edits_allowed
 
+_GPUS = frozenset({"cuda", "rocm"})
 _SLICES = ("stablehlo.slice", "stablehlo.dynamic_slice")
 _WRITES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
 # XLA keeps the result of these in memory, so one element stands for all.
@@ -37,13 +39,11 @@ def after_reads(ctx: mlir.LoweringRuleContext, buffers: Sequence[ir.Value]) -> i
     if not edits_allowed():
         return None
     block = ir.InsertionPoint.current.block
-    flag, is_gpu = None, not {"cuda", "rocm"}.isdisjoint(ctx.module_context.platforms)
+    flag = None
     for buffer in buffers:
         for read, whole in list(_reads(buffer, size(buffer), block, set(), _DEPTH)):
-            if is_gpu and whole:
-                read = barriers.fence(ctx.module_context.module, read)
-            elif whole and not jax_lowering.hides_shardings(ctx) and _is_slice(read.owner):
-                read = _pin(read)
+            if whole:
+                read = _pinned(ctx, read)
             total = _total(read if whole else _first(read))
             zero = _constant(np.float32(0))
             never = hlo.and_(_compare(total, "GT", zero), _compare(total, "LT", zero))
@@ -120,40 +120,66 @@ def _is_slice(op: ir.Operation) -> bool:
     return size(op.result) == math.prod(ir.DenseI64ArrayAttr(op.attributes["slice_sizes"]))
 
 
-def _pin(read: ir.Value) -> ir.Value:
-    """Makes a slice happen once, where it stands. XLA would repeat it inside each later consumer.
+def _pinned(ctx: mlir.LoweringRuleContext, read: ir.Value) -> ir.Value:
+    """Makes a read happen once, where it stands, and gives a value that comes after it.
 
-    The slice is taken by a copy of the operation and passed through a gather, which XLA does not
-    repeat. The original, whose result later code holds, becomes a slice of all of that.
+    XLA would repeat a slice inside each later kernel that uses it, even after the write, and so copy the buffer.
     """
-    op, shape = read.owner.operation, list(read.type.shape)
-    element = read.type.element_type
+    op, is_split = read.owner.operation, jax_lowering.hides_shardings(ctx)
+    if _GPUS.isdisjoint(ctx.module_context.platforms):
+        return _detour(ctx, op, _through_gather) if _is_slice(op) and not is_split else read
+    is_call = op.name == "func.call" and len(op.results) == 1
+    if is_call or op.name in _SLICES or (_is_slice(op) and not is_split):
+        return _detour(ctx, op, _through_barrier)
+    return _through_barrier(read)
+
+
+def _detour(ctx: mlir.LoweringRuleContext, op: ir.Operation, through: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """Passes the result of a slice or a call `through` something, for the code that is yet to be emitted too.
+
+    JAX will hand that code the result of this very operation. So a copy does its work, and it becomes an identity.
+    """
+    shape = list(op.result.type.shape)
     with ir.InsertionPoint(op):
-        row = hlo.reshape(ir.RankedTensorType.get([1, *shape], element), op.clone().result)
-        numbers = hlo.GatherDimensionNumbers.get(
-            offset_dims=list(range(1, len(shape) + 1)),
-            collapsed_slice_dims=[0],
-            operand_batching_dims=[],
-            start_indices_batching_dims=[],
-            start_index_map=[0],
-            index_vector_dim=1,
-        )
-        # Two rows, because a gather of one is turned back into a slice.
-        pinned = hlo.gather(
-            hlo.concatenate([row, row], 0), _constant(np.array([[1], [0]], np.int32)), numbers, [1, *shape]
-        )
-        first = hlo.slice(pinned, [0] * (len(shape) + 1), [1, *shape], [1] * (len(shape) + 1))
-        op.operands[0] = hlo.reshape(read.type, first)
+        op.operands[0] = value = through(op.clone().result)
         if op.name == "stablehlo.gather":
             _gather_everything(op)
-    if op.name == "stablehlo.slice":  # A dynamic slice clamps its own start to zero.
-        for name, values in (
-            ("start_indices", [0] * len(shape)),
-            ("limit_indices", shape),
-            ("strides", [1] * len(shape)),
-        ):
+    if op.name == "func.call":
+        op.attributes["callee"] = ir.FlatSymbolRefAttr.get(_first_argument(ctx, [x.type for x in op.operands]))
+    elif op.name == "stablehlo.slice":  # A dynamic slice clamps its own start to zero.
+        bounds = {"start_indices": [0] * len(shape), "limit_indices": shape, "strides": [1] * len(shape)}
+        for name, values in bounds.items():
             op.attributes[name] = ir.DenseI64ArrayAttr.get(values)
-    return pinned
+    return value
+
+
+def _through_barrier(value: ir.Value) -> ir.Value:
+    return hlo.OptimizationBarrierOp([value]).results[0]
+
+
+def _through_gather(value: ir.Value) -> ir.Value:
+    """XLA does not repeat a gather. It takes two rows, because a gather of one is turned back into a slice."""
+    shape = list(value.type.shape)
+    row = hlo.reshape(ir.RankedTensorType.get([1, *shape], value.type.element_type), value)
+    numbers = hlo.GatherDimensionNumbers.get(
+        offset_dims=list(range(1, len(shape) + 1)),
+        collapsed_slice_dims=[0],
+        operand_batching_dims=[],
+        start_indices_batching_dims=[],
+        start_index_map=[0],
+        index_vector_dim=1,
+    )
+    both = hlo.gather(hlo.concatenate([row, row], 0), _constant(np.array([[1], [0]], np.int32)), numbers, [1, *shape])
+    return hlo.reshape(value.type, hlo.slice(both, [0] * (len(shape) + 1), [1, *shape], [1] * (len(shape) + 1)))
+
+
+def _first_argument(ctx: mlir.LoweringRuleContext, types: Sequence[ir.Type]) -> str:
+    """The name of a new function that returns its first argument."""
+    function = func.FuncOp("statefx_read", (types, types[:1]), visibility="private", ip=ctx.module_context.ip)
+    name = ctx.module_context.symbol_table.insert(function).value
+    with ir.InsertionPoint(function.add_entry_block()):
+        func.ReturnOp(function.arguments[:1])
+    return name
 
 
 def _gather_everything(op: ir.Operation) -> None:

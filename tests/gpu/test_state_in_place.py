@@ -26,6 +26,7 @@ READS = {
     "fixed slice": lambda memory, i: memory[:64],
     "row": lambda memory, i: memory[i][None],
     "index array": lambda memory, i: memory[(i + 7 * jnp.arange(64)) % len(memory)],
+    "jitted": jax.jit(lambda memory, i: lax.dynamic_slice_in_dim(memory, i, 64) + 1),
     "take": lambda memory, i: jnp.take(memory, i * jnp.arange(64), axis=0),
 }
 WRITES = {

@@ -8,6 +8,7 @@ from helpers import assert_close, copies_of, counting_compiles, forced, normal, 
 from jax import lax
 
 import statefx
+from statefx._hlo import read_order
 
 SHAPE = (1024, 512)
 
@@ -193,3 +194,40 @@ def test_state_in_host_memory_stays_there(pred, strategy):
         out = run(pred, jax.device_put(jnp.ones(2), host))
         assert out.sharding.memory_kind == "pinned_host"
         assert np.asarray(out).tolist() == np.where(pred, 7, np.ones(2)).tolist()
+
+
+def test_one_variable_turns_the_edits_of_stablehlo_off(monkeypatch):
+    def read_then_reset(memory, i):
+        row = memory[i]
+        return statefx.reset_if(i == 0, memory, strategy="cond"), row
+
+    lowered = lambda: jax.jit(lambda *args: read_then_reset(*args)).lower(jnp.ones((256, 256)), 1).as_text()
+    assert "stablehlo.reduce" in lowered()
+    monkeypatch.setenv("STATEFX_EDIT_HLO", "0")
+    assert "stablehlo.reduce" not in lowered()
+    monkeypatch.setenv("STATEFX_EDIT_HLO", "off")
+    with pytest.raises(ValueError, match="STATEFX_EDIT_HLO is 'off'"):
+        lowered()
+
+
+@pytest.mark.parametrize("fires", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda m, i: m[3:9:2],
+        lambda m, i: jax.lax.dynamic_slice_in_dim(m, i, 4),
+        lambda m, i: m.at[i, 2:7].get(mode="clip"),
+        jax.jit(lambda m, i: 2 * m[i]),
+    ],
+    ids=["slice", "dynamic slice", "gather", "call"],
+)
+def test_a_read_keeps_its_value_in_the_form_that_a_gpu_gets(read, fires, monkeypatch):
+    def step(memory, i, fires):
+        rows = read(memory, i)
+        return statefx.reset_if(fires, memory, strategy="cond"), rows + 1
+
+    monkeypatch.setattr(read_order, "_GPUS", {"cpu"})
+    memory = jnp.arange(256.0 * 256).reshape(256, 256)
+    lowered = jax.jit(step).lower(memory, 5, fires)
+    assert "optimization_barrier" in lowered.as_text()
+    assert_close(lowered.compile()(memory, 5, fires), (memory * (not fires), read(memory, 5) + 1))
