@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jax._src import source_info_util
 from jax._src.interpreters import batching
 from jax._src.sharding_impls import UnspecifiedValue
-from jax.extend import core, linear_util
+from jax._src.source_info_util import Transform
+from jax.extend import core, linear_util, source_info_util
 
 from statefx._compat.jax_core import Eqn, Jaxpr
 
@@ -70,7 +70,7 @@ def only_calls(eqn: Eqn) -> bool:
 def scopes(eqn: Eqn) -> list[str]:
     """The name scopes and transforms between the jaxpr that holds an equation and the equation, outermost first."""
     entries = eqn.source_info.name_stack.stack
-    return [f"{entry.name}()" if isinstance(entry, source_info_util.Transform) else entry.name for entry in entries]
+    return [f"{entry.name}()" if isinstance(entry, Transform) else entry.name for entry in entries]
 
 
 def function_at(eqn: Eqn, line: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import callback, debugging
-from jax._src.interpreters import mlir
+from jax.interpreters import mlir
 
 from statefx._compat.jax_core import Eqn
 

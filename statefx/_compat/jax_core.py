@@ -9,11 +9,12 @@ import numpy as np
 from jax._src import checkify, config, literals
 from jax._src import core as private_core
 from jax._src.interpreters import batching
-from jax._src.interpreters import partial_eval as pe
+from jax._src.interpreters import partial_eval as private_pe
 from jax._src.lax.lax import _convert_element_type
 from jax._src.state import discharge
 from jax._src.state.types import RefEffect
 from jax.extend import core, linear_util
+from jax.interpreters import partial_eval as pe
 
 Jaxpr: TypeAlias = core.ClosedJaxpr  # A jaxpr with its constants. JAX 0.12 makes the two classes one.
 Eqn: TypeAlias = core.JaxprEqn
@@ -41,7 +42,7 @@ def aval_of(atom: Atom) -> Aval:
 def trace_open(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], what: str) -> tuple[Jaxpr, list[Any]]:
     """Traces `fun` with no cache. What it closes over is returned, and leads the jaxpr's inputs."""
     jaxpr, consts = _trace(fun, avals, what)
-    return core.ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr), ()), list(consts)
+    return core.ClosedJaxpr(private_pe.convert_constvars_jaxpr(jaxpr), ()), list(consts)
 
 
 def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
@@ -96,7 +97,7 @@ def dce(jaxpr: Jaxpr, outputs: Sequence[bool], keep: bool | Sequence[bool]) -> t
 
 def unzip(jaxpr: Jaxpr, unknown_in: Sequence[bool], unknown_out: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:
     """Splits a jaxpr into `known inputs -> known outputs, residuals` and `residuals, unknown inputs -> the rest`."""
-    return pe.partial_eval_jaxpr_nounits(jaxpr, list(unknown_in), list(unknown_out))[:2]
+    return private_pe.partial_eval_jaxpr_nounits(jaxpr, list(unknown_in), list(unknown_out))[:2]
 
 
 def discharged(jaxpr: Jaxpr, *, inputs: bool) -> Jaxpr:

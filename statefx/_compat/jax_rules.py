@@ -8,11 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import checkify
-from jax._src.interpreters import ad, remat
-from jax._src.interpreters import partial_eval as pe
+from jax._src.interpreters import ad as private_ad
+from jax._src.interpreters import partial_eval as private_pe
+from jax._src.interpreters import remat
 from jax._src.state import discharge
+from jax.experimental.checkify import Error
 from jax.experimental.key_reuse import _core as key_reuse
 from jax.extend import core
+from jax.interpreters import ad
+from jax.interpreters import partial_eval as pe
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, caller_effects, is_ref_effect
@@ -47,7 +51,7 @@ def register_hijax(primitive: Any, param: str) -> None:
     """JAX expands its "hijax" primitives before lowering, and looks in the jaxprs of `param` only if told to."""
 
     def to_lojax(*args: Any, **params: Any) -> Any:
-        return primitive.bind(*args, **params | {param: jax.tree.map(pe.lower_jaxpr2, params[param])})
+        return primitive.bind(*args, **params | {param: jax.tree.map(private_pe.lower_jaxpr2, params[param])})
 
     primitive.is_high = lambda *_, **params: any(body.jaxpr.is_high for body in jax.tree.leaves(params[param]))
     primitive.to_lojax = to_lojax
@@ -58,7 +62,7 @@ def register_checkify(primitive: Any, plain: Callable[..., list[Any]]) -> None:
 
     # 0.12 passes a context before the error.
     def check(*args: Any, **params: Any) -> Any:
-        count = next(i for i, x in enumerate(args) if isinstance(x, checkify.Error))
+        count = next(i for i, x in enumerate(args) if isinstance(x, Error))
         *context, error, enabled = args[: count + 2]
         operands = args[count + 2 :]
         jaxpr = jax_core.trace(functools.partial(plain, **params), list(map(jax.typeof, operands)))
@@ -81,14 +85,14 @@ def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Cal
 
     def linearize_rule(*args: Any, **params: Any) -> Any:
         if has_refs(params):
-            return _as_cond(ad.primitive_linearizations[_cond_p])(*args, **params)
+            return _as_cond(private_ad.primitive_linearizations[_cond_p])(*args, **params)
         outs, has_tangent, residuals, linear = linearize(*args, **params)
         if HAS_STRUCTURED_RESIDUALS:
             return outs, has_tangent, residuals, None, lambda residuals, _, *tangents: linear(residuals, *tangents)
         return outs, has_tangent, residuals, linear
 
     ad.primitive_jvps[primitive] = jvp_rule
-    ad.primitive_linearizations[primitive] = linearize_rule
+    private_ad.primitive_linearizations[primitive] = linearize_rule
 
 
 def register_reverse_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
@@ -99,13 +103,13 @@ def register_reverse_linearization(primitive: Any, rule: Callable[..., Any]) -> 
 
     def linearize(is_vjp: bool, has_tangent: Sequence[bool], *primals: Any, **params: Any) -> Any:
         if not is_vjp:
-            return ad.fallback_linearize_rule(primitive, is_vjp, has_tangent, *primals, **params)
+            return private_ad.fallback_linearize_rule(primitive, is_vjp, has_tangent, *primals, **params)
         outs, moved, residuals, linear = rule(has_tangent, *primals, **params)
         if HAS_STRUCTURED_RESIDUALS:
             return outs, moved, residuals, None, lambda own, _, *tangents: linear(own, *tangents)
         return outs, moved, residuals, linear
 
-    ad.primitive_linearizations[primitive] = linearize
+    private_ad.primitive_linearizations[primitive] = linearize
 
 
 def register_staging(

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import core as private_core
-from jax._src.interpreters import ad, batching
-from jax._src.interpreters import partial_eval as pe
+from jax._src.interpreters import batching
+from jax._src.interpreters.ad import LinearizeTracer
 from jax.extend import core
+from jax.interpreters import ad
+from jax.interpreters import partial_eval as pe
 
 CONSTANT, UNKNOWN = object(), object()
 
@@ -24,7 +26,7 @@ def unwrapped(x: Any) -> Any:
     while True:
         if isinstance(x, batching.BatchTracer):
             x = x.val
-        elif isinstance(x, ad.JVPTracer | ad.LinearizeTracer):
+        elif isinstance(x, ad.JVPTracer | LinearizeTracer):
             x = x.primal
         elif isinstance(x, pe.DynamicJaxprTracer) and x.parent is None and x.get_const() is not None:
             x = x.get_const()

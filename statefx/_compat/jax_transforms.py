@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad as private_ad
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
+from jax.interpreters import ad
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
@@ -23,7 +24,7 @@ def linearize(
 
     The `wanted` outputs get one even if it is zero.
     """
-    primal, out_tree, out_flags, _, linear = ad.linearize_jaxpr(
+    primal, out_tree, out_flags, _, linear = private_ad.linearize_jaxpr(
         jaxpr, has_tangent, wanted, allow_fwds=False, is_vjp=is_vjp
     )
     if HAS_STRUCTURED_RESIDUALS:
@@ -61,7 +62,7 @@ def unzip_by_policy(
 
 def jvp(jaxpr: Jaxpr, has_tangent_in: Sequence[bool], wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """Tangents follow the inputs and the outputs: those that are `wanted` or not zero, as the list says."""
-    pushed, has_tangent = ad.jvp_jaxpr(jaxpr, list(has_tangent_in), list(wanted))
+    pushed, has_tangent = private_ad.jvp_jaxpr(jaxpr, list(has_tangent_in), list(wanted))
     return pushed, list(has_tangent)
 
 
@@ -87,7 +88,7 @@ def transposed(linear: Jaxpr, fixed: int, given: Sequence[bool], wanted: Sequenc
 
 def backward_pass(jaxpr: Jaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """The cotangents of those `args` that are undefined primals."""
-    return ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, args, cotangents)
+    return private_ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, args, cotangents)
 
 
 def to_be_transposed(

@@ -62,11 +62,12 @@ def waiting_rows(scan: Eqn) -> dict[int, Eqn]:
 def only_in_branches(body: Jaxpr, positions: Sequence[int]) -> dict[int, Eqn]:
     """Those of some inputs that are large and that only one conditional needs, each with that conditional."""
     found = {i: _takers(body, body.jaxpr.invars[i]) for i in positions if _is_large(body.in_avals[i])}
-    return {i: takers.pop() for i, takers in found.items() if len(takers) == 1 and _is_conditional(*takers)}
+    only = {i: takers.pop() for i, takers in found.items() if len(takers) == 1}
+    return {i: eqn for i, eqn in only.items() if eqn is not None and _is_conditional(eqn)}
 
 
-def _is_conditional(eqn: Eqn | None) -> bool:
-    return eqn is not None and eqn.primitive is Conditional.primitive
+def _is_conditional(eqn: Eqn) -> bool:
+    return eqn.primitive is Conditional.primitive
 
 
 def _takers(jaxpr: Jaxpr, var: Var) -> set[Eqn | None]:

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Iterable, Sequence
 
 import jax
-from jax.extend.core import Literal
 
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr, aval_of
-from statefx._jaxpr import arrays, jaxprs, table
+from statefx._jaxpr import arrays, dataflow, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 # For one value: the positions of arguments, each with the share of the value that is that argument's own elements.
@@ -18,7 +17,7 @@ _MOST = 0.5
 
 def of_outputs(jaxpr: Jaxpr, positions: Collection[int]) -> list[dict[int, bool]]:
     """For each output, those of these arguments that it descends from, each with whether most of it is kept."""
-    outputs = _follow(jaxpr, [{i: 1.0} if i in positions else {} for i in range(len(jaxpr.in_avals))])
+    outputs = _Lineage().outputs(jaxpr, [{i: 1.0} if i in positions else {} for i in range(len(jaxpr.in_avals))])
     return [{i: shares[i] >= _MOST for i in _ancestors(shares)} for shares in outputs]
 
 
@@ -27,26 +26,20 @@ def _ancestors(shares: Shares) -> list[int]:
     return [i for i, share in shares.items() if share == 0 or share >= _MOST]
 
 
-def _follow(jaxpr: Jaxpr, inputs: Sequence[Shares]) -> list[Shares]:
-    known = dict(zip(jaxpr.jaxpr.invars, inputs))
+class _Lineage(dataflow.Analysis[Shares]):
+    def __init__(self) -> None:
+        self.nothing = {}
 
-    def read(atom: Atom) -> Shares:
-        return {} if isinstance(atom, Literal) else known.get(atom, {})
-
-    for eqn in jaxpr.eqns:
-        if any(operands := list(map(read, eqn.invars))):
-            known.update(zip(eqn.outvars, _through(eqn, operands)))
-    return list(map(read, jaxpr.jaxpr.outvars))
-
-
-def _through(eqn: Eqn, operands: Sequence[Shares]) -> list[Shares]:
-    if bodies := _bodies(eqn):
-        # A body takes the last operands and gives the last results: an index or a loop's test comes first.
-        outputs = [_follow(body, operands[len(operands) - len(body.in_avals) :]) for body in bodies]
-        return [_largest(each[j] for each in outputs) for j in range(-len(eqn.outvars), 0)]
-    if table.of(eqn).effort == 0 and len(eqn.outvars) == len(operands) > 1:  # A barrier or the like.
-        return list(operands)
-    return [_result(eqn, operands, _size(var)) for var in eqn.outvars]
+    def transfer(self, eqn: Eqn, operands: list[Shares]) -> list[Shares]:
+        if not any(operands):
+            return []
+        if bodies := _bodies(eqn):
+            # A body takes the last operands and gives the last results: an index or a loop's test comes first.
+            outputs = [self.outputs(body, operands[len(operands) - len(body.in_avals) :]) for body in bodies]
+            return [_largest(each[j] for each in outputs) for j in range(-len(eqn.outvars), 0)]
+        if table.of(eqn).effort == 0 and len(eqn.outvars) == len(operands) > 1:  # It is a barrier or the like.
+            return operands
+        return [_result(eqn, operands, _size(var)) for var in eqn.outvars]
 
 
 def _bodies(eqn: Eqn) -> list[Jaxpr]:

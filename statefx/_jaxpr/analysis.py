@@ -9,7 +9,7 @@ from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import arrays, fixed_points, interpreter, jaxprs, table
+from statefx._jaxpr import arrays, dataflow, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 
@@ -79,13 +79,7 @@ def only_relabels(eqn: Eqn) -> bool:
 
 def dependents(jaxpr: Jaxpr, flags: Sequence[bool]) -> set[Var]:
     """The values that the flagged inputs can reach. Under a `vmap` of those inputs, no other value is batched."""
-    found = set(arrays.pick(jaxpr.jaxpr.invars, flags))
-    for eqn in jaxpr.eqns:
-        reached = [not isinstance(atom, Literal) and atom in found for atom in eqn.invars]
-        if any(reached):
-            takes_ref = len(changed := jaxprs.changed_by(eqn)) > len(eqn.outvars)
-            found.update(changed if takes_ref else arrays.pick(changed, _reached_results(eqn, reached)))
-    return found
+    return {var for var, is_reached in _Reached().facts(jaxpr, flags).items() if is_reached}
 
 
 def per_lane(jaxpr: Jaxpr, mapped: Sequence[bool]) -> set[Var]:
@@ -94,32 +88,26 @@ def per_lane(jaxpr: Jaxpr, mapped: Sequence[bool]) -> set[Var]:
     return dependents(interpreter.edit(jaxpr, cut), mapped)
 
 
-def _reached_outputs(jaxpr: Jaxpr, flags: Sequence[bool]) -> list[bool]:
-    found = dependents(jaxpr, flags)
-    return [not isinstance(atom, Literal) and atom in found for atom in jaxpr.jaxpr.outvars]
-
-
-def _reached_results(eqn: Eqn, flags: list[bool]) -> list[bool]:
-    kind = table.kind(eqn)
-    if kind is Kind.BARRIER:
-        return flags
-    if kind in table.CALLS and not all(flags):
-        return _reached_outputs(jaxprs.children(eqn)[0], flags)
-    if kind is Kind.SCAN:
-        (fixed, carried), inputs = jax_core.scan_counts(eqn), scan_dependents(eqn, flags)
-        return [*inputs[fixed : fixed + carried], *_reached_outputs(jaxprs.children(eqn)[0], inputs)[carried:]]
-    return [True] * len(eqn.outvars)
-
-
 def scan_dependents(eqn: Eqn, flags: Sequence[bool]) -> list[bool]:
     """The inputs of a scan's body that its flagged operands reach, in any number of steps."""
-    (body,), (fixed, carried) = jaxprs.children(eqn), jax_core.scan_counts(eqn)
+    return _Reached().on_any_trip(eqn, flags)
 
-    def step(carry: list[bool]) -> tuple[list[bool], list[bool]]:
-        inputs = [*flags[:fixed], *carry, *flags[fixed + carried :]]
-        return _reached_outputs(body, inputs)[:carried], inputs
 
-    return fixed_points.over_trips(flags[fixed : fixed + carried], step)[1]
+class _Reached(dataflow.Analysis[bool]):
+    nothing = False
+
+    def transfer(self, eqn: Eqn, operands: list[bool]) -> Sequence[bool]:
+        if not any(operands):
+            return []
+        kind, changed = table.kind(eqn), len(jaxprs.changed_by(eqn))
+        everything = [True] * changed
+        if changed > len(eqn.outvars):  # Any operand may be written to a Ref, and read from it again.
+            return everything
+        if kind is Kind.BARRIER:
+            return operands
+        if kind is Kind.SCAN or (kind in table.CALLS and not all(operands)):
+            return self.through_bodies(eqn, operands) or []
+        return everything
 
 
 def zero_values(jaxpr: Jaxpr) -> set[Var]:

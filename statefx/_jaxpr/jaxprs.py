@@ -1,6 +1,7 @@
 """Running, walking and editing jaxprs."""
 
-from collections.abc import Callable, Iterator, Sequence
+import graphlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -72,6 +73,24 @@ def changed_by(eqn: Eqn) -> list[Any]:
 def must_keep_order(eqn: Eqn) -> bool:
     """Whether an equation must run, and in its turn. With `jax_scan3`, a scan writes its Refs and declares nothing."""
     return bool(eqn.effects) or not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars)
+
+
+def sorter(eqns: Sequence[Eqn], also_reads: Mapping[int, Var] | None = None) -> graphlib.TopologicalSorter[int]:
+    """Hands out the positions of equations as they become able to run, for a caller that picks another order.
+
+    An equation follows the makers of its operands and of what it `also_reads`. Effects keep their order.
+    """
+    made_by = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
+    graph: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    last_effect: list[int] = []
+    for i, eqn in enumerate(eqns):
+        reads = [*eqn.invars, also_reads[i]] if also_reads and i in also_reads else eqn.invars
+        graph.add(i, *(made_by[var] for var in variables(reads) if var in made_by))
+        if must_keep_order(eqn):
+            graph.add(i, *last_effect)
+            last_effect = [i]
+    graph.prepare()
+    return graph
 
 
 def needed_eqns(jaxpr: Jaxpr, outputs: Sequence[Any], also: Callable[[Eqn], bool] = lambda _: False) -> list[Eqn]:

@@ -37,7 +37,7 @@ def grouped(eqns: Sequence[Eqn], selects: Mapping[Var, ScalarSelect]) -> list[Eq
     """The equations in an order that can run. A select waits for as long as anything else can go on."""
     chosen = {i: selects[eqn.outvars[0]] for i, eqn in enumerate(eqns) if eqn.outvars and eqn.outvars[0] in selects}
     keys = {i: (select.predicate, len(select.cases)) for i, select in chosen.items()}
-    followers, waits_for = _dependencies(eqns, chosen)
+    graph = jaxprs.sorter(eqns, {i: select.predicate for i, select in chosen.items()})
 
     plain: list[int] = []  # A heap of the other equations that can run.
     waiting: dict[tuple[Var, int], list[int]] = collections.defaultdict(list)  # The selects that can run.
@@ -64,11 +64,10 @@ def grouped(eqns: Sequence[Eqn], selects: Mapping[Var, ScalarSelect]) -> list[Eq
             heapq.heappop(earliest)
         return sorted(waiting.pop(keys[earliest[0]]))
 
-    for i, count in enumerate(waits_for):
-        if not count:
-            release(i)
     order: list[Eqn | Group] = []
-    while len(done) < len(eqns):
+    while graph.is_active():
+        for i in graph.get_ready():
+            release(i)
         if plain:
             step = [heapq.heappop(plain)]
             order.append(eqns[step[0]])
@@ -77,26 +76,5 @@ def grouped(eqns: Sequence[Eqn], selects: Mapping[Var, ScalarSelect]) -> list[Eq
             cases = [list(case) for case in zip(*(chosen[i].cases for i in step))]
             order.append(Group(chosen[step[0]].predicate, [eqns[i] for i in step], cases))
         done.update(step)
-        for follower in (follower for i in step for follower in followers[i]):
-            waits_for[follower] -= 1
-            if not waits_for[follower]:
-                release(follower)
+        graph.done(*step)
     return order
-
-
-def _dependencies(eqns: Sequence[Eqn], chosen: Mapping[int, ScalarSelect]) -> tuple[list[list[int]], list[int]]:
-    """For each equation, those that must follow it, and the number that must precede it."""
-    made_by = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
-    followers: list[list[int]] = [[] for _ in eqns]
-    waits_for = []
-    last_effect = None
-    for i, eqn in enumerate(eqns):
-        reads = [*eqn.invars, chosen[i].predicate] if i in chosen else eqn.invars
-        before = {made_by[var] for var in jaxprs.variables(reads) if var in made_by}
-        if jaxprs.must_keep_order(eqn):  # Prints, and reads and writes of Refs, keep their order.
-            before |= set() if last_effect is None else {last_effect}
-            last_effect = i
-        for j in before:
-            followers[j].append(i)
-        waits_for.append(len(before))
-    return followers, waits_for
