@@ -9,7 +9,7 @@ from helpers import python
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "statefx").rglob("*.py"))
 LAYERS = [
-    *("_compat", "_jaxpr", "_hlo", "_cost", "_mesh", "_lanes", "_cond", "_loop", "_experts"),
+    *("_compat", "_jaxpr", "_hlo", "_cost", "_rows", "_mesh", "_lanes", "_cond", "_loop", "_experts"),
     *("_objects", "_state", "_api", "_rewrite", "_explain", "_tune"),
 ]
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from statefx._cost.call_sites import Masking
 from statefx._experts.dispatch import Dispatch
 from statefx._lanes import lowering
 from statefx._loop.builder import Options
@@ -26,9 +27,7 @@ def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: floa
     rate = 0.5 if rate is None else _share(rate, "rate")
     pred = predicate(pred, "pred")
     if true_fun is false_fun:
-        return Call(
-            np.zeros(pred.shape, np.int32), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0})
-        )
+        return Call(_first_branch(pred), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0}))
     return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
 
 
@@ -63,18 +62,28 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     merged = tuple(map(float, np.bincount(table, shares)))
     funs, labels = [branches[i] for i in firsts.values()], [f"branches[{i}]" for i in firsts.values()]
     repeated = frozenset(np.flatnonzero(np.bincount(table) > 1).tolist())
-    index = index if len(funs) > 1 else np.zeros(index.shape, np.int32)
+    index = index if len(funs) > 1 else _first_branch(index)
     return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated)
 
 
+def _first_branch(index: Any) -> Any:
+    """A scalar is made concrete, so that no conditional is needed."""
+    return jnp.zeros_like(index, jnp.int32) if np.ndim(index) else np.zeros((), np.int32)
+
+
 def for_dispatch(
-    index: Any, fun: Any, strategy: str, rates: Sequence[float] | None, name: str | None, **fields: Any
+    index: Any,
+    fun: Any,
+    strategy: str,
+    rates: Sequence[float] | None,
+    name: str | None,
+    masking: Masking | None,
+    **fields: Any,
 ) -> Call:
-    """`fields` are those of a `Dispatch`."""
+    """`index` is in range, or just past it for a lane that goes to no expert. `fields` are those of a `Dispatch`."""
     check_options(strategy, name)
     fields["largest_share"] = None if rates is None else max(_shares(rates, fields["experts"]))
-    index, fields["is_clamped"] = clamped(index, fields["experts"]), True
-    return Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields)
+    return Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields, masking=masking)
 
 
 def for_loop(cond_fun: Any, body_fun: Any, max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> Options:

@@ -32,10 +32,11 @@ def cond(
     Under `vmap`, a lane pays only for its own branch. Under `grad`, the taken branch is recomputed
     and the other adds nothing, not even a NaN.
 
-    Each element of an array `pred` is a lane. Its axes lead every operand and result, where a size of 1 broadcasts.
-    A branch sees one lane, with those axes at size 1, and closes over what the lanes share:
+    An array `pred` is a mask, whose axes lead each result. Both functions then run on the whole batch, in order, and
+    the result is that of `jnp.where`. What they do to each lane by itself is done only for the lanes that need it:
 
-    >>> statefx.cond(jnp.array([True, False]), jnp.flip, lambda _: 0, jnp.array([[1, 2], [3, 4]])).tolist()
+    >>> flip = lambda x: jnp.flip(x, -1)
+    >>> statefx.cond(jnp.array([True, False]), flip, lambda _: 0, jnp.array([[1, 2], [3, 4]])).tolist()
     [[2, 1], [0, 0]]
 
     The branches must be pure. If one writes Haiku or Flax state, or draws a key from them, use
@@ -58,7 +59,7 @@ def cond(
     Raises:
         TypeError: If `pred` is not a boolean or a number, or the branches return different structures or types.
         ValueError: If a branch changes Haiku or linen state, or "select" is forced on one with effects or a loop;
-            if an operand or a result does not begin with the axes of `pred`.
+            if a result does not begin with the axes of a mask.
     """
     true_fun, false_fun, operands = arguments.modern_form(true_fun, false_fun, operands)
     call = arguments.for_cond(pred, true_fun, false_fun, strategy, rate, name)

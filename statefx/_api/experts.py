@@ -12,12 +12,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from statefx._api import arguments, conditionals, expert_placement
+from statefx._cost.call_sites import Masking
 from statefx._jaxpr import arrays
-from statefx._state import array_predicates, types
+from statefx._state import masked_experts, types
 from statefx._state.caller import on_copies
-from statefx._state.purity import Pure
-from statefx._state.router import as_arrays, route
-from statefx._state.traces import Flat
+from statefx._state.purity import Pure, Trusted
+from statefx._state.router import route
+
+Fun = Callable[..., Any]
 
 
 def dispatch(
@@ -25,6 +27,7 @@ def dispatch(
     fun: Callable[..., Any],
     stacked: Any,
     *operands: Any,
+    where: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     strategy: str = "auto",
     rates: Sequence[float] | None = None,
@@ -41,6 +44,9 @@ def dispatch(
     capacity and no lane is dropped. Top-k is `dispatch(choices[B, T, K], fun, stacked, x[B, T, 1, D])`. Under `grad`,
     an expert that no lane picks gets zeros.
 
+    With an array `index`, `fun` sees the whole batch, and the result is that of a `switch` over the experts. What
+    `fun` does with the weights must treat each token by itself. The rest, such as drawing a dropout mask, may not.
+
     If a mesh axis splits the experts, lanes travel to their expert's device and back, and the weights stay.
 
     Args:
@@ -49,6 +55,7 @@ def dispatch(
         stacked: A pytree, such as an NNX module or Haiku or linen parameters, with the experts on the first axis
             of every leaf.
         *operands: Pytrees passed to `fun`.
+        where: A mask whose axes lead those of `index`. Where it is false, a lane goes to no expert and gets zeros.
         axis_name: The automatic or manual mesh axis that splits the experts, or a tuple of them. An explicit axis is
             read from the type of `stacked`. Under a manual one, `stacked` is this device's share, and `index` counts
             the experts of all devices.
@@ -62,7 +69,7 @@ def dispatch(
     Raises:
         TypeError: If `index` is not an integer, or `fun` is not callable.
         ValueError: If the first axes of `stacked` differ, or `fun` changes a framework's state; if the mesh has no
-            such axis, or it does not divide the number of experts.
+            such axis, or it does not divide the number of experts; if `fun` would need every expert on every token.
     """
     arguments.check_callable({"fun": fun})
     count = _count_experts(stacked)
@@ -76,45 +83,58 @@ def dispatch(
         leaf = leaf if whole == aval else jax.reshard(leaf, whole.sharding)
         return arrays.row(leaf, index)
 
-    def with_weights(weights: Any, operands: Sequence[Any]) -> Any:
-        return on_copies("fun", lambda one: fun(one, *operands), (stacked,), (weights,), Pure())
+    total = count * math.prod(lax.axis_size(axis) for axis in manual_axes)
+    index = _with_idle_lanes(arguments.clamped(index, total), where, total)
 
-    def one_lane(index: Any, *operands: Any, experts: int, **axes: Any) -> Any:
+    def on_device(index: Any, fun: Fun, operands: Sequence[Any], masking: Masking | None, **fields: Any) -> Any:
         def one_expert(stacked: Any, *operands: Any) -> Any:
-            return with_weights(jax.tree.map(lambda leaf: take(leaf, call.index), stacked), operands)
+            weights = jax.tree.map(lambda leaf: take(leaf, call.index), stacked)
+            output = on_copies("fun", lambda one: fun(one, *operands), (stacked,), (weights,), Pure())
+            # An operand that came out as it went in would pass the conditional by, and get no zeros.
+            return output if where is None else jax.tree.map(_copied, output)
 
-        shares = rates if experts == total else None
-        call = arguments.for_dispatch(
-            index, one_expert, strategy, shares, name, experts=experts, expert_bytes=bytes_each, **axes
-        )
-        if any(axes.values()):  # Even a known index has to go where its expert is.
+        fields |= {"expert_bytes": bytes_each, "is_clamped": where is None}
+        shares = rates if fields["experts"] == total else None
+        call = arguments.for_dispatch(index, one_expert, strategy, shares, name, masking, **fields)
+        if fields.get("expert_axes") or fields.get("manual_axes"):  # Even a known index has to go where its expert is.
             traced = lax.optimization_barrier(jnp.asarray(call.index))
             call = dataclasses.replace(call, index=arrays.vary(traced, expert_placement.tracked(manual_axes)))
-        return route(call, (stacked, *operands), Pure())
+        return route(call, (stacked, *operands), Trusted() if masking else Pure())
 
-    total = count * math.prod(lax.axis_size(axis) for axis in manual_axes)
-
-    def anywhere(index: Any, *operands: Any) -> Any:
-        blank = lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), stacked)
-        results = expert_placement.if_alike(lambda: with_weights(blank(), operands), index, manual_axes)
+    def one_lane(index: Any, fun: Fun, operands: Sequence[Any], masking: Masking | None = None) -> Any:
+        blank = lambda: jax.tree.map(lambda leaf: arrays.zeros(masked_experts.expert_type(leaf, index)), stacked)
+        results = expert_placement.if_alike(lambda: fun(blank(), *operands), index, manual_axes)
         if results is None:
-            return one_lane(index, *operands, experts=total, expert_axes=expert_axes, manual_axes=manual_axes)
+            axes = {"expert_axes": expert_axes, "manual_axes": manual_axes}
+            return on_device(index, fun, operands, masking, experts=total, **axes)
         # Every device has this lane. The one with its expert runs it, and a sum tells the others.
-        index = arguments.clamped(index, total)
-        here = lambda: one_lane(index % count, *operands, experts=count)
+        here = lambda: on_device(index % count, fun, operands, masking, experts=count)
         nothing = lambda: jax.tree.map(arrays.zeros, results)
         own = conditionals.cond(
             index // count == lax.axis_index(manual_axes), here, nothing, strategy="cond", rate=count / total
         )
         return jax.tree.map(lambda x: lax.psum(x, manual_axes).astype(x.dtype), own)
 
-    if not np.ndim(index):
-        return anywhere(index, *operands)
+    if np.ndim(index):
+        return masked_experts.run(index, fun, stacked, operands, one_lane)
+    return one_lane(index, fun, operands)
 
-    def in_lane(index: jax.Array, _: jax.Array, own: Flat) -> tuple[Flat, None]:
-        return Flat(*jax.tree.flatten(anywhere(index, *own.tree()))), None
 
-    return array_predicates.each_lane(arguments.clamped(index, total), as_arrays(operands, Pure()), in_lane)[0].tree()
+def _with_idle_lanes(index: Any, where: ArrayLike | None, experts: int) -> Any:
+    """The index, which is past the last expert where a lane goes to none."""
+    if where is None:
+        return index
+    live = arguments.predicate(where, "where")
+    if live.ndim > index.ndim or any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(live.shape, index.shape)):
+        raise ValueError(
+            f"where has shape {live.shape}, but its axes must lead those of index, which has shape {index.shape}. "
+            "Give it one flag for each token."
+        )
+    return jnp.where(jnp.expand_dims(live, range(live.ndim, index.ndim)), index, experts)
+
+
+def _copied(x: Any) -> Any:
+    return jnp.array(x) if types.is_array(x) else x
 
 
 def _count_experts(stacked: Any) -> int:

@@ -11,6 +11,14 @@ from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import jaxprs, table
 
 
+class Masking(NamedTuple):
+    """Marks the site of a mask. The fields are filled in only for a report."""
+
+    row_wise_share: float | None = None  # Of the FLOPs of its functions, what lanes can skip.
+    stopped_at: str | None = None  # The line that keeps the most work on all lanes,
+    stopped_by: str | None = None  # and the primitive there.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class CallSite:
     """Its derivatives and batched forms share it."""
@@ -25,6 +33,7 @@ class CallSite:
     writes: tuple[str, ...] = ()
     settings: jax_settings.Settings = ()
     differs_along: frozenset[Hashable] = frozenset()  # The mesh axes along which devices may take different paths.
+    masking: Masking | None = None
 
     def __repr__(self) -> str:
         return self.name or self.digest
@@ -42,6 +51,7 @@ class Occurrence(NamedTuple):
     op: Any  # An `Operation`.
     device: str | None
     variant: int = 1  # One jitted function may be used with several numbers of lanes. Each gets its own key.
+    turn: int = 0  # How many earlier calls have no name, and are of this kind and on lanes of this shape.
 
     @property
     def key(self) -> str:
@@ -68,6 +78,7 @@ class Numbering:
         self._keys: dict[CallSite, str] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self._variants: dict[str, dict[str, int]] = collections.defaultdict(dict)  # By key and signature.
+        self._turns: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)  # By `outline` and call.
 
     def occurrence(self, op: Any, device: str | None) -> Occurrence:
         if op.site not in self._keys:
@@ -77,7 +88,9 @@ class Numbering:
                 self._number(site)
         first = Occurrence(self._keys[op.site], op, device)
         variants = self._variants[first.key]
-        return first._replace(variant=variants.setdefault(first.signature, len(variants) + 1))
+        turns = self._turns[outline(first.signature)] if op.site.name is None else {}
+        variant = variants.setdefault(first.signature, len(variants) + 1)
+        return first._replace(variant=variant, turn=turns.setdefault(first.call, len(turns)))
 
     def _number(self, site: CallSite) -> None:
         if site not in self._keys:
@@ -88,19 +101,25 @@ class Numbering:
             self._keys[site], self._counts[key] = key, 1
 
 
+def outline(signature: str) -> tuple[str, ...]:
+    """Its kind of operation, and the sizes of its lanes other than 1."""
+    kind, *_, rest = signature.split("-")
+    return kind, *(size for size in rest.split("x")[1:] if size != "1")
+
+
 def digest(stem: str, bodies: Sequence[Jaxpr]) -> str:
     """Stands for a call's structure, wherever in the source it is. Saved plans hold it, so it must never change."""
 
-    def outline(jaxpr: Jaxpr) -> Iterator[tuple[str, list[str]]]:
+    def lines(jaxpr: Jaxpr) -> Iterator[tuple[str, list[str]]]:
         for eqn in jaxpr.eqns:
             if name := table.NAMES_IN_DIGESTS.get(eqn.primitive.name, eqn.primitive.name):
                 yield name, [var.aval.str_short() for var in eqn.outvars]
             # Not `jaxprs.walk`, which is free to learn of more places that hold a jaxpr.
             for param in eqn.params.values():
                 for child in filter(jax_core.is_jaxpr, param if type(param) is tuple else (param,)):
-                    yield from outline(child)
+                    yield from lines(child)
 
-    text = repr(([list(outline(body)) for body in bodies], [aval.str_short() for aval in bodies[0].out_avals]))
+    text = repr(([list(lines(body)) for body in bodies], [aval.str_short() for aval in bodies[0].out_avals]))
     return f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 

@@ -41,6 +41,9 @@ class LoweredSite:
             of unknown length counts 16 trips.
         bytes: What that step reads and writes, each lane counted apart.
         devices: How many devices share out its lanes. In a `shard_map` of yours, `lanes` is one device's already.
+        row_wise_share: For a mask, the share of its functions' FLOPs that a lane can skip. Otherwise None.
+        stopped_at: For a mask, the file and line that keep the most work on all lanes, if any do.
+        stopped_by: The primitive there, which mixes lanes or has no rule.
     """
 
     key: str
@@ -58,6 +61,9 @@ class LoweredSite:
     flops: float
     bytes: float
     devices: int
+    row_wise_share: float | None = None
+    stopped_at: str | None = None
+    stopped_by: str | None = None
 
     def __str__(self) -> str:
         label = f"loop {self.key}" if self.kind == "loop" and self.name else self.key
@@ -66,6 +72,9 @@ class LoweredSite:
         has_state = self.role == "forward" and (self.reads or self.writes)
         reads = "Writes" if self.kind == "loop" else f"Reads {text.some(self.reads)}; writes"
         state = f" {reads} {text.some(self.writes)}." if has_state else ""
+        if self.row_wise_share is not None and self.role == "forward":
+            state += f" Lanes can skip {self.row_wise_share:.0%} of its FLOPs"
+            state += f"; {self.stopped_by} at {text.location(self.stopped_at)} stops more." if self.stopped_at else "."
         return f"{text.location(self.source)}: {label}: {self.lowering}{lanes}; {self.reason}.{state}"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from statefx._compat.jax_core import Jaxpr
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
-from statefx._cost.call_sites import CallSite, site_of
+from statefx._cost.call_sites import CallSite, Masking, site_of
 from statefx._explain import findings, report
 from statefx._explain.staged_step import Staged
 from statefx._jaxpr import jaxprs, table
@@ -73,6 +73,7 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
         flops=call.work.flops / devices,
         bytes=call.work.bytes / devices,
         devices=devices,
+        **(op.site.masking or Masking())._asdict(),
     )
 
 

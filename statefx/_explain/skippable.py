@@ -17,9 +17,9 @@ from statefx._cost import platforms, work
 from statefx._cost.call_sites import site_of
 from statefx._cost.work import Work
 from statefx._explain import report, text
-from statefx._jaxpr import arrays, jaxprs, source, table
+from statefx._jaxpr import arrays, fragments, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-from statefx._rewrite import equinox_loops, needs, opened_calls, predicates, rewriter, survey, wrapper
+from statefx._rewrite import equinox_loops, needs, predicates, rewriter, survey, wrapper
 
 _USE = "Use statefx.{}. If the code is not yours, wrap the function in statefx.rewrite, inside any vmap."
 _MOVE = (
@@ -101,7 +101,7 @@ def _own_line(found: _Found, everything: Sequence[_Found]) -> str:
 def _search(jaxpr: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_Found]:
     calls = _package_vmaps(jaxpr, facts)
     context = dataclasses.replace(context, package_vmap=next(calls, context.package_vmap))
-    flat = opened_calls.spliced(jaxpr, facts.should_inline)
+    flat = fragments.spliced(jaxpr, facts.should_inline)
     yield from _selects(flat, context, facts)
     for eqn in flat.eqns:
         if table.kind(eqn) is Kind.WHILE:

@@ -74,6 +74,12 @@ def spec_without(spec: jax.P, axes: Collection[Hashable]) -> jax.P:
     return spec.update(partitions=[entry_without(entry, axes) for entry in spec])
 
 
+def with_shape(aval: Aval, shape: Sequence[Any], entries: Sequence[Any]) -> Aval:
+    """The type with another shape, whose leading dimensions are split as these entries of a PartitionSpec say."""
+    spec = aval.sharding.spec.update(partitions=[*entries, *[None] * (len(shape) - len(entries))])
+    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=spec))
+
+
 def without_axes(aval: Aval, axes: Collection[Hashable]) -> Aval:
     """The type of a value that is not split over these axes."""
     if not isinstance(aval, jax.core.ShapedArray) or not any(aval.sharding.spec):
@@ -111,13 +117,19 @@ def vary(x: Any, axes: frozenset[Any]) -> Any:
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
-def conform(x: Any, aval: Aval) -> Any:
-    """`x`, of the right shape already, with the dtype, weakness and placement of `aval`."""
+def with_dtype(x: Any, aval: Aval) -> Any:
+    """`x` with the dtype and weakness of `aval`."""
     have = jax.typeof(x)
     # Running a jaxpr gives its weak literals as Python numbers.
     if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type) or isinstance(x, int | float | complex):
-        x = jax_core.with_weak_type(x, aval.dtype, aval.weak_type)
-    if have.sharding.spec != aval.sharding.spec:
+        return jax_core.with_weak_type(x, aval.dtype, aval.weak_type)
+    return x
+
+
+def conform(x: Any, aval: Aval) -> Any:
+    """`x`, of the right shape already, with the dtype, weakness and placement of `aval`."""
+    x = with_dtype(x, aval)
+    if jax.typeof(x).sharding.spec != aval.sharding.spec:
         x = jax.reshard(x, aval.sharding if not aval.sharding.mesh.empty else aval.sharding.spec)
     return vary(in_memory_of(aval, x), jax_core.varying(aval))
 

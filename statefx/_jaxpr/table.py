@@ -1,4 +1,4 @@
-"""All that statefx knows about each primitive. Outside `_compat`, no other file names one.
+"""All that statefx knows about each primitive. Only `_rows/rules.py` adds to it.
 
 Running a branch on lanes that did not take it, computing it a second time, and moving a sum over lanes
 through it are each right only for some primitives. A row here is the proof. A primitive with no row is

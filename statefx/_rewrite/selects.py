@@ -18,8 +18,8 @@ from jax.extend.core import Primitive, Var
 from statefx._compat import jax_binding
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.work import Work
-from statefx._jaxpr import jaxprs
-from statefx._rewrite import needs, opened_calls, predicates, select_groups
+from statefx._jaxpr import fragments, jaxprs
+from statefx._rewrite import needs, predicates, select_groups
 from statefx._rewrite.select_groups import Group
 from statefx._rewrite.survey import Survey, is_worth_skipping
 
@@ -35,7 +35,7 @@ def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     """The jaxpr with a `selected_p` for each group of selects that is worth it. Itself if none is."""
     if not survey.has_selects(jaxpr):
         return jaxpr
-    flat = opened_calls.spliced(jaxpr, survey.should_inline)
+    flat = fragments.spliced(jaxpr, survey.should_inline)
     selects = predicates.scalar_selects(flat)
     skippable = needs.one_sided_work(flat, selects, survey.can_skip, survey.cost)
     worthy = {side.predicate for side, work in skippable.items() if is_worth_skipping(work)}

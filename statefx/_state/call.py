@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from statefx._cond.conditional import Conditional
+from statefx._cost.call_sites import Masking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Call:
     source: str | None = None  # The user's line, if that is not the caller's.
     operation: type[Conditional] = Conditional
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Further ones of that operation.
+    masking: Masking | None = None
 
 
 def unchanged(*operands: Any) -> Any:

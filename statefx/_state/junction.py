@@ -31,6 +31,9 @@ class Result(NamedTuple):
     def labels(self) -> Sequence[str]:
         return self.names or self.values[0].labels(self.stem)
 
+    def label(self, leaf: int) -> str:
+        return self.labels()[leaf]
+
 
 class _Slot(NamedTuple):
     """A leaf that depends on the branch."""
@@ -74,16 +77,18 @@ def join(
         _check(call, jaxpr, label, differing)
         joined.append(jaxprs.widened(casts.keep_local(jaxpr, axes), used, in_avals))
 
-    if isinstance(call.index, jax.core.Tracer):
+    # Only the operation knows what to do for a lane that goes to no expert.
+    if isinstance(call.index, jax.core.Tracer) or not call.fields.get("is_clamped", True):
         site = CallSite(
             call.name,
             call.strategy,
             call.rates,
             call.source or source.caller(),
-            digest(call.operation.kind, joined),
+            digest(call.operation.kind + "-mask" * bool(call.masking), joined),
             overrides.value.plan,
             settings=jax_settings.current(lambda: any(map(analysis.has_64_bits, joined))),
             differs_along=differing,
+            masking=call.masking,
         )
         cond = call.operation(branches=tuple(joined), site=site, **call.fields)
         moved = set(call.fields.get("manual_axes", ()))
@@ -113,16 +118,20 @@ def _slots(call: Call, e: int, entry: Result) -> Iterator[_Slot]:
         before = entry.before.leaves[i] if entry.before is not None and same_tree else None
         if all(x is first for x in values) and (first is before or isinstance(first, jax.Array)):
             continue
-        label = functools.partial(lambda i: entry.labels()[i], i)
+        label = functools.partial(entry.label, i)
+        check_same_unless_arrays(call, values, label)
         if all(map(types.is_array, values)):
             yield _Slot(e, i, values, types.join(values, before, call.labels, label))
-            continue
-        for x, branch in zip(values, call.labels):
-            if x is not first and (types.is_array(x) or types.is_array(first) or (x == first) is not True):
-                raise TypeError(
-                    f"The branches give {label()} different values: {types.show(first)} in {call.labels[0]}, but "
-                    f"{types.show(x)} in {branch}. Only arrays and numbers can depend on the predicate."
-                )
+
+
+def check_same_unless_arrays(call: Call, values: Sequence[Any], label: Callable[[], str]) -> None:
+    first = values[0]
+    for x, branch in zip(values, call.labels) if not all(map(types.is_array, values)) else ():
+        if x is not first and (types.is_array(x) or types.is_array(first) or (x == first) is not True):
+            raise TypeError(
+                f"The branches give {label()} different values: {types.show(first)} in {call.labels[0]}, but "
+                f"{types.show(x)} in {branch}. Only arrays and numbers can depend on the predicate."
+            )
 
 
 def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:

@@ -8,22 +8,18 @@ n, out = cond(pred, true_fun, false_fun, n, w, x)  # The rest of the state never
 state["n"] = n
 """
 
-import contextlib
-import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from statefx._compat import jax_core, jax_tracers
-from statefx._jaxpr import analysis, arrays, jaxprs, table
+from statefx._compat import jax_tracers
+from statefx._jaxpr import analysis, jaxprs, table
 from statefx._objects.missing import MISSING
-from statefx._state import array_predicates, junction, traces, types
+from statefx._state import junction, masks, traces, types
 from statefx._state.call import Call, unchanged
 from statefx._state.caller import Caller
 from statefx._state.store import Draws, Key, Store
@@ -58,24 +54,28 @@ class _Router:
         self.caller = Caller(store, dict(zip(call.labels, call.funs)), operands)
         self.operands = as_arrays(operands, store)
         self.branches: list[Traced] = []
-        self._changed: list[Key] = []
-        self.lane: jax.Array | None = None  # Its number, if the predicate is an array.
 
     def run(self) -> Any:
-        if np.ndim(self.call.index):
-            output, values = array_predicates.each_lane(self.call.index, self.operands, self._one_lane)
-            changed = dict(zip(self._changed, values))
-        else:
-            output, changed = self._joined()
+        output, changed = self._masked() if np.ndim(self.call.index) else self._joined()
         for key, value in changed.items():
             self.store.write(key, value)
         return output.tree()
 
-    def _one_lane(self, index: jax.Array, number: jax.Array, operands: Flat) -> tuple[Flat, list[Any]]:
-        self.call, self.operands, self.lane = dataclasses.replace(self.call, index=index), operands, number
-        output, changed = self._joined()
-        self._changed = list(changed)
-        return output, list(changed.values())
+    def _masked(self) -> tuple[Flat, dict[Key, Any]]:
+        """Under a mask every function runs, in order, and so each one sees the state that the one before has left."""
+        masked = masks.Masked(self.call, self.operands, self.names)
+        traced: dict[int, Traced] = {}
+        changed: dict[Key, Any] = {}
+        self.store.always_runs = True
+        for b in self.call.source_order:
+            with masked.lanes.explaining_shapes():
+                branch = self._trace_else(traced[1]) if self.call.funs[b] is unchanged else self._trace(b, changed)
+            before = {key: self._flatten(changed.get(key, self.store.read(key))) for key in branch.keys(WRITTEN)}
+            changed |= masked.add(b, branch, branch.trees[_OUTPUT], before)
+            traced[b] = branch
+        self.branches = [traced[b] for b in range(len(traced))]
+        self._check_outputs()
+        return masked.joined(self._names), changed
 
     def _joined(self) -> tuple[Flat, dict[Key, Any]]:
         """The output, and the new value of all state that changes."""
@@ -97,10 +97,13 @@ class _Router:
         changed = {key: after for key, after in zip(keys, results) if not after.is_same(before[key])}
         return output, {key: self._value_to_write(key, after, before[key]) for key, after in changed.items()}
 
-    def _trace(self, b: int) -> Traced:
+    def _trace(self, b: int, earlier: Mapping[Key, Any] = {}) -> Traced:
+        """The function finds the `earlier` writes in place."""
+
         def body() -> dict[Key, Any]:
-            own_keys = contextlib.nullcontext() if self.lane is None else self.store.lane(self.lane)
-            with self.store.branch() as updates, own_keys:
+            with self.store.branch() as updates:
+                for key, value in earlier.items():
+                    self.store.write(key, value)
                 output = self.caller.call(self.call.labels[b], *self.operands.tree())
                 if unchanged in self.call.funs and not self.operands.tree():
                     output = None  # `when` gives back its operands, and there are none.
@@ -111,33 +114,10 @@ class _Router:
             return {_OUTPUT: output} | traces.keyed(updates)
 
         traced = traces.trace(body, self.store.is_object, self.call.labels[b])
-        if self.lane is not None:
-            self._refuse_shared_writes(traced, self.call.labels[b])
         # New parameters and state exist whatever the predicate, and the next branch sees them.
         for key, value in traced.hoist(CREATED, traced.keys(CREATED)).items():
             self.store.write(key, value)
         return traced
-
-    def _refuse_shared_writes(self, branch: Traced, label: str) -> None:
-        """The lanes of an array predicate share all state, and would disagree about it."""
-        own = set(map(id, [self.lane, *self.operands.leaves]))
-
-        def differs(key: Key) -> bool:
-            part = branch.part(CREATED, [key])
-            read = arrays.pick(branch.consts, jax_core.dce(part, [True] * len(part.out_avals), keep=False)[1])
-            return not own.isdisjoint(map(id, [*read, *branch.trees[CREATED, key].leaves]))
-
-        def is_new(key: Key) -> bool:
-            return not self.store.is_stream(key) and not branch.trees[WRITTEN, key].is_same(
-                self._flatten(self.store.read(key))
-            )
-
-        for key in itertools.chain(filter(is_new, branch.keys(WRITTEN)), filter(differs, branch.keys(CREATED))):
-            raise ValueError(
-                f"{label} writes {self.store.label(key)}, but the predicate is an array, whose lanes all share that "
-                "state and would disagree about its value. Return each lane's value, and write the state after the "
-                "conditional; or give the state a batch axis and use vmap."
-            )
 
     def _trace_else(self, taken: Traced) -> Traced:
         """The `else` of `when`, which touches no state."""
@@ -172,6 +152,9 @@ class _Router:
         if any(own != objects[0] for own in objects):
             common = {identity for _, identity in set.intersection(*objects)}
             self._retrace(functools.partial(self._copy_objects, common))
+        self._check_outputs()
+
+    def _check_outputs(self) -> None:
         outputs = self._outputs()
         if unchanged in self.call.funs and outputs[0].treedef != outputs[1].treedef:
             raise TypeError(
@@ -179,24 +162,6 @@ class _Router:
                 f", but it returns {outputs[1].treedef}. Return the new operands (several as a tuple), or use cond."
             )
         self._check_structure(outputs, "the output")
-        if self.lane is not None:
-            self._broadcast_scalars(outputs)
-
-    def _broadcast_scalars(self, outputs: Sequence[Flat]) -> None:
-        """With an array predicate, a scalar result takes the shape that another branch gives."""
-        shape_of = lambda x: (
-            x.aval.shape if isinstance(x, traces.Computed) else np.shape(x) if types.is_array(x) else ()
-        )
-        found = [set(map(shape_of, leaves)) for leaves in zip(*(output.leaves for output in outputs))]
-        shapes = [max(own, key=len) if len(own) > 1 else None for own in found]
-
-        def broadcast(results: dict[Key, Any]) -> dict[Key, Any]:
-            leaves, treedef = self._flatten(results[_OUTPUT])
-            leaves = [lax.broadcast(x, shape) if shape and not shape_of(x) else x for x, shape in zip(leaves, shapes)]
-            return {_OUTPUT: treedef.unflatten(leaves)}
-
-        if any(shapes):
-            self._retrace(broadcast)
 
     def _copy_objects(self, kept: set[int], results: dict[Key, Any]) -> dict[Key, Any]:
         with self.store.branch():

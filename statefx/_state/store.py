@@ -39,6 +39,7 @@ class Store:
     adapter: str | None = None  # The name of the framework's adapter.
     holds_state = True  # False for the pure functions of the core, whose results are all that they do.
     needs_checks = True  # Whether a function might change state that this store does not know of.
+    always_runs = False  # Set under a mask. No change then depends on the predicate, and any can be carried.
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
@@ -117,13 +118,6 @@ class Store:
         `draws` has an entry for each branch that draws, or is empty if they are not known.
         """
         return stream
-
-    def lane(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a branch of an array predicate, inside `branch`, and gives the lane keys of its own.
-
-        A stream that it draws from must then move on alike in all lanes.
-        """
-        return contextlib.nullcontext()
 
     # Loops, whose functions are traced more than once.
 

@@ -90,12 +90,15 @@ class Traced:
         return {key: _built(flat, lambda leaf: outs[leaf.position]) for key, flat in self.trees.items()}
 
 
+def as_array(value: Any, aval: Aval) -> Any:
+    """JAX keeps the constants of a jaxpr in types of its own, which are not `jax.Array`s."""
+    return value if isinstance(value, jax.Array | jax.Ref) else arrays.conform(jnp.asarray(value), aval)
+
+
 def _built(flat: Flat, value_of: Callable[[Computed], Any]) -> Any:
     def array(leaf: Any) -> Any:
-        # JAX keeps the constants of a jaxpr in types of its own, which are not `jax.Array`s.
         if isinstance(leaf, Computed):
-            value = value_of(leaf)
-            return value if isinstance(value, jax.Array | jax.Ref) else arrays.conform(jnp.asarray(value), leaf.aval)
+            return as_array(value_of(leaf), leaf.aval)
         return jnp.asarray(leaf) if jax_core.is_literal_array(leaf) else leaf
 
     return flat.treedef.unflatten(list(map(array, flat.leaves)))

@@ -157,6 +157,16 @@ def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Cal
     return jax_core.with_varying(joined, frozenset().union(*map(jax_core.varying, avals)))
 
 
+def promoted(values: Sequence[Any], branches: Sequence[str], label: Callable[[], str]) -> tuple[Any, bool]:
+    """The dtype that `jnp.where` gives these values, and whether it is weak."""
+    avals = list(map(type_of, values))
+    dtype = avals[0].dtype if all(aval.dtype == avals[0].dtype for aval in avals) else jnp.result_type(*avals)
+    for x, branch in zip(values, branches):
+        if is_scalar(x) and not holds(dtype, x):
+            raise TypeError(f"{branch} gives {label()} the value {x!r}, which {dtype} cannot hold. Cast the others.")
+    return dtype, all(aval.weak_type or rank(aval.dtype) < rank(dtype) for aval in avals)
+
+
 def show(x: Any) -> str:
     if is_scalar(x) or not is_array(x):
         return repr(x)

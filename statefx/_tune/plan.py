@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from statefx._cost import files
-from statefx._cost.call_sites import Occurrence
+from statefx._cost.call_sites import Occurrence, outline
 from statefx._cost.overrides import overrides
 from statefx._explain import text
 from statefx._lanes import lowering
@@ -118,6 +118,8 @@ class Plan:
     def lowering_for(self, occurrence: Occurrence, candidates: tuple[str, ...]) -> str | None:
         """Called by lowering. None, with a warning, if the plan does not fit."""
         entry = self.entries.get(occurrence.key)
+        if occurrence.op.site.masking:
+            entry = self._for_one_lane(occurrence) or entry
         if occurrence.device != self.device:
             problem = f"was tuned on another device, {self.device}, and this is {occurrence.device}"
         elif entry is None:
@@ -132,6 +134,25 @@ class Plan:
             stacklevel=2,
         )
         return None
+
+    def _for_one_lane(self, occurrence: Occurrence) -> Entry | None:
+        """A mask's entry in a plan from 0.3.0, which took the digest of a function's trace on one lane.
+
+        That trace is not made any more, so the entry is found by its name, or else by its lanes and its turn.
+        """
+        signatures = {key: entry.signature for key, entry in self.entries.items() if entry.signature}
+        if any("-mask-" in signature for signature in signatures.values()):
+            return None
+        fitting = [
+            key for key, own in signatures.items() if "-" in own and outline(own) == outline(occurrence.signature)
+        ]
+        call = occurrence.call
+        if occurrence.op.site.name is None:
+            unnamed = (re.match(r"\w+-[0-9a-f]{6}(#\d+)?", key) for key in fitting)
+            calls = list(dict.fromkeys(match[0] for match in unnamed if match))
+            call = calls[occurrence.turn] if occurrence.turn < len(calls) else call
+        key = occurrence._replace(call=call).key
+        return dataclasses.replace(self.entries[key], signature=None) if key in fitting else None
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""

@@ -142,17 +142,6 @@ class HaikuStore(Store):
             shared = haiku_private.with_reserve((jax.random.fold_in(root, _FRESH), ()), len(reserved))
         return jax.tree.map(functools.partial(streams.keep_shared, index, [root]), stream, shared)
 
-    @contextlib.contextmanager
-    def lane(self, number: jax.Array) -> Iterator[None]:
-        # At init the stream makes parameters, which the lanes share.
-        if self._initialising or (stream := self.read(_STREAM)) is None:
-            yield
-            return
-        after, of_lanes = jax.random.split(jax.random.fold_in(stream[0], _FRESH))
-        haiku_private.set_rng((own := jax.random.fold_in(of_lanes, number), ()))
-        yield
-        haiku_private.set_rng(stream if self.read(_STREAM)[0] is own else (after, ()))
-
     def bookmark(self) -> Callable[[], None]:
         return self._naming.bookmark()
 

@@ -104,10 +104,6 @@ class LinenStore(Store):
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
         return pad_log(types) if all(kind is MISSING or type(kind) is tuple for kind in types) else None
 
-    def lane(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
-        # At init the lanes share their keys, since any stream may fall back on that of the parameters.
-        return contextlib.nullcontext() if self._initialising else _trips.folded_in(number, self._found, {})
-
     def counted_draws(self) -> int:
         return sum(count for root in self.roots for _, count in nested.leaves(root.scope.rng_counters))
 

@@ -179,11 +179,6 @@ class NnxStore(Watch):
     def is_stream(self, key: Key) -> bool:
         return isinstance(self._owners[key.owner], nnx.RngCount)
 
-    def lane(self, number: jax.Array) -> contextlib.AbstractContextManager[None]:
-        keys = (each for each in self._search.found(nnx_private.VARIABLE) if isinstance(each, nnx.RngKey))
-        usable = [key for key in keys if not jnp.ndim(key.get_raw_value()) and self._writes.could_write(key)]
-        return _folded_in(number, usable)
-
     def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
         count = self._owners[key.owner]
         # A count that is shared while its key is not belongs to a stream that is not shared.
@@ -191,19 +186,6 @@ class NnxStore(Watch):
         keys = [holder.key.get_raw_value() for holder in holders if isinstance(holder, nnx.RngStream)]
         furthest = functools.reduce(jnp.maximum, [each.stream_after() for each in draws], count.get_raw_value())
         return streams.keep_shared(index, [count.get_raw_value(), *keys], stream, furthest, counts=True)
-
-
-@contextlib.contextmanager
-def _folded_in(number: jax.Array, keys: Sequence[Any]) -> Iterator[None]:
-    """A draw folds the count into the key, so the lanes' keys come from one that no count reaches."""
-    shared = [key.get_raw_value() for key in keys]
-    folded = [jax.random.fold_in(jax.random.fold_in(each, np.uint32(2**32 - 1)), number) for each in shared]
-    for key, own in zip(keys, folded):
-        key.set_raw_value(own)
-    yield
-    for key, own, before in zip(keys, folded, shared):
-        if key.get_raw_value() is own:  # A new seed is a write like any other.
-            key.set_raw_value(before)
 
 
 def _only_data_differs(change: Change) -> bool:

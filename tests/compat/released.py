@@ -1,4 +1,4 @@
-"""Programs whose files earlier releases wrote to `v0_1_0/` and `v0_2_0/`. Changing one makes those files useless."""
+"""Programs whose files earlier releases wrote to this folder. Changing one makes those files useless."""
 
 import pathlib
 from collections.abc import Callable
@@ -176,8 +176,23 @@ def loops_and_experts(w, xs):
     return jax.value_and_grad(lambda w: jax.vmap(lane, (None, 0))(w, xs).sum())(w)
 
 
+# What 0.3.0 added.
+
+
+def masked_sites(w, xs):
+    def loss(w):
+        x = jnp.stack([xs, -xs])
+        x = statefx.when(x[..., 0] > 0, lambda x: x + jax.nn.silu(x @ w), x)
+        x = statefx.when(x[..., 1] > 0, lambda x: jax.nn.relu(x @ w.T), x, rate=0.1)
+        x = statefx.dispatch(x[..., :3].argmax(-1), lambda own, x: jnp.sin(x @ own), jnp.stack([w, -w, w.T]), x)
+        return statefx.cond(x[:, :1, 0] > 0, lambda x: x @ w[0], lambda _: 0.0, x[:, :1], name="head").sum()
+
+    return jax.value_and_grad(loss)(w)
+
+
 # For each release: its folder, the steps with plans, and the runs with checkpoints and plans.
 RELEASES = {
     "0.1.0": (FILES, PLANNED, CHECKPOINTED),
     "0.2.0": (FILES.with_name("v0_2_0"), [loops_and_experts], [optax_skip_spikes, optax_multi_steps]),
+    "0.3.0": (FILES.with_name("v0_3_0"), [masked_sites], []),
 }

@@ -1,5 +1,6 @@
 """Plans, the device cache and checkpoints that earlier releases wrote still open, whole."""
 
+import dataclasses
 import json
 
 import jax
@@ -29,7 +30,18 @@ def test_a_plan_finds_each_of_its_conditionals(folder, step):
     planned = plan.apply(jax.jit(step))
     sites = statefx.explain(planned, *released.PLANNED_ARGUMENTS).sites
     chosen = {site.key: site.lowering for site in sites if site.lanes or site.kind != "loop"}
-    assert chosen == {key: entry.lowering for key, entry in plan.entries.items()}
+    stored = {key: entry.lowering for key, entry in plan.entries.items()}
+    # A mask has a new digest, and so a new key, since it is traced on the batch.
+    assert list(chosen.values()) == list(stored.values()) if step is released.masked_sites else chosen == stored
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_mask_gets_its_own_entry_of_a_plan():
+    plan = load_plan(released.masked_sites, released.RELEASES["0.3.0"][0])
+    lowerings = ["loop", "select", "gather", "loop", "select", "loop", "gather", "select"]
+    entries = {key: dataclasses.replace(entry, lowering=x) for (key, entry), x in zip(plan.entries.items(), lowerings)}
+    planned = statefx.Plan(entries, plan.device).apply(jax.jit(released.masked_sites))
+    assert [site.lowering for site in statefx.explain(planned, *released.PLANNED_ARGUMENTS).sites] == lowerings
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -1,4 +1,4 @@
-"""Writes `v0_1_0/` or `v0_2_0/`. Run it with that release (e6e63e5 or 3629605) on the path, and JAX 0.10.2:
+"""Writes the folder of one release. Run it with that release (e6e63e5, 3629605 or dab02c6) on the path, and JAX 0.10.2:
 
 git worktree add ../released e6e63e5
 PYTHONPATH=../released python tests/compat/write_released_files.py

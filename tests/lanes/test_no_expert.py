@@ -1,7 +1,6 @@
 """A lane of a `Dispatch` whose index is the number of experts gets zeros, under every lowering."""
 
 import contextlib
-import dataclasses
 import functools
 
 import jax
@@ -12,10 +11,7 @@ from helpers import assert_close, lowered_as_for_a_gpu, normal
 from jax import P
 from jax.sharding import AxisType
 
-from statefx._api import arguments
-from statefx._jaxpr import arrays
-from statefx._state.purity import Pure
-from statefx._state.router import route
+import statefx
 
 EXPERTS, INDEX = 4, np.array([4, 0, 3, 4, 4, 3, 1, 4], np.int32)
 
@@ -25,10 +21,8 @@ def expert(w, x):
     return jnp.log(x) @ w, x.at[0].add(w[0, 0])
 
 
-def unclamped(strategy, w, index, x, **axes):
-    run = lambda w, x: expert(arrays.row(w, index), x)
-    call = arguments.for_dispatch(index, run, strategy, None, None, experts=EXPERTS, expert_bytes=w[0].nbytes, **axes)
-    return route(dataclasses.replace(call, index=index, fields=call.fields | {"is_clamped": False}), (w, x), Pure())
+def with_padding(strategy, w, index, x, **axes):
+    return statefx.dispatch(index, expert, w, x, where=index < EXPERTS, strategy=strategy, **axes)
 
 
 def with_gradient(fun):
@@ -58,21 +52,21 @@ def case(width, index=INDEX):
 def test_lanes(how, width):
     args, want = case(width)
     strategy = how if how in ("select", "loop") else "gather"
-    step = with_gradient(jax.vmap(functools.partial(unclamped, strategy), (None, 0, 0)))
+    step = with_gradient(jax.vmap(functools.partial(with_padding, strategy), (None, 0, 0)))
     with lowered_as_for_a_gpu(1e6) if how == "gpu" else contextlib.nullcontext():
         assert_close((step if how == "eager" else jax.jit(step))(*args), want, 1e-4)
 
 
 def test_one_lane(strategy):
     args, want = case(8, INDEX[:2])
-    lanes = lambda w, index, x: tuple(map(jnp.stack, zip(*map(functools.partial(unclamped, strategy, w), index, x))))
+    lanes = lambda w, index, x: tuple(map(jnp.stack, zip(*map(functools.partial(with_padding, strategy, w), index, x))))
     assert_close(jax.jit(with_gradient(lanes))(*args), want, 1e-4)
 
 
 @pytest.mark.parametrize("tokens", ["e", None])
 def test_sharded_experts(tokens):
     args, want = case(8)
-    step = with_gradient(jax.vmap(functools.partial(unclamped, "auto", expert_axes=("e",)), (None, 0, 0)))
+    step = with_gradient(jax.vmap(functools.partial(with_padding, "auto", axis_name="e"), (None, 0, 0)))
     with jax.set_mesh(jax.make_mesh((2,), ("e",), (AxisType.Auto,))):
         got = jax.jit(step)(*jax.device_put(args, (P("e"), P(tokens), P(tokens))))
     assert_close(jax.device_get(got), want, 1e-4)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close, lowered_as_for_a_gpu, normal
-from jax import P
+from jax import P, lax
 from meshes import collectives, on_mesh, put
 
 import statefx
@@ -25,9 +25,9 @@ ROUTES = {
 
 def expert(shared, w, x):
     is_split = "t" in jax.typeof(w["down"]).sharding.spec
-    return jnp.matmul(jnp.tanh(x @ w["up"]), w["down"], out_sharding=P() if is_split else None) * shared.reshape(
-        x.shape
-    )
+    scale = lax.broadcast_to_rank(shared, x.ndim)
+    whole = P(*jax.typeof(x).sharding.spec) if is_split else None
+    return jnp.matmul(jnp.tanh(x @ w["up"]), w["down"], out_sharding=whole) * scale
 
 
 def layer(w, x, shared, route, **options):
