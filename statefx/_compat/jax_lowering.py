@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
-from jax._src import config, distributed, sharding_impls, xla_bridge
-from jax._src.interpreters import mlir
+from jax._src import config, distributed, xla_bridge
 from jax.experimental import topologies
+from jax.extend.backend import backends
+from jax.interpreters import mlir
 
 from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
@@ -80,7 +81,7 @@ def absent_gpus(target_config: str, count: int) -> list[jax.Device] | None:
 
 def is_present(device: jax.Device) -> bool:
     """Whether a device can run a program, and not only be compiled for."""
-    return any(device.client is backend for backend in xla_bridge.backends().values())
+    return any(device.client is backend for backend in backends().values())
 
 
 def operand_avals(ctx: mlir.LoweringRuleContext) -> Sequence[Aval]:
@@ -95,13 +96,13 @@ def manual_axes(ctx: mlir.LoweringRuleContext) -> frozenset[Any]:
 
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
     context = ctx.module_context.axis_context
-    return context.num_devices if isinstance(context, sharding_impls.ShardingContext) else context.mesh.size
+    return context.num_devices if isinstance(context, mlir.ShardingContext) else context.mesh.size
 
 
 def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether values may be split between devices, by their types or by the compiler."""
     context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.ShardingContext):
+    if isinstance(context, mlir.ShardingContext):
         return context.num_devices > 1
     return any(size > 1 and axis not in context.manual_axes for axis, size in context.mesh.shape.items())
 
@@ -109,7 +110,7 @@ def hides_shardings(ctx: mlir.LoweringRuleContext) -> bool:
 def lower_unchecked(ctx: mlir.LoweringRuleContext, *args: Any, fun: Callable[..., Any]) -> Any:
     """A lowering rule for a function with collectives, whose operands were typed outside the `shard_map` around it."""
     context = ctx.module_context.axis_context
-    assert isinstance(context, sharding_impls.SPMDAxisContext)
+    assert isinstance(context, mlir.SPMDAxisContext)
     mesh = context.mesh.abstract_mesh.update_axis_types(
         dict.fromkeys(context.manual_axes, jax.sharding.AxisType.Manual)
     )

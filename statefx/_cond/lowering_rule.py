@@ -13,9 +13,9 @@ from jax.interpreters import mlir
 
 from statefx._cond import forward_reuse
 from statefx._cond.conditional import Conditional
-from statefx._cost import platforms, work
+from statefx._cost import work
 from statefx._cost.overrides import overrides
-from statefx._hlo import deferred_slices, neighbours, read_order
+from statefx._hlo import neighbours, read_order
 from statefx._jaxpr import arrays
 from statefx._lanes import draws, lowering_rule, memory, scanned_buffers
 from statefx._lanes.lowering import Lowering
@@ -39,7 +39,6 @@ def lower(
     decision = lowering_rule.decide(ctx, cond, lowerings, target)
     skips = decision.choice.lowering.skips
 
-    deferred_slices.request(ctx.module_context.module, operands, platforms.NOMINAL.deferred_slice_elements)
     avals = cond.operand_avals()
     state = [operands[i] for i in cond.aliases() if i is not None and work.is_worth_keeping_in_place(avals[i])]
     after_reads = read_order.after_reads(ctx, state) if skips else None

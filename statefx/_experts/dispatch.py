@@ -84,8 +84,9 @@ class Dispatch(Conditional, primitive="statefx_dispatch"):
 
     @property
     def has_tiny_experts(self) -> bool:
-        """Whether each lane may as well look up its own weights."""
-        return self.expert_bytes <= platforms.NOMINAL.spreadable_bytes
+        """Whether each lane may as well look up its own weights: they are few, or no more than its own values."""
+        own_bytes = sum(arrays.nbytes(port.aval) for port in (*self.inputs, *self.outputs) if port.is_mapped)
+        return self.expert_bytes <= max(platforms.NOMINAL.spreadable_bytes, own_bytes)
 
     def untaken_work(self) -> list[work.Work]:
         runs_every_expert = bool(self.lanes) and not self.has_tiny_experts

@@ -8,17 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from statefx._hlo import deferred_slices
-
 Values = list[jax.Array]
 
 
 def switch(index: jax.Array, branches: Sequence[Callable[..., Values]], *operands: Any) -> Values:
-    """`lax.switch`, marked as statefx's own, so that slices of weights may move into its branches."""
-    with jax.named_scope(deferred_slices.OWN_SCOPE):
-        if index.dtype == bool:
-            return lax.cond(index, branches[1], branches[0], *operands)
-        return lax.switch(index, branches, *operands)
+    """`lax.switch`, whose index may be a boolean."""
+    if index.dtype == bool:
+        return lax.cond(index, branches[1], branches[0], *operands)
+    return lax.switch(index, branches, *operands)
 
 
 def when(pred: jax.Array, update: Callable[[Values], Values], values: Values) -> Values:

@@ -10,7 +10,6 @@ XLA does not keep this order by itself. `_hlo/read_order.py` makes a write wait 
 
 import bisect
 import collections
-import graphlib
 
 from jax.extend.core import Var
 
@@ -27,8 +26,7 @@ def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
     eqns = jaxpr.eqns
     versions = [chained.intersection(jaxprs.variables(eqn.invars)) for eqn in eqns]
     users_left = collections.Counter(var for used in versions for var in used)
-    graph = graphlib.TopologicalSorter(_predecessors(jaxpr))
-    graph.prepare()
+    graph = jaxprs.sorter(eqns)
     # Positions of the equations that could come next.
     writes: list[int] = []
     others: list[int] = []
@@ -47,16 +45,3 @@ def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
         graph.done(i)
         order.append(eqns[i])
     return jax_core.with_body(jaxpr, eqns=order)
-
-
-def _predecessors(jaxpr: Jaxpr) -> dict[int, list[int]]:
-    """For each equation, those that must come before it: the makers of its operands, and the effect before its own."""
-    made_by: dict[Var, int] = {}
-    before, last_effect = {}, None
-    for i, eqn in enumerate(jaxpr.eqns):
-        before[i] = [made_by[var] for var in jaxprs.variables(eqn.invars) if var in made_by]
-        if jaxprs.must_keep_order(eqn):
-            before[i] += [] if last_effect is None else [last_effect]
-            last_effect = i
-        made_by.update(dict.fromkeys(eqn.outvars, i))
-    return before

@@ -9,16 +9,14 @@ differ along every manual axis unless the equations that made it prove otherwise
 """
 
 import collections
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
 
 from statefx._compat import jax_core, jax_tracers
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import fixed_points, jaxprs, table
+from statefx._jaxpr import dataflow, fixed_points, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 MeshAxes = frozenset[Hashable]
@@ -42,7 +40,7 @@ def differing_trips(body: Jaxpr, going: Any, operands: Sequence[Any]) -> MeshAxe
         first_carry = len(inputs) - (len(body.out_avals) - 1)
 
         def trip(carry: list[bool]) -> tuple[list[bool], bool]:
-            flag, *after = _outputs_may_differ(body, [*inputs[:first_carry], *carry], axis)
+            flag, *after = _MayDiffer(axis).outputs(body, [*inputs[:first_carry], *carry])
             return after, flag
 
         return fixed_points.over_trips(inputs[first_carry:], trip)[1]
@@ -61,32 +59,28 @@ def _value_may_differ(x: Any, axis: Hashable) -> bool:
             continue
         seen.add(id(origin))
         operands = origin.invars
-        if any(_results_may_differ(origin, [False] * len(operands), axis)):
+        if any(_MayDiffer(axis).transfer(origin, [False] * len(operands))):
             return True
-        if any(_results_may_differ(origin, [True] * len(operands), axis)):
+        if any(_MayDiffer(axis).transfer(origin, [True] * len(operands))):
             waiting += operands
     return False
 
 
-def _outputs_may_differ(jaxpr: Jaxpr, inputs: Sequence[bool], axis: Hashable) -> list[bool]:
-    differs = dict(zip(jaxpr.jaxpr.invars, inputs))
+class _MayDiffer(dataflow.Analysis[bool]):
+    """Whether a value may differ between the devices along an axis."""
 
-    def read(atom: jax_core.Atom) -> bool:
-        return not isinstance(atom, Literal) and differs.get(atom, False)
+    nothing = False
 
-    for eqn in jaxpr.eqns:
-        differs.update(zip(eqn.outvars, _results_may_differ(eqn, list(map(read, eqn.invars)), axis)))
-    return list(map(read, jaxpr.jaxpr.outvars))
+    def __init__(self, axis: Hashable) -> None:
+        self.axis = axis
 
-
-def _results_may_differ(eqn: Eqn, operands: Sequence[bool], axis: Hashable) -> list[bool]:
-    kind = table.kind(eqn)
-    if kind is Kind.CALL:
-        return _outputs_may_differ(jaxprs.children(eqn)[0], operands, axis)
-    if _agrees(eqn, axis):
-        return [False] * len(eqn.outvars)
-    makes_differences = any(map(functools.partial(_is_source, axis=axis), jaxprs.with_inner(eqn)))
-    return [any(operands) or makes_differences] * len(eqn.outvars)
+    def transfer(self, eqn: Eqn, operands: list[bool]) -> list[bool]:
+        if table.kind(eqn) is Kind.CALL:
+            return self.outputs(jaxprs.children(eqn)[0], operands)
+        if _agrees(eqn, self.axis):
+            return [False] * len(eqn.outvars)
+        makes_differences = any(_is_source(each, self.axis) for each in jaxprs.with_inner(eqn))
+        return [any(operands) or makes_differences] * len(eqn.outvars)
 
 
 def _agrees(eqn: Eqn, axis: Hashable) -> bool:

@@ -11,11 +11,10 @@ JAX's own backward rules are. A `custom_vjp` rule need not be:
 import enum
 from collections.abc import Hashable, Sequence
 
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
-from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
-from statefx._jaxpr import analysis, arrays, fixed_points, jaxprs, source, table
+from statefx._jaxpr import analysis, arrays, dataflow, jaxprs, source, table
 from statefx._jaxpr.table import Kind, Linear
 from statefx._mesh import casts, collectives
 
@@ -36,7 +35,7 @@ def deferred(backward: Jaxpr, cotangents: int, axes: frozenset[Hashable], what: 
     inputs = [_Role.PRIMAL] * (len(backward.in_avals) - cotangents) + [_Role.COTANGENT] * cotangents
     for axis in axes:
         flow = _Flow(axis)
-        flow.through(backward, inputs)
+        flow.facts(backward, inputs)
         if flow.misuses:
             eqn = flow.misuses[0]
             raise ValueError(
@@ -48,25 +47,26 @@ def deferred(backward: Jaxpr, cotangents: int, axes: frozenset[Hashable], what: 
     return casts.keep_local(casts.keep_local(backward, axes), axes, Kind.SUM_DEVICES)
 
 
-class _Flow:
+class _Flow(dataflow.Analysis[_Role]):
     """Follows the partial sums over one axis through a jaxpr."""
+
+    nothing = _Role.PRIMAL
 
     def __init__(self, axis: Hashable) -> None:
         self.axis = axis
         self.misuses: list[Eqn] = []
+        self._zeros: set[Var] = set()
 
-    def through(self, jaxpr: Jaxpr, inputs: Sequence[_Role]) -> list[_Role]:
-        """The roles of the outputs."""
-        roles, zeros = dict(zip(jaxpr.jaxpr.invars, inputs)), analysis.zero_values(jaxpr)
+    def facts(self, jaxpr: Jaxpr, inputs: Sequence[_Role]) -> dict[Var, _Role]:
+        self._zeros |= analysis.zero_values(jaxpr)
+        return super().facts(jaxpr, inputs)
 
-        def read(atom: jax_core.Atom) -> _Role:
-            return _Role.PRIMAL if isinstance(atom, Literal) else roles.get(atom, _Role.PRIMAL)
+    def on_any_trip(self, eqn: Eqn, operands: Sequence[_Role]) -> list[_Role]:
+        known, inputs = len(self.misuses), super().on_any_trip(eqn, operands)
+        del self.misuses[known:]  # Only the walk that follows knows all that is partial.
+        return inputs
 
-        for eqn in jaxpr.eqns:
-            roles.update(zip(eqn.outvars, self._results(eqn, list(map(read, eqn.invars)), zeros)))
-        return list(map(read, jaxpr.jaxpr.outvars))
-
-    def _results(self, eqn: Eqn, operands: list[_Role], zeros: set[Var]) -> list[_Role]:
+    def transfer(self, eqn: Eqn, operands: list[_Role]) -> list[_Role]:
         kind, bodies, role = table.kind(eqn), jaxprs.children(eqn), max(operands, default=_Role.PRIMAL)
         if kind is Kind.RETYPE and role is not _Role.PRIMAL:
             if self.axis in eqn.params["drop"]:
@@ -76,36 +76,15 @@ class _Flow:
             if role is _Role.PRIMAL or eqn.params.get("axis_index_groups") is not None:
                 self.misuses.append(eqn)
             return [_Role.PARTIAL_SUM] * len(eqn.outvars)
-        if kind in table.CALLS | table.CUSTOM_RULES:
-            return self.through(bodies[0], operands)
-        if kind in table.CONDITIONALS:
-            return list(map(max, zip(*(self.through(branch, operands[1:]) for branch in bodies))))
-        if kind is Kind.SCAN:
-            first, count = jax_core.scan_counts(eqn)
-            return self._repeated(bodies[0], operands, slice(first, first + count), slice(count))
-        if kind is Kind.LOOP:
-            first = len(operands) - 1 - len(eqn.outvars)
-            return self._repeated(bodies[0], operands[1:], slice(first, None), slice(1, None))[1:]
+        if kind is not Kind.SHARD_MAP and (results := self.through_bodies(eqn, operands)) is not None:
+            return results
         partial = [each is _Role.PARTIAL_SUM for each in operands]
         hides_sum = any(any(collectives.between_devices(body, [self.axis])) for body in bodies)
-        if hides_sum or (any(partial) and not self._is_linear(eqn, partial, zeros)):
+        if hides_sum or (any(partial) and not self._is_linear(eqn, partial)):
             self.misuses.append(eqn)
         return [role] * len(eqn.outvars)
 
-    def _repeated(self, body: Jaxpr, inputs: list[_Role], carry_in: slice, carry_out: slice) -> list[_Role]:
-        known = len(self.misuses)
-
-        def trip(carry: list[_Role]) -> tuple[list[_Role], list[_Role]]:
-            del self.misuses[known:]  # Only the last round knows all that is partial.
-            inputs[carry_in] = carry
-            outputs = self.through(body, inputs)
-            return outputs[carry_out], outputs
-
-        carry, outputs = fixed_points.over_trips(inputs[carry_in], trip)
-        outputs[carry_out] = carry
-        return outputs
-
-    def _is_linear(self, eqn: Eqn, partial: list[bool], zeros: set[Var]) -> bool:
+    def _is_linear(self, eqn: Eqn, partial: list[bool]) -> bool:
         kind, linear = table.kind(eqn), table.of(eqn).linear
         if kind is Kind.VARY:  # Each device would go on with its own term as if it were the sum.
             return self.axis not in eqn.params["axes"]
@@ -113,7 +92,7 @@ class _Flow:
             return True
         if linear is Linear.ALL and eqn.primitive.name != table.ADD_COTANGENTS:
             # Any other term would be counted once for each device.
-            return all(flag or analysis.is_zero(atom, zeros) for atom, flag in zip(eqn.invars, partial))
+            return all(flag or analysis.is_zero(atom, self._zeros) for atom, flag in zip(eqn.invars, partial))
         if linear is Linear.FIRST:
             return not any(partial[1:]) and arrays.is_inexact(eqn.outvars[0].aval)
         return linear is Linear.ALL or (linear is Linear.EACH and sum(partial) == 1)
