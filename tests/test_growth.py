@@ -121,6 +121,7 @@ class TrainerModule(nnx.Module):
 
 DATA = {
     "records": lambda n: [{"ids": [i]} for i in range(n)],
+    "batches": lambda n: [X] * n,
     "by name": lambda n: {str(i): (i, "text") for i in range(n)},
     "shards": lambda n: [[[i] for i in range(n // 200)] for _ in range(200)],
     "linked": lambda n: functools.reduce(lambda rest, _: Link(rest), range(n), None),

@@ -23,7 +23,7 @@ class Aliases:
         self._reach = Reach(kinds)
         self._reach.follow(funs.items())
         layouts = ((x, containers.built_in_layout(type(x))) for x in self._reach.containers if not isinstance(x, set))
-        self._noted = [(x, layout, layout.items(x)) for x, layout in layouts if layout and layout.write]
+        self._noted = [(x, layout, layout.read([x])) for x, layout in layouts if layout and layout.write]
 
     @contextlib.contextmanager
     def unchanged(self, is_state: Callable[[Any], bool]) -> Iterator[None]:
@@ -43,8 +43,10 @@ class Aliases:
     def _undo(self, is_state: Callable[[Any], bool]) -> list[Any]:
         """Puts back the arrays that were replaced, and returns their containers."""
         edited = []
-        for container, layout, then in self._noted:
-            now = layout.items(container)
+        for container, layout, noted in self._noted:
+            if not noted.differences(layout.read([container])):
+                continue
+            then, now = noted.items(0), layout.items(container)
             if not isinstance(container, dict) and len(now) != len(then):
                 continue  # Entries have moved, as when code appends to a log or pops a key.
             keys = [key for key, old in then.items() if _replaces_an_array(old, now.get(key, old))]

@@ -98,7 +98,11 @@ def _starts(containers: Iterable[Any]) -> list[int]:
 
 
 def _read_dicts(dicts: Sequence[Any]) -> Contents:
-    return Contents(_starts(dicts), list(_join(dicts)), list(_join(map(operator.methodcaller("values"), dicts))))
+    while True:  # Another thread may resize one between the three passes.
+        starts, keys = _starts(dicts), list(_join(dicts))
+        values = list(_join(map(operator.methodcaller("values"), dicts)))
+        if starts[-1] == len(keys) == len(values):
+            return Contents(starts, keys, values)
 
 
 def _read_sequences(sequences: Sequence[Any]) -> Contents:

@@ -103,7 +103,8 @@ class Reach:
             if len(value) <= allowance.left or starts_like_a_model(value, self._kinds):
                 allowance.left -= len(value)
                 self.containers.append(value)
-                self._queue += ((link, allowance) for link in _links(value, layout.items(value)))
+                if any(map(self._is_open, set(map(type, layout.read([value]).values)))):
+                    self._queue += ((link, allowance) for link in _links(value, layout.items(value)))
         elif allowance.left > 0:
             fields = containers.fields(value)
             allowance.left -= len(fields)
@@ -148,9 +149,10 @@ class Reach:
 
 
 def starts_like_a_model(container: Any, kinds: tuple[type, ...]) -> bool:
-    """Whether a long container holds layers or weights, and not records, to judge by its first entry."""
-    first = next(iter(container.values() if isinstance(container, Mapping) else container), None)
-    return issubclass(type(first), (*kinds, jax.Array, jax.core.Tracer))
+    """Whether a long container holds layers or state, and not records, to judge by its first entry."""
+    if isinstance(container, Mapping):  # State is kept by name, where a list of arrays is likely to be data.
+        return issubclass(type(next(iter(container.values()), None)), (*kinds, jax.Array, jax.core.Tracer))
+    return issubclass(type(next(iter(container), None)), kinds)
 
 
 def _links(holder: object, items: Items) -> Iterator[Link]:

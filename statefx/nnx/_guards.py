@@ -9,8 +9,9 @@ import contextlib
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import flax.errors
 import jax
@@ -35,14 +36,14 @@ _clock = itertools.count()
 class _Guard(tracers.TraceState):
     home: Trace  # The trace that the object belongs to.
     owner: int  # The object's identity.
-    asked_by, asked_at = 0, -1  # The thread that asked last, and when.
+    asks: Mapping[int, int] = types.MappingProxyType({})  # When each thread asked last, by the thread's identity.
 
     @property
     def _jax_trace(self) -> Trace:  # type: ignore[override]
         trace = self.home
         for listener in _listeners.stack:
             trace = listener(self.owner, trace)
-        self.asked_by, self.asked_at = threading.get_ident(), next(_clock)
+        self.asks = {**self.asks, threading.get_ident(): next(_clock)}
         return trace
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -88,6 +89,18 @@ def _guard_of(value: Any) -> Any:
     return getattr(holder, "_trace_state", None)
 
 
+class _Asks(NamedTuple):
+    """When a guard was last asked, or -1 for never."""
+
+    own: int
+    others: int
+
+
+def _last_asks(value: Any) -> _Asks:
+    asks = dict(getattr(_guard_of(value), "asks", {}))
+    return _Asks(asks.pop(threading.get_ident(), -1), max(asks.values(), default=-1))
+
+
 class Writes:
     """Which of the objects that a search has found this thread changes, and what they held just before."""
 
@@ -96,6 +109,10 @@ class Writes:
         self._search, self._trace, self._start = search, tracers.current_jax_trace(), next(_clock)
         self._before: dict[int, Items] = {}  # By the identity of an object whose guard this thread has asked.
         self._metadata: dict[int, dict[str, Any]] = {}
+        variables = search.found(nnx_private.VARIABLE)
+        # NNX never asks the guard of a Variable that holds a Ref.
+        is_ref = map(operator.itemgetter("ref"), map(operator.attrgetter(nnx_private.METADATA), variables))
+        self._unguarded = list(itertools.compress(variables, is_ref))
         self._branch: Trace = None
         self.is_noting = False
 
@@ -108,9 +125,8 @@ class Writes:
             if (value := self._search.get(identity)) is None:
                 return trace
             if identity not in self._before:
-                if getattr(_guard_of(value), "asked_by", 0) not in (0, threading.get_ident()) and self._has_tracer(
-                    value
-                ):
+                asks = _last_asks(value)
+                if asks.others > asks.own and self._has_tracer(value):
                     raise RuntimeError(
                         f"Two threads write {self._search.name(value)} in a branch at the same time. Put a lock around "
                         "the calls, or give each thread a model of its own with nnx.clone."
@@ -120,7 +136,8 @@ class Writes:
                     self._metadata[identity] = value.get_metadata()
             return self._branch if allow and trace == self._trace else trace
 
-        self._before, self._metadata = {}, {}
+        self._before = {}
+        self._metadata = {id(variable): variable.get_metadata() for variable in self._unguarded}
         self.is_noting = True
         try:
             with listening(on_ask):
@@ -144,7 +161,7 @@ class Writes:
             # When `nnx.jit` returns, it fills a module anew without asking, and makes a guard for its caller's trace.
             home = guard.home if type(guard) is _Guard else getattr(guard, "jax_trace", None)
             return noted if home == self._branch != self._trace else None
-        return None if self.is_taken_over(owner) else noted  # Nor does NNX ask before `del module.x`.
+        return None if _last_asks(owner).others > self._start else noted  # Nor does NNX ask before `del module.x`.
 
     def _has_tracer(self, owner: Any) -> bool:
         leaves = jax.tree.leaves(list(self._search.items(owner).values()), nnx_private.is_object)
@@ -152,8 +169,8 @@ class Writes:
 
     def is_taken_over(self, owner: Any) -> bool:
         """Whether the last to ask an object's guard was another thread, since the search."""
-        guard = _guard_of(owner)
-        return type(guard) is _Guard and guard.asked_at > self._start and guard.asked_by != threading.get_ident()
+        asks = _last_asks(owner)
+        return asks.others > max(asks.own, self._start)
 
     def undo_metadata(self) -> list[Any]:
         """Puts back the metadata of the Variables in which this thread has changed it, and returns them."""

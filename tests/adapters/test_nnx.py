@@ -178,6 +178,13 @@ def test_a_write_to_a_module_that_no_reference_leads_to_raises():
     assert model.count[...] == 1
 
 
+def test_new_metadata_of_a_ref_variable_is_refused_and_undone():
+    counter = nnx.Variable(jnp.zeros(()), ref=True)
+    with pytest.raises(ValueError, match="metadata of counter"):
+        cond(False, lambda: counter.set_metadata(tag="x"), lambda: None)
+    assert "tag" not in counter.get_metadata()
+
+
 def test_hijax_variables_are_refused_by_name():
     counter = nnx.Variable(jnp.zeros(()), hijax=True)
     with pytest.raises(TypeError, match="counter is a hijax Variable"):

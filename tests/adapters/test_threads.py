@@ -82,6 +82,17 @@ def test_each_thread_keeps_its_own_writes(taken, fails):
     assert (net.steps[...], net.bare, net.calls[...]) == (1, 1, 10 + taken)
 
 
+def test_a_write_during_one_branch_outlasts_the_next():
+    net = Net()
+
+    def first():
+        in_another_thread(train, net)
+        net.bare += 10
+
+    statefx.nnx.switch(jnp.int32(1), [first, lambda: None, lambda: None])
+    assert net.bare == 1
+
+
 def test_a_write_to_the_same_variable_after_the_branch_is_kept(monkeypatch):
     net, join = Net(), junction.join
     overwrite = lambda: in_another_thread(lambda: net.calls.set_value(jnp.int32(10)))
