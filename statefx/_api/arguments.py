@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from statefx._lanes import lowering
 from statefx._loop.builder import Options
 from statefx._state.call import Call, unchanged
 from statefx._state.types import numeric
+
+Strategy: TypeAlias = Literal["auto", "cond", "select", "gather", "loop"]
 
 NO_OPERAND: Any = object()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state import pure_loops
 from statefx._state.purity import Pure
 
@@ -18,7 +19,7 @@ def while_loop(
     init: T = arguments.NO_OPERAND,
     max_steps: int | None = None,
     checkpoints: int | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     name: str | None = None,
 ) -> T:
     """`while cond_fun(carry): carry = body_fun(carry)`, under any JAX transform.

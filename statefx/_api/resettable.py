@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx._api import arguments, initial_values, resets
+from statefx._api.arguments import Strategy
 from statefx._compat import jax_core
 from statefx._jaxpr import analysis, arrays
 from statefx._state.store import Key
@@ -72,7 +73,7 @@ class Policy:
     every: int | None
     init: Any
     axis: Any
-    strategy: str
+    strategy: Strategy
     name: str | None = None
 
     def __post_init__(self) -> None:

@@ -54,9 +54,8 @@ def assemble(invars: Sequence[Any], eqns: Sequence[Eqn], outvars: Sequence[Any],
 
 def place_in_call(eqn: Eqn, call: Eqn, own_line: bool) -> Any:
     """The `source_info` for an equation that is taken out of the body of `call`."""
-    scope = (
-        call.source_info.name_stack.extend(f"jit({call.params.get('name', 'checkpoint')})") + eqn.source_info.name_stack
-    )
+    name = call.params.get("name", call.primitive.name)
+    scope = call.source_info.name_stack.extend(f"jit({name})") + eqn.source_info.name_stack
     return (eqn if own_line else call).source_info.replace(name_stack=scope)
 
 

@@ -1,5 +1,6 @@
 """Cuts jaxprs into parts, and joins parts."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -13,27 +14,22 @@ from statefx._jaxpr.table import Kind
 
 
 def inlined(jaxpr: Jaxpr, wanted: Callable[[Eqn], bool], kinds: Collection[Kind] = (Kind.CALL,)) -> Jaxpr:
-    """The jaxpr with the `wanted` calls of jitted functions opened, at any depth of such calls."""
+    """`spliced` for the `wanted` calls of some kinds, traced again so that it can be the parameter of a primitive."""
 
-    def is_opened(eqn: Eqn) -> bool:
+    def should_open(eqn: Eqn) -> bool:
         return table.kind(eqn) in kinds and wanted(eqn)
 
-    def rule(eqn: Eqn, values: list[Any]) -> list[Any] | None:
-        if not is_opened(eqn):
-            return None
-        if table.kind(eqn) in table.CUSTOM_RULES:  # Opening it drops its rule.
-            return interpreter.run(jaxprs.children(eqn)[0], values, rule)
-        return interpreter.reopen(eqn, values, lambda body: lambda *args: interpreter.run(body, args, rule))
-
-    if not any(map(is_opened, jaxpr.eqns)):
+    if not any(map(should_open, jaxpr.eqns)):
         return jaxpr
-    return jax_core.trace(lambda *args: interpreter.run(jaxpr, args, rule), jaxpr.in_avals)
+    flat = spliced(jaxpr, should_open)
+    return jax_core.trace(lambda *args: interpreter.run(flat, args, lambda *_: None), jaxpr.in_avals)
 
 
 def spliced(jaxpr: Jaxpr, should_open: Callable[[Eqn], bool]) -> Jaxpr:
-    """The jaxpr with each call that `should_open`, nested ones too, replaced by its body.
+    """The jaxpr with each call that `should_open`, nested ones too, replaced by its body. This is the one inliner.
 
-    Unlike `inlined` it does not trace, so the equations stay exactly as they were. The result can only be interpreted.
+    The other equations stay exactly as they were. A function with a custom derivative loses its rule. The result can
+    only be interpreted, since its effects are not worked out.
     """
     eqns: list[Eqn] = []
     consts: dict[Var, Any] = {}
@@ -52,7 +48,7 @@ def spliced(jaxpr: Jaxpr, should_open: Callable[[Eqn], bool]) -> Jaxpr:
         for eqn in body.eqns:
             place = eqn.source_info if call is None else jax_binding.place_in_call(eqn, call, own_lines)
             if should_open(eqn):
-                results = splice(jaxprs.children(eqn)[0], rename(eqn.invars), eqn.replace(source_info=place))
+                results = splice(_code_of(eqn), rename(eqn.invars), eqn.replace(source_info=place))
             else:
                 results = [Var(var.aval) for var in eqn.outvars]
                 eqns.append(eqn.replace(invars=rename(eqn.invars), outvars=results, source_info=place))
@@ -61,6 +57,16 @@ def spliced(jaxpr: Jaxpr, should_open: Callable[[Eqn], bool]) -> Jaxpr:
 
     outvars = splice(jaxpr, jaxpr.jaxpr.invars, None)
     return jax_binding.assemble(jaxpr.jaxpr.invars, eqns, outvars, consts)
+
+
+def _code_of(call: Eqn) -> Jaxpr:
+    """The body of a call, with the shardings that the call asks for as constraints."""
+    if "in_shardings" not in call.params or jax_binding.only_calls(call):
+        return jaxprs.children(call)[0]
+    as_it_is = lambda body: functools.partial(jaxprs.run, body)
+    with jax_core.surroundings(call):
+        avals = list(map(jax_core.aval_of, call.invars))
+        return jax_core.trace(lambda *args: interpreter.reopen(call, args, as_it_is), avals)
 
 
 def with_outputs(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:

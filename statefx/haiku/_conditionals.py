@@ -6,6 +6,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state.router import route
 from statefx.haiku._store import HaikuStore
 
@@ -16,7 +17,7 @@ def cond(
     false_fun: Callable[..., Any],
     *operands: Any,
     operand: Any = arguments.NO_OPERAND,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
@@ -59,7 +60,7 @@ def switch(
     index: ArrayLike,
     branches: Sequence[Callable[..., Any]],
     *operands: Any,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
@@ -97,7 +98,7 @@ def when(
     pred: ArrayLike,
     fun: Callable[..., Any],
     *operands: Any,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:

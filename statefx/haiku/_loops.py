@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state import stateful_loops
 from statefx.haiku._store import HaikuStore
 
@@ -17,7 +18,7 @@ def while_loop(
     *,
     max_steps: int | None = None,
     checkpoints: int | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     name: str | None = None,
 ) -> T:
     """`hk.while_loop`, whose body may also create parameters and state, and which has gradients.

@@ -8,6 +8,7 @@ import haiku as hk
 import jax
 
 from statefx._api import resettable
+from statefx._api.arguments import Strategy
 from statefx._api.resettable import Constant, Path
 from statefx._compat import jax_core
 from statefx._objects import containers, nested
@@ -62,7 +63,7 @@ class Resettable(hk.Module):
         *,
         init: Any = None,
         axis: Any = None,
-        strategy: str = "auto",
+        strategy: Strategy = "auto",
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)

@@ -14,13 +14,25 @@ from flax.linen import module as modules
 from flax.linen import transforms
 
 from statefx._objects import containers
-from statefx.linen._hooks import hooked
 
 _fresh = itertools.count()
 
 
 # What every module holds beside its fields and what `setup` assigns.
 BOOKKEEPING = (modules._ModuleInternalState, ids.FlaxId)
+
+
+@contextlib.contextmanager
+def hooked(owner: object, method: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Sends calls of one object's method to `hook(method, ...)`, where linen has no hook. No class is patched."""
+    previous = vars(owner).get(method)
+    vars(owner)[method] = functools.partial(hook, getattr(owner, method))
+    try:
+        yield
+    finally:
+        vars(owner).pop(method, None)
+        if previous is not None:
+            vars(owner)[method] = previous
 
 
 def running_modules() -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state.call import Call, unchanged
 from statefx._state.router import route
 from statefx.linen import _compat as linen_private
@@ -24,7 +25,7 @@ def cond(
     *operands: Any,
     variables: Any = True,
     rngs: Any = True,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
@@ -72,7 +73,7 @@ def switch(
     *operands: Any,
     variables: Any = True,
     rngs: Any = True,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
@@ -118,7 +119,7 @@ def when(
     *operands: Any,
     variables: Any = True,
     rngs: Any = True,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:

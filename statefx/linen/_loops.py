@@ -9,6 +9,7 @@ from flax.core import FrozenDict
 from flax.core.scope import union_filters
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state import stateful_loops
 from statefx.linen import _compat as linen_private
 from statefx.linen._conditionals import check_module
@@ -29,7 +30,7 @@ def while_loop(
     *,
     max_steps: int | None = None,
     checkpoints: int | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     name: str | None = None,
 ) -> T:
     """`nn.while_loop`, whose body may also create variables and use modules that it closes over.

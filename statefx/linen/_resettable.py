@@ -11,6 +11,7 @@ import jax
 from flax.core import FrozenDict
 
 from statefx._api import resettable
+from statefx._api.arguments import Strategy
 from statefx._compat import jax_core
 from statefx._objects.host_arrays import Copying
 from statefx._objects.missing import MISSING
@@ -62,7 +63,7 @@ class Resettable(linen_private.Wrapper):
     _: dataclasses.KW_ONLY
     initial: Any = None  # Passed as init=. A field of that name would hide Module.init.
     axis: Any = None
-    strategy: str = "auto"
+    strategy: Strategy = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.inner, nn.Module):

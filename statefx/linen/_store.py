@@ -16,7 +16,6 @@ from statefx._objects.missing import MISSING
 from statefx._state.store import Key, Store, Updates, pad_log
 from statefx.linen import _compat as linen_private
 from statefx.linen import _trips, _variables, _watch
-from statefx.linen._names import Names
 from statefx.linen._variables import Path
 
 
@@ -40,7 +39,7 @@ class LinenStore(Store):
         self.roots = _variables.roots_of(self._scopes)
         self._variables = [root.note_variables() for root in self.roots]
         self._restore_first_counts = self.bookmark()
-        self._names: list[Names] = []
+        self._names: list[_watch.Names] = []
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:

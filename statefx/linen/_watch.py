@@ -1,4 +1,4 @@
-"""Sees which modules run and which variables they declare. `init` shows only values after a call."""
+"""Sees which modules run and which variables and names they declare, which the values after a call do not show."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,7 @@ from statefx._objects import containers, nested, snapshot
 from statefx._objects.missing import MISSING
 from statefx._objects.search import Layouts, reached_from
 from statefx.linen import _compat as linen_private
-from statefx.linen._hooks import hooked
-from statefx.linen._names import Names
+from statefx.linen._compat import hooked
 from statefx.linen._variables import Path, Root, entries
 
 _CURSOR = containers.empty()  # Variables and scopes, which point into a root's dicts.
@@ -43,8 +42,53 @@ def scope_of(found: Any) -> Any:
     return found if isinstance(found, Scope) else vars(found).get("scope")
 
 
+class Names:
+    """The names that a branch takes in a scope.
+
+    As in `nn.cond`, a name is in use only if this branch has used it: a branch may fetch what was declared before.
+    Linen reserves a name for a collection, or for None if it is a module's.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._used: dict[str, set[str | None]] = {}
+        self._added: list[tuple[str, str | None]] = []  # What the scope did not have before.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with hooked(self.scope, "name_reserved", self._is_reserved), hooked(self.scope, "reserve", self._reserve):
+            yield
+
+    def _is_reserved(self, _: Any, name: str, col: str | None = None) -> bool:
+        collections = self._used.get(name, set())
+        return bool(collections) and (col is None or None in collections or col in collections)
+
+    def _reserve(self, reserve: Callable[..., None], name: str, col: str | None = None) -> None:
+        is_new = col not in self.scope.reservations.get(name, ())
+        reserve(name, col)
+        self._used.setdefault(name, set()).add(col)
+        if is_new:
+            self._added.append((name, col))
+
+    def free(self) -> None:
+        reservations = self.scope.reservations
+        for name, col in self._added:
+            reservations[name].discard(col)
+            if not reservations[name]:
+                del reservations[name]
+
+    def take_for_good(self) -> None:
+        """Keeps the modules' names, which `Scope.push` numbers by. Variables may be fetched again afterwards."""
+        for name, col in self._added:
+            if col is None:
+                self.scope.reservations[name].add(None)
+
+
 class Watch:
-    """A variable that holds a dict counts as one variable for each entry, as scopes store it."""
+    """Sees what one branch or call runs and declares.
+
+    A variable that holds a dict counts as one variable for each entry, as scopes store it.
+    """
 
     def __init__(self, roots: Sequence[Root], *, existing: bool = False) -> None:
         """With `existing`, declarations of variables that already have a value count too."""

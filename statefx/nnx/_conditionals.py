@@ -6,6 +6,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state.call import Call
 from statefx._state.router import route
 from statefx.nnx._store import NnxStore
@@ -19,7 +20,7 @@ def cond(
     operand: Any = arguments.NO_OPERAND,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
@@ -74,7 +75,7 @@ def switch(
     *operands: Any,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
@@ -113,7 +114,7 @@ def when(
     pred: ArrayLike,
     fun: Callable[..., Any],
     *operands: Any,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._state import stateful_loops
 from statefx.nnx._store import NnxStore
 
@@ -19,7 +20,7 @@ def while_loop(
     graph_updates: bool | None = None,
     max_steps: int | None = None,
     checkpoints: int | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     name: str | None = None,
 ) -> T:
     """`nnx.while_loop`, whose body may also change modules that it closes over, and which has gradients.

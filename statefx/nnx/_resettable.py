@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from statefx._api import resettable
+from statefx._api.arguments import Strategy
 from statefx._api.resettable import Path
 from statefx._compat import jax_tracers
 from statefx._jaxpr import arrays
@@ -74,7 +75,7 @@ class Resettable(nnx_private.Watchful):
     """
 
     def __init__(
-        self, inner: Any, every: int | None = None, *, init: Any = None, axis: Any = None, strategy: str = "auto"
+        self, inner: Any, every: int | None = None, *, init: Any = None, axis: Any = None, strategy: Strategy = "auto"
     ) -> None:
         if not isinstance(inner, nnx.Pytree):
             raise TypeError(f"Resettable wraps an instance of an NNX module, not {inner!r}.")
