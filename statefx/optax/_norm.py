@@ -1,4 +1,4 @@
-"""The norm of a gradient, over all its leaves and all devices."""
+"""The norm of a gradient, over all its leaves and all devices, and likewise the mean of a loss."""
 
 import collections
 import functools
@@ -19,8 +19,7 @@ _LEAST_EXACT = 2.0**-40  # In a smaller norm, the squares that round to zero in 
 
 def global_norm(gradients: optax.Updates, axis_name: Hashable | None) -> jax.Array:
     """In float32, and finite if every element is. What several devices share is counted once."""
-    named = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    of_vmap = frozenset(named) - set(jax.sharding.get_abstract_mesh().manual_axes)
+    of_vmap = _axes_of_vmap(axis_name)
     groups: dict[frozenset[Hashable], list[jax.Array]] = collections.defaultdict(list)
     for leaf in jax.tree.leaves(gradients):
         if jnp.size(leaf) and not is_float0(leaf):
@@ -30,6 +29,19 @@ def global_norm(gradients: optax.Updates, axis_name: Hashable | None) -> jax.Arr
     if len(norms) == 1:
         return norms[0]
     return _joined(norms) if norms else jnp.zeros((), jnp.float32)
+
+
+def global_mean(value: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    """In float32, and the same on all devices."""
+    axes = tuple(sorted(devices.differing_axes(value) | _axes_of_vmap(axis_name), key=str))
+    value = _widened(lax.stop_gradient(value))
+    mean = lax.psum(value / lax.axis_size(axes), axes) if axes else value
+    return jnp.where(jnp.isfinite(mean), jnp.clip(mean, -_LARGEST, _LARGEST), mean).astype(jnp.float32)
+
+
+def _axes_of_vmap(axis_name: Hashable | None) -> frozenset[Hashable]:
+    named = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    return frozenset(named) - set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _widened(leaf: jax.Array) -> jax.Array:

@@ -166,3 +166,70 @@ def test_each_lane_decides_and_a_skipped_one_has_no_gradient():
 def test_a_bad_setting_is_named(setting, value, error):
     with pytest.raises(error, match=f"{setting} must be .* but is {value!r}"):
         skip_spikes(optax.sgd(1.0), **{setting: value})
+
+
+def skipped_by_loss(losses, gradients=None, **settings):
+    optimizer = statefx.optax.skip_spikes(optax.sgd(1.0), on="value", **settings)
+    state, update, flags = optimizer.init(jnp.zeros(())), jax.jit(optimizer.update), []
+    for loss, gradient in zip(losses, gradients or [1.0] * len(losses)):
+        step, state = update(jnp.float32(gradient), state, value=jnp.float32(loss))
+        assert step == (0 if state.last_skipped else -gradient)
+        flags.append(bool(state.last_skipped))
+    return np.flatnonzero(flags).tolist()
+
+
+@pytest.mark.parametrize("offset", [3.0, 0.0, -1.0, -3.0])
+def test_a_loss_of_either_sign_is_judged_by_its_mean_and_deviation(offset):
+    losses = offset + 0.1 * np.random.default_rng(0).standard_normal(40)
+    losses[[12, 20, 30]] += 1.5, -1.5, 9.0
+    losses[:2] = offset
+    accepted, want = [], []
+    for i, loss in enumerate(losses):
+        recent = [each for each in accepted[-16:] if each]
+        is_spike = len(accepted) >= 8 and loss > np.mean(recent) + 6 * np.std(recent)
+        want.append(i) if is_spike else accepted.append(loss)
+    assert skipped_by_loss(losses, window=16) == want == [12, 30]
+
+
+def test_by_the_loss_a_large_gradient_passes_and_nothing_that_is_not_finite_does():
+    losses, gradients = [2.0] * 10 + [np.nan, -np.inf, 2.05, 2.4], [1.0] * 8 + [1e9, np.inf] + [1.0] * 4
+    assert skipped_by_loss(losses, gradients) == [9, 10, 11, 13]
+
+
+def test_a_lasting_rise_of_a_negative_loss_is_accepted():
+    assert skipped_by_loss([-5.0] * 8 + [-1.0] * 6, patience=3) == [8, 9, 10]
+
+
+@pytest.mark.parametrize("over", ["vmap", "shard_map"])
+def test_lanes_and_devices_judge_the_mean_of_their_losses(over):
+    optimizer = statefx.optax.skip_spikes(optax.sgd(1.0), on="value", window=2, axis_name="data")
+
+    def train(losses):
+        one = lambda state, loss: (new := optimizer.update(jnp.ones(()), state, value=loss)[1], new.last_skipped)
+        state, skipped = jax.lax.scan(one, optimizer.init(jnp.zeros(())), losses.ravel())
+        return state.norms, skipped
+
+    losses = jnp.array([[1.0, 2.0, 9.0], [3.0, 2.0, 2.0]])
+    if over == "vmap":
+        norms, skipped = jax.vmap(train, out_axes=None, axis_name="data")(losses)
+    else:
+        mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+        norms, skipped = jax.jit(jax.shard_map(train, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P()))(losses)
+    assert norms.tolist() == [2, 2] and skipped.tolist() == [False, False, True]
+
+
+def test_the_loss_reaches_the_inner_optimizer_and_the_state_keeps_its_layout():
+    inner, params = optax.polyak_sgd(), jnp.ones(3)
+    by_loss, by_norm = (statefx.optax.skip_spikes(inner, on=on) for on in ("value", "norm"))
+    updates, state = by_loss.update(params, by_norm.init(params), params, value=0.3)
+    assert_close(updates, inner.update(params, inner.init(params), params, value=0.3)[0])
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, by_norm.init(params))
+
+
+@pytest.mark.parametrize("given", [{}, {"value": np.ones(2)}, {"value": 1j}, {"value": True}, {"value": "1"}], ids=str)
+def test_judging_the_loss_needs_a_real_scalar(given):
+    optimizer = statefx.optax.skip_spikes(optax.sgd(1.0), on="value")
+    with pytest.raises(TypeError, match="value=loss"):
+        optimizer.update(jnp.ones(()), optimizer.init(jnp.ones(())), **given)
+    with pytest.raises(ValueError, match="'norm' or 'value'"):
+        statefx.optax.skip_spikes(optax.sgd(1.0), on="loss")
