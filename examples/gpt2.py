@@ -18,6 +18,15 @@ Config = Mapping[str, Any]
 
 DEFAULT = "distilbert/distilgpt2"
 
+# The settings that these layers implement. The first value of each is what a config means if it leaves the setting out.
+SUPPORTED = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),  # All are the approximation by tanh.
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+    "add_cross_attention": (False,),
+}
+
 
 def linear(weights: Weights, name: str) -> nnx.Linear:
     kernel, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
@@ -75,6 +84,9 @@ def load(name: str) -> tuple[Weights, Config, tokenizers.CompiledTokenizer]:
         config = json.loads(fetch("config.json").read_bytes())
         if config.get("model_type") != "gpt2":
             raise ValueError(f"its model_type is {config.get('model_type')!r}, not 'gpt2'")
+        for setting, values in SUPPORTED.items():
+            if config.get(setting, values[0]) not in values:
+                raise ValueError(f"its {setting} is {config[setting]!r}, and this example implements {values[0]!r}")
         tokenizer = tokenizers.Tokenizer.from_file(fetch("tokenizer.json")).compile()
         stored = safetensors.numpy.load_file(fetch("model.safetensors"))
     except (OSError, ValueError, safetensors.SafetensorError) as error:

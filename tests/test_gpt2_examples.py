@@ -120,6 +120,17 @@ def test_a_broken_folder_gets_one_line(folder, file, damage):
         serve_gpt2.main(["--model", str(folder)])
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}, {"tie_word_embeddings": False}],
+)
+def test_a_variant_that_is_not_implemented_is_refused(folder, setting):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    with pytest.raises(SystemExit, match=f"its {next(iter(setting))} is"):
+        serve_gpt2.main(["--model", str(folder)])
+
+
 @pytest.mark.parametrize("prompt", ["", "1 " * 13])
 def test_a_prompt_that_does_not_fit_is_refused(folder, prompt):
     with pytest.raises(SystemExit, match="1 to 12 fit"):
