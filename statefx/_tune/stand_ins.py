@@ -1,15 +1,12 @@
 """What tuning cannot time, since it gives zeros for the result of an `io_callback` and may have no other effect."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from statefx._compat import jax_callbacks, jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.call_sites import CallSite, site_of
-from statefx._jaxpr import effects, jaxprs, source, table
+from statefx._jaxpr import dataflow, effects, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-
-# The bodies of these take the equation's last operands, and give its results.
-_TRANSPARENT = table.CALLS | table.CONDITIONALS | table.CUSTOM_RULES | {Kind.SCAN, Kind.SHARD_MAP}
 
 
 def needs_real_inputs(eqn: Eqn) -> bool:
@@ -26,7 +23,7 @@ def check(jaxpr: Jaxpr) -> None:
                 f"tune runs the step many times, and cannot switch off the effect of {eqn.primitive.name} at "
                 f"{source.of(eqn)}. Move that call out of the step, or choose with strategy= or rate=."
             )
-    for eqn, callback, _ in _Reach(jaxpr):
+    for eqn, callback, _ in _made_up_uses(jaxpr):
         if needs_real_inputs(eqn):
             raise ValueError(
                 f"tune fires no callbacks, but the result of the io_callback at {source.of(callback)} reaches "
@@ -37,62 +34,52 @@ def check(jaxpr: Jaxpr) -> None:
 
 def steered_sites(jaxpr: Jaxpr) -> set[CallSite]:
     """The conditionals whose predicates depend on the result of a callback."""
-    return {site for eqn, _, is_first in _Reach(jaxpr) if is_first and (site := site_of(eqn))}
+    return {site for eqn, _, is_first in _made_up_uses(jaxpr) if is_first and (site := site_of(eqn))}
 
 
-class _Reach:
-    """Lists each equation that takes a made-up value, the callback behind it, and whether it is the first operand."""
+class _Origins(dataflow.Analysis[Eqn | None]):
+    """The callback on whose made-up result each value depends, if any."""
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self._found: list[tuple[Eqn, Eqn, bool]] = []
-        self._follow(jaxpr, [None] * len(jaxpr.in_avals))
+    nothing = None
 
-    def __iter__(self) -> Iterator[tuple[Eqn, Eqn, bool]]:
-        return iter(self._found)
+    def __init__(self) -> None:
+        self.found: list[tuple[Eqn, Eqn, bool]] = []
 
-    def _follow(self, jaxpr: Jaxpr, inputs: Sequence[Eqn | None]) -> list[Eqn | None]:
-        """For each output and then each input, which may be a Ref, the callback on which it depends."""
-        origins = {id(var): origin for var, origin in zip(jaxpr.jaxpr.invars, inputs)}
-        for eqn in jaxpr.eqns:
-            operands = [origins.get(id(atom)) for atom in eqn.invars]
-            if any(operands) or any(map(_makes_up_a_result, jaxprs.with_inner(eqn))):
-                origins.update(zip(map(id, jaxprs.changed_by(eqn)), self._through(eqn, operands)))
-        return [origins.get(id(atom)) for atom in (*jaxpr.jaxpr.outvars, *jaxpr.jaxpr.invars)]
+    def join(self, facts: Sequence[Eqn | None]) -> Eqn | None:
+        return next(filter(None, facts), None)
 
-    def _through(self, eqn: Eqn, operands: list[Eqn | None]) -> list[Eqn | None]:
-        """The callback behind each of the values that an equation changes."""
+    def transfer(self, eqn: Eqn, operands: list[Eqn | None]) -> Sequence[Eqn | None]:
+        if not any(operands) and not any(map(_makes_up_a_result, jaxprs.with_inner(eqn))):
+            return []
         kind, changed = table.kind(eqn), len(jaxprs.changed_by(eqn))
-        origin = eqn if _makes_up_a_result(eqn) else _first(operands)
-        if kind in _TRANSPARENT and changed == len(eqn.outvars):
-            results = self._through_bodies(eqn, operands)
-        else:
+        origin = eqn if _makes_up_a_result(eqn) else self.join(operands)
+        # A branch that a made-up index picks runs on operands that it may not be meant for.
+        index = operands[0] if kind in table.CONDITIONALS else None
+        is_plain = changed == len(eqn.outvars) and kind is not Kind.LOOP
+        results = self.through_bodies(eqn, [each or index for each in operands]) if is_plain else None
+        if results is None:
+            # With Refs, or with a number of trips that can change, anything in the equation may reach anything else.
             bodies = jaxprs.children(eqn)
-            origin = origin or _first([x for body in bodies for x in self._follow(body, [None] * len(body.in_avals))])
+            origin = origin or self.join([x for body in bodies for x in self._leaving(body)])
             for body in bodies:
-                self._follow(body, [origin] * len(body.in_avals))
+                self.facts(body, [origin] * len(body.in_avals))
             results = [origin] * changed
         if origin:
-            self._found.append((eqn, origin, any(operands[:1])))
-        return results
+            self.found.append((eqn, origin, any(operands[:1])))
+        return [index or each for each in results]
 
-    def _through_bodies(self, eqn: Eqn, operands: list[Eqn | None]) -> list[Eqn | None]:
-        kind = table.kind(eqn)
-        index = operands[0] if kind in table.CONDITIONALS else None
-        # A branch that a made-up index picks runs on operands that it may not be meant for.
-        given = [each or index for each in operands]
-        outputs = [self._follow(body, given[len(given) - len(body.in_avals) :]) for body in jaxprs.children(eqn)]
-        results = [_first([index, *(each[j] for each in outputs)]) for j in range(len(eqn.outvars))]
-        if kind is Kind.SCAN:
-            fixed, carried = jax_core.scan_counts(eqn)
-            carry = [old or new for old, new in zip(operands[fixed : fixed + carried], results)]
-            if any(new is not old for new, old in zip(carry, operands[fixed:])):
-                return self._through_bodies(eqn, [*operands[:fixed], *carry, *operands[fixed + carried :]])
-        return results
+    def _leaving(self, body: Jaxpr) -> list[Eqn | None]:
+        """The callbacks in a body that reach its outputs, or its inputs, which may be Refs."""
+        known = self.facts(body, [None] * len(body.in_avals))
+        return list(map(known.get, jaxprs.variables([*body.jaxpr.outvars, *body.jaxpr.invars])))
+
+
+def _made_up_uses(jaxpr: Jaxpr) -> list[tuple[Eqn, Eqn, bool]]:
+    """Each equation that takes a made-up value, the callback behind it, and whether it is the first operand."""
+    origins = _Origins()
+    origins.facts(jaxpr, [None] * len(jaxpr.in_avals))
+    return origins.found
 
 
 def _makes_up_a_result(eqn: Eqn) -> bool:
     return jax_callbacks.has_stand_in(eqn) and bool(eqn.outvars)
-
-
-def _first(origins: Sequence[Eqn | None]) -> Eqn | None:
-    return next(filter(None, origins), None)
