@@ -19,6 +19,7 @@ class Case(NamedTuple):
     forms: forms.Forms
     inputs: Callable[[], tuple[Any, ...]]
     has_state: bool = False  # Then the first argument is donated, and the first result is its next value.
+    checked: Callable[[Any], Any] = lambda results: results  # The part that all forms must agree on.
 
 
 def noise(*shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
@@ -29,9 +30,15 @@ def share(rate: float, *shape: int) -> jax.Array:
     return jax.random.bernoulli(jax.random.key(0), rate, shape)
 
 
-def read_then_reset(reset: Any, state: jax.Array, i: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    out = jnp.tanh(lax.dynamic_slice_in_dim(state, i, 96) @ w).sum()
-    return reset(i % 4000 == 0, state), out
+def lax_reset(fires: jax.Array, state: jax.Array) -> jax.Array:
+    return lax.cond(fires, jnp.zeros_like, lambda state: state, state)
+
+
+def read_then_reset(reset: Any, state: jax.Array, i: jax.Array, w: jax.Array, barrier: bool = False) -> Any:
+    rows = lax.dynamic_slice_in_dim(state, i, 96)
+    if barrier:
+        rows, state = lax.optimization_barrier((rows, state))
+    return reset(i % 4000 == 0, state), jnp.tanh(rows @ w).sum()
 
 
 def attend(query: jax.Array, keys: jax.Array) -> jax.Array:
@@ -46,12 +53,12 @@ def adam_step(optimizer: Any, state: Any, grads: Any) -> Any:
 def cases(shrink: int = 1) -> Iterator[Case]:
     """At `shrink=1` each fills a GPU of the H100's class. Widths and counts are divided by it."""
     width, count = 2048 // shrink, 2048 // shrink
-    by_lax = lambda fires, state: lax.cond(fires, jnp.zeros_like, lambda state: state, state)
     yield Case(
         "Read, then a reset that does not fire",
         {
-            name: functools.partial(read_then_reset, f)
-            for name, f in (("statefx", statefx.reset_if), ("by hand", by_lax))
+            "statefx": functools.partial(read_then_reset, statefx.reset_if),
+            "by hand": functools.partial(read_then_reset, lax_reset),
+            "expert": functools.partial(read_then_reset, lax_reset, barrier=True),
         },
         lambda: (noise(128 * count, width // 2, dtype=float), jnp.int32(7), noise(width // 2, width // 2, dtype=float)),
         has_state=True,
@@ -64,20 +71,19 @@ def cases(shrink: int = 1) -> Iterator[Case]:
 
     weights = lambda *lead, hidden: (noise(*lead, width, hidden), noise(*lead, hidden, width))
     batch = lambda rate: (noise(16, count, width), share(rate, 16, count))
-    yield Case("A tenth of the tokens", forms.tokens(), lambda: (weights(hidden=4 * width), *batch(0.1)))
-    yield Case("The same, gradient", forms.gradients(forms.tokens()), lambda: (weights(hidden=4 * width), *batch(0.1)))
-    yield Case(
-        "The same, all tokens", forms.gradients(forms.tokens()), lambda: (weights(hidden=4 * width), *batch(1.0))
-    )
-    yield Case(
-        "A head's gradient, a quarter live",
-        forms.gradients(forms.head()),
-        lambda: (noise(width, 16 * width), *batch(0.25)),
-    )
+    tokens = forms.tokens() | {"expert": forms.gathered_tokens(0.125)}
+    layer = lambda rate: lambda: (weights(hidden=4 * width), *batch(rate))
+    yield Case("A tenth of the tokens", tokens, layer(0.1))
+    yield Case("The same, gradient", forms.gradients(tokens), layer(0.1))
+    yield Case("The same, all tokens", forms.gradients(forms.tokens()), layer(1.0))
+    head = lambda expert: forms.gradients(forms.head() | {"expert": expert})
+    words = lambda rate: lambda: (noise(width, 16 * width), *batch(rate))
+    yield Case("A head's gradient, a quarter live", head(forms.gathered_head(0.3125)), words(0.25))
+    yield Case("A head's gradient, all live", head(forms.tiled_head), words(1.0))
     route = lambda: jax.random.randint(jax.random.key(0), (8 * count, 8), 0, 64)
     yield Case(
         "Experts' gradient, 8 of 64",
-        forms.gradients(forms.experts()),
+        forms.gradients(forms.experts() | {"expert": forms.experts(capacity=1.25)["by hand"]}),
         lambda: (weights(64, hidden=width // 2), noise(8 * count, width), route()),
     )
 
@@ -102,4 +108,5 @@ def cases(shrink: int = 1) -> Iterator[Case]:
         return optax.tree.where(jnp.isfinite(optax.tree.norm(grads)), both, state), None
 
     steps = {"statefx": functools.partial(adam_step, guarded), "by hand": by_hand}
-    yield Case("Adam, skipping spikes", steps, lambda: ((params(), guarded.init(params())), params()), has_state=True)
+    inputs = lambda: ((params(), guarded.init(params())), params())
+    yield Case("Adam, skipping spikes", steps, inputs, has_state=True, checked=lambda results: results[0][0])

@@ -4,7 +4,9 @@ A group is a module with a `TITLE`, a docstring that becomes its text in docs/be
 `rows(flags)` that yields `Row`s and `Plot`s. Rows with the same `base` share a table, with a column for each form.
 """
 
+import concurrent.futures
 import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,6 +68,36 @@ def stepper(step: Callable[..., Any], state: Any, *args: Any, calls: int = 1) ->
         return output
 
     return run
+
+
+def compile_all(lowered: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Compiles on all cores. For an accelerator, compiling takes far longer than the timing."""
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(lowered, pool.map(lambda each: each.compile(), lowered.values())))
+
+
+def queued(run: Callable[..., Any], *args: Any, calls: int = 8) -> Callable[[], Any]:
+    """Makes several calls and waits for none, as a training loop does. A wait inside a call then shows."""
+
+    def run_all() -> Any:
+        for _ in range(calls):
+            result = run(*args)
+        return result
+
+    return run_all
+
+
+def assert_agree(label: str, got: Any, want: Any, tolerance: float = 0.03) -> None:
+    """Compares norms on the device. The default tolerance is for bfloat16."""
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        error, size = map(float, _norms(a, b))
+        assert error <= tolerance * size, f"{label}: the results differ by {error:.3g}, and their norm is {size:.3g}."
+
+
+@jax.jit
+def _norms(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
+    return jnp.linalg.norm(a - b), jnp.linalg.norm(b)
 
 
 def race_steps(steps: Mapping[str, Callable[[], Any]], calls: int, base: str, seconds: float = 2.0) -> dict[str, float]:

@@ -28,6 +28,7 @@ GROUPS = [
     "masks",
     "meshes",
     "sweep",
+    "switches",
     "experts",
     "loops",
     "whole_step",
@@ -39,7 +40,10 @@ GROUPS = [
 # These take minutes, or need another package.
 OPTIONAL = [
     "accelerator",
+    "accelerator_resets",
+    "accelerator_sweep",
     "gpu_counts",
+    "hints",
     "rewrite_sweep",
     "growth",
     "loop_gradients",
