@@ -1,5 +1,6 @@
 """Assertions about a compiled step, for a project's own tests. They never run the step."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,7 @@ def absent_devices(kind: str, count: int = 1) -> list[jax.Device]:
         count: How many, from 1 to 4,096.
 
     Returns:
-        The devices.
+        The devices. Each call for one kind gives the same ones, so shardings from several calls can be mixed.
 
     Raises:
         ValueError: If `kind` is not one of those, or `count` is out of range.
@@ -45,13 +46,19 @@ def absent_devices(kind: str, count: int = 1) -> list[jax.Device]:
         raise ValueError(f"Unknown kind of device {kind!r}. Use one of {list(gpus.CARDS)}.")
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= _MOST_DEVICES:
         raise ValueError(f"count must be a whole number from 1 to {_MOST_DEVICES}, but is {count!r}.")
-    devices = jax_lowering.absent_gpus(gpus.target_config(gpus.CARDS[kind]), int(count))
+    devices = _cards(kind)
     if devices is None:
         raise ImportError(
             "absent_devices needs JAX's CUDA plugin, which exists for Linux and needs no GPU. Install statefx's "
             'extra: pip install ".[cuda-compiler]" in its clone.'
         )
-    return devices
+    return devices[: int(count)]
+
+
+@functools.cache
+def _cards(kind: str) -> list[jax.Device] | None:
+    """One machine of each kind serves all calls, since JAX cannot mix the devices of two."""
+    return jax_lowering.absent_gpus(gpus.target_config(gpus.CARDS[kind]), _MOST_DEVICES)
 
 
 def assert_in_place(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

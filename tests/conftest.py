@@ -1,11 +1,13 @@
 import collections
 import functools
 import gc
+import math
 import os
 import pathlib
 import tempfile
 import unittest.mock
 
+import helpers
 import jax
 import pytest
 from helpers import CPU, QUICK_COMPILES, forced
@@ -14,7 +16,6 @@ from jax._src import dispatch
 
 os.environ["STATEFX_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ.pop("STATEFX_STRATEGY", None)
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -26,24 +27,51 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
-with unittest.mock.patch.dict(os.environ, QUICK_COMPILES):
-    jax.jit(lambda x: x + 1)(0)
-
-
 COMING_DEFAULTS = "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3", "jax_use_simplified_jaxpr_constants"
 
 
 def pytest_addoption(parser):
     parser.addoption("--coming-defaults", action="store_true", help="switch on what later JAX will do by default")
+    parser.addoption("--accelerator", choices=["cuda", "rocm", "tpu"], help="run on this platform, and not on the CPU")
 
 
 def pytest_configure(config):
+    if platform := config.getoption("--accelerator"):
+        use_accelerator(platform)
+    else:
+        start_jax("cpu", QUICK_COMPILES)
     if config.getoption("--coming-defaults"):
         for flag in filter(jax.config.values.__contains__, COMING_DEFAULTS):
             jax.config.update(flag, True)
         # JAX's own new scan has no gradient yet, and loses its carry if it stacks nothing. So the scans that tests
         # write stay as they are, and test_table.py puts a new one in a branch.
         jax.lax.scan, jax.lax.fori_loop = map(with_todays_scan, (jax.lax.scan, jax.lax.fori_loop))
+
+
+def start_jax(platforms, flags):
+    jax.config.update("jax_platforms", platforms)
+    with unittest.mock.patch.dict(os.environ, flags):  # XLA reads its flags once, when it first compiles.
+        jax.jit(lambda x: x + 1)(0)
+
+
+def use_accelerator(platform):
+    """Values are checked as on a CPU. A test is skipped where it needs more devices, or counts what a CPU gets."""
+    # The workers and their child processes share one card, and the tests' tolerances are those of float32.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    start_jax(f"{platform},cpu", {"XLA_FLAGS": "--xla_gpu_autotune_level=0"})  # Callbacks need the CPU.
+    make_mesh = jax.make_mesh
+
+    def make_mesh_or_skip(sizes, *args, **options):
+        helpers.needs_devices(math.prod(sizes))
+        return make_mesh(sizes, *args, **options)
+
+    jax.make_mesh = make_mesh_or_skip
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu"):
+        helpers.needs_a_cpu()
 
 
 def with_todays_scan(loop):

@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import statefx
 from statefx._cost import platforms
@@ -25,6 +26,17 @@ GPU = Constants(branch_seconds=2e-5, lane_seconds=2e-9, bytes_per_second=2e12, f
 QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILES["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+
+def needs_a_cpu():
+    """Under `--accelerator`, ends a test that is about to check the choices, copies or memory that a CPU gets."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("checks what a CPU gets")
+
+
+def needs_devices(count):
+    if jax.default_backend() != "cpu" and jax.device_count() < count:
+        pytest.skip(f"needs {count} devices")
 
 
 def plain(x):
@@ -78,16 +90,19 @@ def conditionals(fun, *args):
 
 
 def lowerings(fun, *args):
+    needs_a_cpu()
     return [site.lowering for site in statefx.explain(fun, *args).sites]
 
 
 def copies_of(shape, jitted, *args):
     """Counts copies straight from the compiled text, apart from `explain`."""
+    needs_a_cpu()
     text = jitted.lower(*args).compile().as_text()
     return len(re.findall(rf"\[{','.join(map(str, shape))}\]\S* copy\(", text))
 
 
 def temp_bytes(fun, *args):
+    needs_a_cpu()
     return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
@@ -143,7 +158,7 @@ def python(*args, env=None, check=True, **options):
 @contextlib.contextmanager
 def lowered_as_for_a_gpu(slowdown=1):
     """Makes the CPU get the code that an H100 would. With a large `slowdown`, a tiny program counts as a large one."""
-    card = platforms.of("gpu", "H100", platforms.public("gpu", "H100"))
+    card = platforms.of("cuda", "H100", platforms.public("cuda", "H100"))
     rates = ("bytes_per_second", "flops_per_second", "half_flops_per_second")
     card = dataclasses.replace(card, **{name: getattr(card, name) / slowdown for name in rates})
     afresh = overrides(dataclasses.replace(overrides.value, recorder=Recorder()))

@@ -53,16 +53,6 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def device(ctx: mlir.LoweringRuleContext) -> Any:
-    """A device of the kind that is being compiled for: one of this process, or an absent GPU. Otherwise None."""
-    backend: Any = ctx.module_context.backend
-    if backend is None or len(ctx.module_context.platforms) != 1 or is_export(ctx):
-        return None
-    first = (backend.local_devices() or backend.devices())[0]
-    is_target = ctx.module_context.platforms[0] in xla_bridge.expand_platform_alias(first.platform)
-    return first if is_target and (first.platform == "gpu" or is_present(first)) else None
-
-
 def devices_of(lowered: Any) -> list[jax.Device]:
     """Those that a `jax.stages.Lowered` is for."""
     return list(lowered._lowering._device_list or jax.local_devices()[:1])

@@ -22,7 +22,7 @@ def of_one_branch(cond: Conditional, target: Target) -> Price:
     if not target.platform.is_gpu:
         return Price(usual, usual)
     stored = sum(map(arrays.local_nbytes, itertools.compress(cond.operand_avals(), target.fusible)))
-    waits = not all(map(kernels.fit_in_graph, cond.branches))
+    waits = not all(kernels.fit_in_graph(branch, target.platform) for branch in cond.branches)
     usual += work.Work(bytes=2 * stored).seconds(target.platform) + waits * target.platform.wait_seconds
     usual += (1 + missing_kernels(cond, target)) * target.platform.branch_seconds
     is_sure = cond.rates[seconds.index(max(seconds))] >= target.platform.sure_rate
@@ -33,7 +33,7 @@ def of_one_branch(cond: Conditional, target: Target) -> Price:
 
 def missing_kernels(cond: Conditional, target: Target) -> int:
     """How many more kernels a conditional needs around it, for XLA to put it in a CUDA graph."""
-    if not all(map(kernels.fit_in_graph, cond.branches)):
+    if not all(kernels.fit_in_graph(branch, target.platform) for branch in cond.branches):
         return 0
     known = 1 + target.kernels_before + sum(map(kernels.at_least, cond.branches))
     return max(target.platform.graph_kernels - known, 0)
@@ -54,7 +54,12 @@ def of_skipping(cond: Conditional, target: Target, seconds_at: Callable[[Sequenc
     heaviest = max(range(len(costs)), key=lambda b: costs[b].over_all(lanes))
     # A select fuses with the code around it. Anything else stores its operands and results, each in a kernel.
     launches = target.platform.gather_branches + sum(level.in_mapped) + sum(level.out_mapped)
-    unfused = lanes * costs[heaviest].fetching / 4 + launches * target.platform.branch_seconds
+    # A lane's large buffer is stored in any case.
+    stored = min(
+        costs[heaviest].fetching,
+        work.Work(bytes=2 * target.platform.in_place_bytes).seconds(target.platform.uncached()),
+    )
+    unfused = lanes * stored / 4 + launches * target.platform.branch_seconds
 
     def with_share(share: float) -> float:
         return unfused + seconds_at([share if b == heaviest else 1 - share for b in range(len(costs))])
@@ -74,4 +79,10 @@ def visit_seconds(branch: Jaxpr, cost: Profile, platform: Platform) -> float:
     if not branch.eqns:
         return visit
     launches = cost.kernels or sum(1 for _ in jaxprs.walk(branch)) * platform.branch_seconds / 2
-    return visit + cost.fixed + cost.per_lane + launches
+    return visit + cost.fixed + cost.per_lane + launches - cost.cached_alone
+
+
+def fused_visit_seconds(cost: Profile, platform: Platform) -> float:
+    """The same in a loop that is one kernel. That starts nothing, and finds its weights in the caches."""
+    cached = platform.uncached().bytes_per_second / platform.bytes_per_second
+    return platform.fused_visit_branches * platform.branch_seconds + cached * cost.fixed + cost.per_lane

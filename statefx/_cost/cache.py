@@ -12,7 +12,7 @@ import warnings
 import jax
 import platformdirs
 
-from statefx._compat import jax_lowering
+from statefx._compat import jax_devices, jax_lowering
 from statefx._cost import calibration, platforms
 from statefx._cost.files import write_atomically
 from statefx._cost.platforms import Constants
@@ -42,10 +42,11 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
     on constants; the next run uses the new ones. The call is ordinary Python, and does the same under `vmap` or `grad`.
 
     Args:
-        device: The device to measure. The default is this process's first.
+        device: The device to measure. The default is JAX's default device.
 
     Returns:
-        A record of `branch_seconds`, to take one branch; `lane_seconds`, to sort, fetch and put back one lane;
+        A record of `branch_seconds`, to take one branch, which on a GPU is a wait for the host;
+        `lane_seconds`, to sort, fetch and put back one lane;
         `bytes_per_second`; `flops_per_second` and `half_flops_per_second`, of float32 and bfloat16 products; and on a
         GPU `launch_seconds`, to start a kernel. Each is rounded by up to a factor of two.
 
@@ -56,7 +57,7 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
     Warns:
         UserWarning: If the machine was busy. Then this process uses the constants, but they are not stored.
     """
-    device = jax.local_devices()[0] if device is None else device
+    device = jax_devices.default() if device is None else device
     if not isinstance(device, jax.Device) or not jax_lowering.is_present(device):
         raise TypeError(f"device must be one of jax.local_devices(), but is {device!r}.")
     with _lock:
@@ -73,10 +74,17 @@ def calibrate(*, device: jax.Device | None = None) -> Constants:
     return constants
 
 
-def platform_of(device: jax.Device) -> platforms.Platform:
-    """A device that is present is measured. One that is not has its public figures."""
-    names = device.platform, device.device_kind
-    return platforms.of(*names, constants_for(device) if jax_lowering.is_present(device) else platforms.public(*names))
+def platform_of(hardware: jax_devices.Hardware) -> platforms.Platform:
+    """A device that is present is measured. Any other has its public figures."""
+    backend, kind, device, is_export = hardware
+    is_present = device is not None and jax_lowering.is_present(device)
+    platform = platforms.of(backend, kind, constants_for(device) if is_present else platforms.public(backend, kind))
+    # A GPU's own code pins layouts, which JAX refuses to export. So an export has a GPU's prices, and portable code.
+    return dataclasses.replace(platform, kind="other") if is_export and platform.is_gpu else platform
+
+
+def _public(device: jax.Device) -> Constants:
+    return platforms.public(jax_devices.of_device(device).backend, device.device_kind)
 
 
 def constants_for(device: jax.Device) -> Constants:
@@ -88,7 +96,11 @@ def constants_for(device: jax.Device) -> Constants:
 
 
 def _measure_and_store(device: jax.Device) -> Constants:
-    constants, was_busy = _measure(device)
+    try:
+        constants, was_busy = _measure(device)
+    except calibration.FAILURES as error:  # The user's step may well run all the same.
+        _log.info("could not measure %s, so it has its public figures: %s", device_kind(device), error)
+        return _public(device)
     if not was_busy:
         try:
             _write(device, constants)
@@ -109,7 +121,7 @@ def _measure(device: jax.Device) -> tuple[Constants, bool]:
 def _agreed(device: jax.Device, constants: Constants) -> Constants:
     """Processes that chose different lowerings would run different programs, and wait for each other for ever."""
     if not jax_lowering.can_publish():
-        return platforms.public(device.platform, device.device_kind)
+        return _public(device)
     own = json.dumps(dataclasses.asdict(constants))
     return Constants(**json.loads(jax_lowering.first_published(f"statefx/constants/{device.platform}", own)))
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from statefx._compat import jax_settings
-from statefx._cost import platforms
+from statefx._compat import jax_devices, jax_settings
+from statefx._cost import chips, platforms
 from statefx._cost.platforms import Constants
 
 _TURNS = 20
@@ -25,6 +25,8 @@ _CALLS = 4  # In a turn. The first finds the caches cold.
 _TRIPS = 256
 _LEAST_LAUNCHES = 10  # A probe that takes less than this many empty calls would mostly time the launch.
 _SPIN_SECONDS = 0.04  # Several of the scheduler's time slices.
+
+FAILURES = jax.errors.JaxRuntimeError, ValueError, MemoryError  # JAX reports a full device as any of these.
 
 
 class Probe(NamedTuple):
@@ -37,6 +39,11 @@ class Probe(NamedTuple):
 
 def _branches(x: jax.Array) -> jax.Array:
     return lax.fori_loop(0, _TRIPS, lambda _, y: lax.cond(y[0] > 0, jnp.negative, jnp.cos, y), x)
+
+
+def _waits(x: jax.Array) -> jax.Array:
+    """A GPU's compiler turns small branches into a select. It cannot know this loop's length, so the host must ask."""
+    return lax.while_loop(lambda y: y[0] < _TRIPS, lambda y: y + 1, jnp.minimum(x, 0))
 
 
 def _kernels(x: jax.Array) -> jax.Array:
@@ -57,6 +64,7 @@ def _ones(size: int) -> np.ndarray:
 _LAUNCH = Probe(jnp.negative, _ones, [1])
 # Large enough that the CPU backend does not fold the whole loop into one kernel.
 _BRANCH = Probe(_branches, _ones, [512])
+_WAIT = Probe(_waits, _ones, [512])
 _LANE = Probe(_lanes, lambda size: np.sin(np.arange(size, dtype=np.float32)), [1 << 12, 1 << 17, 1 << 22])
 _STREAM = Probe(jnp.negative, _ones, [1 << 21, 1 << 24, 1 << 27])
 _PRODUCT = Probe(lambda x: x @ x, lambda side: np.eye(side, dtype=np.float32), [512, 2048, 4096, 8192])
@@ -105,7 +113,8 @@ def _measure(device: jax.Device) -> Constants:
     with jax.disable_jit(False), jax.transfer_guard("allow"):
         # A CPU has no launch to hide, and larger probes would seldom get a turn without interruption.
         least_seconds = 0.0 if device.platform == "cpu" else _LEAST_LAUNCHES * Timer(_LAUNCH, 1, device).seconds
-        probes = [_BRANCH, _LANE, _STREAM, _PRODUCT, _HALF_PRODUCT, *([_KERNELS] if is_gpu else [])]
+        branch_probe = _BRANCH if device.platform == "cpu" else _WAIT
+        probes = [branch_probe, _LANE, _STREAM, _PRODUCT, _HALF_PRODUCT, *([_KERNELS] if is_gpu else [])]
         timers = [_large_enough(probe, least_seconds, device) for probe in probes]
         for _ in range(_TURNS):
             for timer in timers:
@@ -119,7 +128,9 @@ def _measure(device: jax.Device) -> Constants:
         half_flops_per_second=2 * half_product.size**3 / half_product.seconds,
         launch_seconds=kernels[0].seconds / _TRIPS if is_gpu else None,
     )
-    return platforms.rounded(measured, platforms.public("gpu", device.device_kind) if is_gpu else None)
+    is_known = chips.named(device.device_kind) is not chips.UNKNOWN
+    expected = platforms.public(jax_devices.of_device(device).backend, device.device_kind)
+    return platforms.rounded(measured, expected if is_known else None)
 
 
 def _large_enough(probe: Probe, least_seconds: float, device: jax.Device) -> Timer:
@@ -129,7 +140,7 @@ def _large_enough(probe: Probe, least_seconds: float, device: jax.Device) -> Tim
             break
         try:
             timer = Timer(probe, size, device)
-        except (jax.errors.JaxRuntimeError, ValueError):  # The model has taken the memory.
+        except FAILURES:  # The model has taken the memory.
             break
     return timer
 

@@ -38,6 +38,10 @@ class CallSite:
     def __repr__(self) -> str:
         return self.name or self.digest
 
+    def without_rates(self) -> "CallSite":
+        """The call as it would be with no hint, for pricing only."""
+        return dataclasses.replace(self, rates=(1 / len(self.rates),) * len(self.rates))
+
     @property
     def structure(self) -> tuple[Any, ...]:
         """All that lowering reads. See `_jaxpr/structure.py`."""

@@ -18,6 +18,8 @@ class Price(NamedTuple):
     drawback: str | None = None
     note: str | None = None  # Why the price is what it is, where that would surprise.
     waits: float = 0  # How often a GPU would wait for the host, where a select would not.
+    is_frugal: bool = False  # Whether it never holds the intermediate values of all lanes at once.
+    is_bulky: bool = False  # Whether it does, and they are so large that the step may not fit in memory.
 
 
 def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platform) -> tuple[str, str]:
@@ -32,12 +34,15 @@ def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platfo
     }
     sound = {name: price for name, price in prices.items() if price.drawback is None} or prices
     remarks = [price.drawback for name, price in prices.items() if name not in sound]
-    limit = platform.worst_case * sound[baseline].worst if baseline and baseline in sound else math.inf
+    plain = sound[baseline] if baseline and baseline in sound else Price(math.inf, math.inf)
     best, *others = sound
     for name in others:
         if platform.margin * sound[name].usual >= sound[best].usual:
             continue
-        if sound[name].worst > limit:
+        if sound[name].is_bulky and sound[best].is_frugal:
+            continue
+        saves_memory = plain.is_bulky and sound[name].is_frugal
+        if sound[name].worst > plain.worst * platform.worst_case * (platform.tile_slowdown if saves_memory else 1):
             remarks.append("skipping would lose if little could be skipped, and no rate says that much can")
         else:
             best = name

@@ -1,6 +1,8 @@
-"""NVIDIA's public figures for the GPUs that statefx can price, and compile for, without having one."""
+"""Describes a GPU to XLA's compiler, from NVIDIA's public figures, so that a step can be compiled without one."""
 
 from typing import NamedTuple
+
+from statefx._cost import chips
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -14,28 +16,14 @@ class Card(NamedTuple):
     memory_bytes: int
     cache_bytes: int
     shared_bytes_per_core: int
-    bytes_per_second: float
-    # Peak rates of dense products. JAX multiplies float32 as TF32 by default.
-    flops_per_second: float
-    half_flops_per_second: float
-    double_flops_per_second: float
 
 
 CARDS = {
-    "A100": Card(
-        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 80 * GIB, 40 * MIB, 164 * KIB, 2.04e12, 156e12, 312e12, 19.5e12
-    ),
-    "H100": Card(
-        "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 80 * GIB, 50 * MIB, 228 * KIB, 3.35e12, 494e12, 989e12, 67e12
-    ),
-    "H200": Card("NVIDIA H200", 9, 132, 128, 1.98, 140 * GIB, 50 * MIB, 228 * KIB, 4.8e12, 494e12, 989e12, 67e12),
-    "B200": Card("NVIDIA B200", 10, 148, 128, 1.965, 179 * GIB, 126 * MIB, 228 * KIB, 7.7e12, 1100e12, 2250e12, 37e12),
+    "A100": Card("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 80 * GIB, 40 * MIB, 164 * KIB),
+    "H100": Card("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 80 * GIB, 50 * MIB, 228 * KIB),
+    "H200": Card("NVIDIA H200", 9, 132, 128, 1.98, 140 * GIB, 50 * MIB, 228 * KIB),
+    "B200": Card("NVIDIA B200", 10, 148, 128, 1.965, 179 * GIB, 126 * MIB, 228 * KIB),
 }
-
-
-def nearest(device_kind: str) -> Card:
-    """The card of that family, as for another model of the H100. Any other GPU is taken for the slowest."""
-    return next((card for name, card in CARDS.items() if name in device_kind), CARDS["A100"])
 
 
 def target_config(card: Card) -> str:
@@ -45,7 +33,7 @@ def target_config(card: Card) -> str:
         "fpus_per_core": card.units_per_core,
         "clock_rate_ghz": card.gigahertz,
         "device_memory_size": card.memory_bytes,
-        "memory_bandwidth": int(card.bytes_per_second),
+        "memory_bandwidth": int(chips.named(card.device_kind).bytes_per_second),
         "l2_cache_size": card.cache_bytes,
         "shared_memory_per_core": card.shared_bytes_per_core,
         "shared_memory_per_block_optin": card.shared_bytes_per_core - KIB,  # CUDA keeps the rest for itself.

@@ -5,9 +5,11 @@ A conditional that stays outside a graph makes the host wait for its index. So d
 not known. No loop joins a graph, nor does a conditional around one.
 """
 
-from statefx._compat.jax_core import Jaxpr
+from statefx._compat import jax_core
+from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._cost import work
-from statefx._jaxpr import analysis, jaxprs, table
+from statefx._cost.platforms import Platform
+from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 
 
@@ -32,9 +34,34 @@ def at_least(body: Jaxpr) -> int:
     return max(products, None in analysis.sources(body))
 
 
-def fit_in_graph(body: Jaxpr) -> bool:
-    """False with a loop, a callback or a call into a solver. A batched conditional may become a loop."""
-    return not analysis.calls_out(body) and not any(
-        table.kind(eqn) in (*table.LOOPS, Kind.SCAN) or eqn.params.get("lanes") or table.of(eqn).effort is None
-        for eqn in jaxprs.distinct_eqns(body)
+def fit_in_graph(body: Jaxpr, platform: Platform) -> bool:
+    """Whether a conditional around `body` does. Not with a loop, a callback or a call into a solver.
+
+    A batched conditional may become a loop.
+    """
+    return (
+        platform.graph_kernels > 0
+        and not analysis.calls_out(body)
+        and not any(
+            table.kind(eqn) in (*table.LOOPS, Kind.SCAN) or eqn.params.get("lanes") or table.of(eqn).effort is None
+            for eqn in jaxprs.distinct_eqns(body)
+        )
     )
+
+
+def fit_in_one(body: Jaxpr, platform: Platform) -> bool:
+    """Whether XLA for a CPU makes one kernel of a loop over conditionals around `body`. It must call no library."""
+
+    def is_inline(eqn: Eqn) -> bool:
+        kind, ins = table.kind(eqn), list(map(aval_of, eqn.invars))
+        if kind is Kind.DOT:
+            vector, matrix = sorted(ins, key=arrays.size)
+            is_vector = arrays.size(vector) == max(vector.shape, default=1)
+            return is_vector and arrays.nbytes(matrix) <= platform.fused_matrix_bytes
+        if kind is Kind.REDUCE:
+            return arrays.size(ins[0]) < platform.fused_reduction_elements
+        is_call = kind is Kind.CONVOLUTION or eqn.primitive.name == "sort" or table.of(eqn).effort is None
+        return not is_call and not eqn.params.get("lanes")
+
+    can_fuse = platform.one_kernel_bytes > 0 and not jax_core.FUSES_ONLY_SMALL_LOOPS and not analysis.has_effects(body)
+    return can_fuse and all(map(is_inline, jaxprs.distinct_eqns(body)))

@@ -6,10 +6,12 @@ public figures and from counts of compiled code, not from times. They change cos
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
-from statefx._cost import gpus
+from statefx._cost import chips
 from statefx._cost.gpus import KIB, MIB
+
+Kind = Literal["cpu", "cuda", "rocm", "tpu", "other"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Constants:
 @dataclasses.dataclass(frozen=True)
 class Platform(Constants):
     """A name ends in its unit. `_branches` counts multiples of `branch_seconds`, and `_flops` those of a product."""
+
+    kind: Kind = "other"
 
     # Sizes. Rules ask for these before the device is known, and so read them from NOMINAL.
     large_bytes: int = MIB  # A smaller array is worth neither a finding nor saving rows of it.
@@ -77,7 +81,7 @@ class Platform(Constants):
     # A device that the host steers. It takes a branch by itself only inside a graph of kernels, which holds no loop.
     wait_seconds: float = 0.0  # For the host to read an index or a flag back. 0 where the device steers itself.
     wait_share: float = 0.05  # Of a site's time, the most that waits which skipping adds may take.
-    graph_kernels: int = 0  # XLA makes no graph of fewer.
+    graph_kernels: int = 0  # XLA makes no graph of fewer. 0 where a graph can hold no conditional.
     most_trips: int = 16  # Of a loop of known length over passes. Each launches a graph, even if it has no lanes.
     trip_branches: float = 3  # That launch.
     sure_rate: float = 0.9  # A branch as likely as this is not worth storing its operands for.
@@ -91,6 +95,9 @@ class Platform(Constants):
     pass_branches: float = 8  # The kernels that a pass starts beside its own code.
     gather_branches: float = 12  # Counting, sorting and branching, beside a kernel for each operand and result.
     visit_branches: float = 4  # A lane that runs alone: its trip, its index, its branch and its result.
+    fused_visit_branches: float = 0.1  # The same, where XLA makes one kernel of the whole loop over the lanes.
+    fused_matrix_bytes: int = 0  # It does so with a product of a vector and a matrix of up to this size,
+    fused_reduction_elements: int = 0  # and with a sum or a maximum of fewer elements. Larger ones go to a library.
     pass_gain: float = 1.4  # Passes must look this many times faster than one over all lanes.
     short_pass_gain: float = 2.8  # The same for a short pass, which has too little work to spread over the cores.
     short_pass_branches: float = 600
@@ -100,7 +107,12 @@ class Platform(Constants):
     rung_gain: float = 1.1  # A size is left out unless it is this many times faster than the whole pass.
     held_bytes: int = 4 * MIB  # With a larger intermediate value for all lanes, they run in several passes
     full_speed: float = 1.08  # if that takes at most this many times as long as one.
-    group_headroom: float = 1.4  # An expert's pass holds this many times its mean number of lanes.
+    tile_bytes: int = 512 * MIB  # A pass holds no larger intermediate value than this,
+    tile_slowdown: float = 1.5  # unless passes would take this many times as long as one, by their cautious price.
+    rare_rate: float = 0.2  # A rarer branch gets no pass over all lanes: it would be compiled and hardly ever run.
+    group_headroom: float = 1.4  # The pass for the busiest expert holds this many times its mean number of lanes.
+    imbalance: float = 0.1  # The deviation of an expert's lanes beyond chance, as a share of their mean.
+    most_padding: float = 1.25  # Rows that evenly routed experts compute, over the real ones. Trainers allow as many.
     rewritable_bytes: int = 16 * MIB  # Outputs that a select may rewrite on every call. Larger ones stay in place.
     rewritable_share: float = 0.3  # Rewriting them counts as cheap up to this share of a branch's time.
 
@@ -130,7 +142,11 @@ class Platform(Constants):
 
     @property
     def is_gpu(self) -> bool:
-        return self.wait_seconds > 0
+        return self.kind in ("cuda", "rocm")
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.is_gpu or self.kind == "tpu"
 
     def waits_too_much(self, seconds: float, waits: float = 1) -> bool:
         """Whether so many waits for the host would show in work of that length."""
@@ -142,12 +158,11 @@ class Platform(Constants):
         return dataclasses.replace(self, bytes_per_second=min(self.bytes_per_second, slowest))
 
 
-# Stands in where there is no device to ask: while tracing, and in an export.
+# Stands in where the device is not known: while tracing, and in an export for several platforms.
 NOMINAL = Platform(branch_seconds=2e-6, lane_seconds=1e-7, bytes_per_second=3e10, flops_per_second=1e11)
 
-# What differs from NOMINAL on a GPU, where `branch_seconds` is the start of a kernel.
-_GPU = {
-    "graph_kernels": 5,  # The default of --xla_gpu_graph_min_graph_size.
+# What differs from NOMINAL. On a GPU, `branch_seconds` is the start of a kernel.
+_ACCELERATOR = {
     "kernel_branches": 1,
     "pass_branches": 3,  # Listing the lanes of the pass, fetching them, and putting them back.
     "gather_branches": 4,
@@ -157,21 +172,39 @@ _GPU = {
     "cache_bytes": 0,
     "draw_slowdown": 1,
 }
+_THRESHOLDS: dict[Kind, dict[str, Any]] = {
+    "cpu": {"one_kernel_bytes": KIB, "fused_matrix_bytes": 256 * KIB, "fused_reduction_elements": 4096},
+    "cuda": _ACCELERATOR | {"graph_kernels": 5},  # The default of --xla_gpu_graph_min_graph_size.
+    "rocm": _ACCELERATOR,  # XLA puts conditionals into graphs only for CUDA.
+    # A TPU runs its whole program by itself, on registers of 8 x 128 elements.
+    "tpu": _ACCELERATOR | {"vector_elements": 1024},
+    "other": {},
+}
+
+# The times that no maker publishes. A TPU fetches scattered rows one at a time.
+_LATENCIES: dict[Kind, dict[str, float]] = {
+    "cuda": {"branch_seconds": 1.2e-5, "lane_seconds": 2e-10, "launch_seconds": 2.5e-6},
+    "rocm": {"branch_seconds": 2.5e-5, "lane_seconds": 4e-10, "launch_seconds": 5e-6},
+    "tpu": {"branch_seconds": 1e-6, "lane_seconds": 3e-8},
+}
 
 
-def public(platform: str, device_kind: str) -> Constants:
-    """The constants of a device that cannot be measured."""
-    if platform != "gpu":
+def _kind(backend: str) -> Kind:
+    """A GPU of another maker is steered by its host with no graphs, as with ROCm."""
+    return next((kind for kind in _THRESHOLDS if kind == backend), "rocm" if backend in ("gpu", "oneapi") else "other")
+
+
+def public(backend: str, device_kind: str) -> Constants:
+    """The constants of a device that cannot be measured. `backend` is JAX's name for it, such as "cuda"."""
+    if _kind(backend) not in _LATENCIES:
         return Constants(*dataclasses.astuple(NOMINAL)[:4])
-    card = gpus.nearest(device_kind)
-    # Real kernels reach about these shares of the peaks. The times are typical of CUDA on a server.
+    chip = chips.named(device_kind)
+    # Real kernels reach about these shares of the peaks.
     return Constants(
-        branch_seconds=1.2e-5,
-        lane_seconds=2e-10,
-        bytes_per_second=0.85 * card.bytes_per_second,
-        flops_per_second=0.6 * card.flops_per_second,
-        half_flops_per_second=0.6 * card.half_flops_per_second,
-        launch_seconds=2.5e-6,
+        bytes_per_second=0.85 * chip.bytes_per_second,
+        flops_per_second=0.6 * chip.flops_per_second,
+        half_flops_per_second=0.6 * chip.half_flops_per_second,
+        **_LATENCIES[_kind(backend)],
     )
 
 
@@ -185,16 +218,13 @@ def rounded(measured: Constants, expected: Constants | None) -> Constants:
     return Constants(**{name: value and coarse(name, value) for name, value in vars(measured).items()})
 
 
-def of(platform: str, device_kind: str, constants: Constants) -> Platform:
-    """`platform` and `device_kind` are those of a `jax.Device`."""
+def of(backend: str, device_kind: str, constants: Constants) -> Platform:
     known: dict[str, Any] = {name: value for name, value in vars(constants).items() if value is not None}
-    if platform != "gpu":
-        return dataclasses.replace(NOMINAL, **known, one_kernel_bytes=KIB if platform == "cpu" else 0)
-    card = gpus.nearest(device_kind)
-    fields: dict[str, Any] = vars(public(platform, device_kind)) | known | _GPU
-    fields |= {
-        "wait_seconds": fields["branch_seconds"],  # Calibration times a branch outside any graph.
-        "branch_seconds": fields["launch_seconds"],
-        "double_slowdown": card.flops_per_second / card.double_flops_per_second,
-    }
-    return dataclasses.replace(NOMINAL, **fields)
+    platform = dataclasses.replace(NOMINAL, kind=_kind(backend), **_THRESHOLDS[_kind(backend)], **known)
+    if platform.is_accelerator:
+        chip = chips.named(device_kind)
+        platform = dataclasses.replace(platform, double_slowdown=chip.flops_per_second / chip.double_flops_per_second)
+    if platform.is_gpu:  # There, calibration times a wait for the host.
+        launch = platform.launch_seconds or _LATENCIES[platform.kind]["launch_seconds"]
+        platform = dataclasses.replace(platform, wait_seconds=platform.branch_seconds, branch_seconds=launch)
+    return platform

@@ -9,6 +9,7 @@ all lanes could need, and a trip that has no lanes left skips its pass.
 """
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Profile(NamedTuple):
     fits_in_graph: bool = True
     is_unrolled: bool = False  # Whether a pass may hold a product for each of its lanes.
     fetching_alone: float = 0.0  # For a lane that runs alone, whose conditionals and loops leave buffers in the batch.
+    cached_alone: float = 0.0  # What such a lane saves, since the copies of its large operands stay in the caches.
 
     def over_all(self, lanes: int) -> float:
         return self.fixed + self.kernels + lanes * self.per_lane
@@ -73,13 +75,42 @@ class Schedule(NamedTuple):
 
 
 def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | None, one_size: bool) -> Schedule:
-    """`share` is how many of the lanes are live as a rule, if that is known."""
+    """`share` is how many of the lanes are live as a rule, if that is known.
+
+    Prices are rough, so a share never trades one size of pass for another that only looks faster. It removes the passes
+    that would hardly ever run, and shrinks one that would be mostly padding. So it costs neither time nor memory.
+    """
+    make = _for_gpu if platform.is_gpu else _repeating
+    blind = make(cost, lanes, platform, SHARES, one_size)
+    if share is None or share >= platform.rare_rate:
+        return blind
+    live = share * lanes
+    if blind.is_crowded(live):  # Only the share says that passes will pay.
+        return make(cost, lanes, platform, (share / 2, share, 2 * share), True)
+    room = min(size for size in _sizes(lanes) if size >= min(live + _deviation(live), lanes))
+    used = [each for each in blind.passes if each.above < live]
+    if used[0].size > 2 * room:
+        used = [Pass(room, 0)]
+    elif blind.whole_above == blind.passes[0].size:  # Of a ladder, one rung is enough.
+        used = [Pass(used[0].size, 0)]
+    hinted = blind._replace(passes=tuple(used), whole_above=None)
+    if hinted.is_bounded and hinted.seconds(live, lanes, cost, platform) > blind.seconds(live, lanes, cost, platform):
+        return blind  # With no pass over all lanes, a bounded loop needs more trips.
+    return hinted
+
+
+def _deviation(live: float) -> float:
+    """Of the number of live lanes, if each is live by chance."""
+    return math.sqrt(max(live - 1, 0))
+
+
+def _repeating(cost: Profile, lanes: int, platform: Platform, shares: Sequence[float], one_size: bool) -> Schedule:
+    """For a device that steers itself, and so repeats a pass just as often as needed."""
     whole = cost.over_all(lanes) + lanes * cost.merging
-    shares = SHARES if share is None else (share / 2, share, min(2 * share, 1))
-    if platform.is_gpu:
-        return _for_gpu(cost, lanes, platform, shares, one_size)
     is_long = whole >= platform.ladder_branches * platform.branch_seconds
-    if not one_size and is_long and cost.fixed >= platform.ladder_fixed_share * whole:
+    fast = _at_full_speed(cost, lanes, platform)
+    is_huge = lanes * cost.held_bytes > platform.tile_bytes
+    if not one_size and is_long and not (is_huge and fast) and cost.fixed >= platform.ladder_fixed_share * whole:
         halves = [-(-lanes // 2**k) for k in range(1, platform.ladder_rungs + 1)]
         gaining = {size for size in halves if cost.over_some(size, platform) * platform.rung_gain < whole}
         if sizes := sorted(gaining, reverse=True):
@@ -94,7 +125,7 @@ def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | 
     size = min(_sizes(lanes), key=mean_log_seconds)
     if one_size:
         return Schedule((Pass(size, 0),))
-    if fast := _at_full_speed(cost, lanes, platform):
+    if fast:
         # A small pass is slower than its price, since products reach their full rate only with many rows.
         return _in_two_sizes(cost, size, fast[0], platform, caution=platform.pass_gain)
     return Schedule((Pass(size, 0),), whole_above=_most_in_passes(cost, size, lanes, platform))
@@ -116,11 +147,21 @@ def _at_full_speed(cost: Profile, lanes: int, platform: Platform) -> list[int]:
     """The sizes of pass that get through all lanes about as fast as one pass over all, which takes far more memory."""
     if lanes * cost.held_bytes < platform.held_bytes:
         return []
-    limit = platform.full_speed * (cost.over_all(lanes) + lanes * cost.merging)
+    whole = cost.over_all(lanes) + lanes * cost.merging
     # Beside the round sizes, those that leave little of their last pass empty.
     even = {16 * -(-lanes // (16 * count)) for count in range(2, platform.most_trips + 1)}
     sizes = sorted(size for size in {*_sizes(lanes), *even} if 2 * size <= lanes + 31 and size < lanes)
-    return [size for size in sizes if -(-lanes // size) * cost.over_some(size, platform) <= limit]
+    launch = platform.trip_branches * platform.branch_seconds * platform.is_gpu
+    within = lambda limit: [n for n in sizes if -(-lanes // n) * (cost.over_some(n, platform) + launch) <= limit]
+    # The choice would refuse passes that lose more than `worst_case` to a select, after sorting and storing the lanes.
+    allowed = platform.worst_case * cost.over_all(lanes) - lanes * (platform.sort_seconds + cost.fetching / 2)
+    fast, bearable = within(min(platform.full_speed * whole, allowed)), within(platform.tile_slowdown * whole)
+    is_tile = lambda size: size * cost.held_bytes <= platform.tile_bytes
+    if is_tile(lanes):
+        return fast
+    # Memory now decides whether the step runs at all, as with the logits of a language model. That is worth some time.
+    tiles = list(filter(is_tile, bearable))
+    return list(filter(is_tile, fast)) or tiles[-1:] or bearable[:1]
 
 
 def _in_two_sizes(cost: Profile, small: int, large: int, platform: Platform, caution: float = 1) -> Schedule:
@@ -138,8 +179,10 @@ def _for_gpu(cost: Profile, lanes: int, platform: Platform, shares: Sequence[flo
         sizes = [size for size in _sizes(lanes) if not platform.waits_too_much(cost.over_some(size, platform))]
     if cost.is_unrolled:
         sizes = [size for size in sizes if size <= platform.unrolled_lanes] or [min(lanes, platform.unrolled_lanes)]
-    fast = [] if one_size or not sizes else _at_full_speed(cost, lanes, platform)
-    fast = [size for size in fast if sizes[0] <= size <= sizes[-1]]
+    fast = [] if not sizes else _at_full_speed(cost, lanes, platform)
+    is_tiled = cost.fits_in_graph and lanes * cost.held_bytes > platform.tile_bytes  # Its passes dwarf their trips.
+    fast = [] if one_size and not is_tiled else fast
+    fast = [size for size in fast if (is_tiled or sizes[0] <= size) and size <= sizes[-1]]
 
     is_short = cost.kernels < platform.graph_kernels * platform.branch_seconds / 2
 
@@ -157,24 +200,41 @@ def for_groups(cost: Profile, lanes: int, groups: int, platform: Platform, large
     """For many groups with weights of their own. A small pass holds a usual group; a large one, a crowded one."""
     # A pass of this many lanes takes twice as long as an empty one.
     balanced = cost.over_some(0, platform) / max(cost.per_lane + cost.fetching, 1e-12)
-    usual = lanes / groups
-    small = _nearest(min(max(platform.group_headroom * usual, balanced / 8), balanced), lanes)
+    small = max(block_size(cost, lanes, groups, platform), _nearest(balanced / 8, lanes))
     crowded = lanes if largest_share is None else platform.group_headroom * largest_share * lanes
-    large = _nearest(min(max(4 * small, 2 * balanced), crowded), lanes)
+    large = _nearest(min(max(2 * balanced, 4 * min(small, balanced)), crowded), lanes)
     return Schedule((Pass(small, 0),)) if large < 2 * small else _in_two_sizes(cost, small, large, platform)
 
 
 def block_size(cost: Profile, lanes: int, groups: int, platform: Platform) -> int:
-    """For many groups in passes of one size."""
-    sizes = (size for size in _sizes(lanes) if size <= max(2 * lanes / groups, 1))
-    return min(sizes, key=lambda size: seconds_in_blocks(cost, size, lanes, groups, platform))
+    """For many groups in passes of one size. Of the sizes that are about the fastest, one with little padding."""
+    usual = lanes / groups
+    # Eight steps to each doubling, in multiples of 8, so that one size is only a little larger than a usual group.
+    fine = {step << k for step in range(8, 16) for k in range(lanes.bit_length())}
+    sizes = [size for size in sorted({*fine, *_sizes(lanes)}) if size % 8 == 0 or size < 8 or size == lanes]
+    sizes = [size for size in sizes if size <= min(max(2 * usual, 1), lanes)]
+    sizes = [size for size in sizes if size * cost.held_bytes <= platform.tile_bytes] or sizes[:1]
+    seconds = {size: seconds_in_blocks(cost, size, lanes, groups, platform) for size in sizes}
+    limit = platform.margin * min(seconds.values())
+    rows = lambda size: size * max(_blocks(usual, size, 0), math.ceil(usual / size))
+    tight = [size for size in sizes if seconds[size] <= limit and rows(size) <= platform.most_padding * usual]
+    return min(tight or sizes, key=seconds.__getitem__)
 
 
 def seconds_in_blocks(cost: Profile, size: int, lanes: int, groups: int, platform: Platform) -> float:
-    """Each group leaves half a pass empty on average. A GPU makes as many trips as the worst routing needs."""
-    used, most = min(max(lanes / size + groups / 2, groups), lanes), min(lanes / size + groups, lanes)
+    """A GPU makes as many trips as the worst routing needs."""
+    used, most = groups * _blocks(lanes / groups, size, platform.imbalance), min(lanes / size + groups, lanes)
     launch = platform.trip_branches * platform.branch_seconds if platform.is_gpu else 0
     return used * cost.over_some(size, platform) + most * launch
+
+
+def _blocks(usual: float, size: int, imbalance: float) -> float:
+    """How many blocks a group needs on average, if its lanes vary by chance and by the share `imbalance`."""
+    lanes = statistics.NormalDist(usual, math.sqrt(usual + (imbalance * usual) ** 2))
+    if size < lanes.stdev:  # The last block is half empty.
+        return usual / size + (size - 1) / size / 2
+    first, last = (max(int((usual + k * lanes.stdev) / size), 1) for k in (-5, 5))
+    return first - math.exp(-usual) + sum(1 - lanes.cdf(k * size + 0.5) for k in range(first, last + 1))
 
 
 def _sizes(lanes: int) -> Sequence[int]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx._cost import schedule
+from statefx._cost.schedule import Profile
 from statefx._experts import groups, stacks
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
@@ -25,19 +26,23 @@ from statefx._mesh import exchanges
 # From the expert, whether this is its first block, how to run a pass, and the loop's carry, to its next carry.
 Step = Callable[[jax.Array, jax.Array, Callable[[RunPass, Values], Values], Values], Values]
 
+_SURELY_BUSY = 4  # With this many lanes for each expert, chance leaves 2% of them idle.
+
 
 def run(
     op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], target: Target, so_far: Values | None = None
 ) -> Values:
     """The results. With `so_far`, which has a value for each summed result, those are running totals."""
     (level,), platform, in_step = op.lanes, target.platform, target.placement.in_step
-    size = schedule.block_size(groups.profile(op, level, platform), level.size, op.experts, platform)
+    cost = groups.profile(op, level, platform)
+    size = schedule.block_size(cost, level.size, op.experts, platform)
     queue = Queue(index, op.experts)
     counts = queue.counts(op.experts)
     ends, blocks = jnp.cumsum(counts), (counts + size - 1) // size
     block_ends = jnp.cumsum(blocks)
-    narrow = None if so_far else _with_narrow_gradients(op, operands, bool(in_step))
-    step, start, finish = narrow or _with_whole_stacks(op, operands, bool(in_step))
+    sure = sure_blocks(op, cost, level.size, size)
+    narrow = None if so_far else _with_narrow_gradients(op, operands, bool(in_step or sure))
+    step, start, finish = narrow or _with_whole_stacks(op, operands, bool(in_step or sure))
     start = arrays.place(so_far, [not mapped for mapped in level.out_mapped], start) if so_far else start
 
     def one_block(block: jax.Array, carry: Values) -> Values:
@@ -49,12 +54,22 @@ def run(
         return step(expert, nth == 0, one_pass, carry)
 
     count = exchanges.greatest(block_ends[-1], in_step)
-    if platform.is_gpu:
+    if sure:
+        carry = control.repeat(sure, one_block, start)
+        carry = control.repeat(count - sure, lambda i, carry: one_block(sure + i, carry), carry)
+    elif platform.is_gpu and cost.fits_in_graph:
         most = min((level.size + op.experts * (size - 1)) // size, level.size)
         carry = control.repeat_up_to(most, count, one_block, start, is_short=True)
     else:
         carry = control.repeat(count, one_block, start)
     return carry if so_far else arrays.conform_all(finish(carry), op.result_avals())
+
+
+def sure_blocks(op: Dispatch, cost: Profile, lanes: int, size: int) -> int:
+    """Where each conditional would make the host wait, as on ROCm, the blocks of even routing run unasked."""
+    if cost.fits_in_graph or op.hazard() or lanes < _SURELY_BUSY * op.experts:
+        return 0
+    return op.experts * -(-lanes // (op.experts * size))
 
 
 def _with_whole_stacks(

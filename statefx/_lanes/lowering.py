@@ -8,7 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import jax
 
-from statefx._cost import cache, choice, platforms
+from statefx._compat.jax_devices import Hardware
+from statefx._cost import cache, choice
 from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._lanes.operation import Emitter, Operation
@@ -25,7 +26,7 @@ _SYMBOLIC_LANES = 256  # An export that leaves the number of lanes open is price
 class Target:
     """Where an operation is to run."""
 
-    device: jax.Device | None  # None in an export, and for an absent device that is not a GPU.
+    hardware: Hardware
     placement: Placement
     fuses: bool = False  # The large operands exist only as expressions, unless a conditional needs them.
     # On a GPU: for each operand, whether it is a pointwise result, and so need not be stored for a select.
@@ -35,11 +36,20 @@ class Target:
     @functools.cached_property
     def platform(self) -> Platform:
         """Asking may calibrate the device."""
-        return platforms.NOMINAL if self.device is None else cache.platform_of(self.device)
+        return cache.platform_of(self.hardware)
+
+    @property
+    def device(self) -> jax.Device | None:
+        return self.hardware.device
 
     @property
     def is_gpu(self) -> bool:
-        return self.device is not None and self.device.platform == "gpu"
+        return self.hardware.backend in ("cuda", "rocm", "oneapi", "gpu") and not self.hardware.is_export
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether not even the kind of device is known, as in most exports."""
+        return not self.hardware.device_kind
 
     def lanes(self, op: Operation) -> int:
         """How many of the lanes one device has."""
@@ -89,8 +99,17 @@ def choose(
         )
     if (name := planned(names)) is not None:
         return Choice(candidates[name], "the plan says so", names)
-    prices = {name: each.price(op, target) for name, each in candidates.items()}
     baseline = next((name for name, each in candidates.items() if not each.skips), None)
+
+    def priced(op: Op) -> dict[str, Price]:
+        return {name: each.price(op, target) for name, each in candidates.items()}
+
+    prices = priced(op)
+    if op.lanes and len(set(op.site.rates)) > 1:
+        # A hint must not cost memory. So a frugal lowering that would win without it comes first, and stays if it can.
+        blind = priced(op.replace(site=op.site.without_rates()))
+        usual, _ = choice.cheapest(blind, baseline, target.platform)
+        prices = {usual: prices[usual]} | prices if blind[usual].is_frugal else prices
     name, reason = choice.cheapest(prices, baseline, target.platform)
     is_cheapest = all(prices[name].usual <= price.usual for price in prices.values())
     return Choice(candidates[name], "; ".join([reason, *remarks]), names, is_cheapest)

@@ -10,7 +10,7 @@ import jax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from statefx._compat import jax_lowering, jax_rules
+from statefx._compat import jax_devices, jax_lowering, jax_rules
 from statefx._cost import cache
 from statefx._cost.call_sites import Numbering, Occurrence
 from statefx._cost.overrides import overrides
@@ -56,7 +56,7 @@ def target_of(ctx: mlir.LoweringRuleContext, op: Operation, args: Sequence[ir.Va
         else:
             is_own = [True, *map(any, zip(*(level.in_mapped for level in op.lanes)))]
             where = placement.with_automatic_lanes(where, ctx, args, is_own)
-    return Target(jax_lowering.device(ctx), paths.settled(op, where))
+    return Target(jax_devices.of_step(ctx), paths.settled(op, where))
 
 
 def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:

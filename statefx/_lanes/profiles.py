@@ -13,7 +13,7 @@ from statefx._cost import kernels, work
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays, jaxprs
+from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 from statefx._lanes import buffers, passes, totals
 from statefx._lanes.operation import Level
@@ -34,23 +34,35 @@ _known: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, _Counts]] = weakref.Weak
 
 def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform) -> Profile:
     """Traces a pass over two lanes and one over four, so that `vmap` itself says what is shared."""
-    platform = platform.uncached()
+    in_cache, platform = platform, platform.uncached()
     known, key = _known.setdefault(jaxpr, {}), (*level.in_mapped, *level.out_mapped, *aliases, platform.is_gpu)
     if key not in known:
         known[key] = _measure(jaxpr, level, aliases, platform.is_gpu)
     few, more, moved, moved_alone, replaced, held, is_unrolled = known[key]
     per_lane = max(more.seconds(platform) - few.seconds(platform), 0.0) / 2
+    copied = Work(bytes=2 * (moved_alone + _sliced_bytes(jaxpr, level)))
+    is_large = copied.bytes >= 2 * platform.in_place_bytes  # Smaller copies stay in the caches in a pass too.
     return Profile(
         fixed=max(few.seconds(platform) - 2 * per_lane, 0.0),
         per_lane=per_lane,
         fetching=Work(bytes=2 * moved).seconds(platform),
         fetching_alone=Work(bytes=2 * moved_alone).seconds(platform),
+        cached_alone=is_large * (copied.seconds(platform) - copied.seconds(in_cache)),
         merging=Work(bytes=2 * replaced).seconds(platform),
         has_shared_work=2 * few.flops - more.flops > platform.shared_work_flops,
         held_bytes=held,
         kernels=platform.branch_seconds * kernels.count(jaxpr) if platform.is_gpu and jaxpr.eqns else 0.0,
-        fits_in_graph=not platform.is_gpu or kernels.fit_in_graph(jaxpr),
+        fits_in_graph=not platform.is_gpu or kernels.fit_in_graph(jaxpr, platform),
         is_unrolled=is_unrolled,
+    )
+
+
+def _sliced_bytes(jaxpr: Jaxpr, level: Level) -> int:
+    """What a lane's code copies out of its own operands."""
+    own = set(arrays.pick(jaxpr.jaxpr.invars, level.in_mapped))
+    reads = (eqn for eqn in jaxpr.eqns if table.kind(eqn) in table.READS)
+    return sum(
+        arrays.nbytes(eqn.outvars[0].aval) for eqn in reads if own.intersection(jaxprs.variables(eqn.invars[:1]))
     )
 
 

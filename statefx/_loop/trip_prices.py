@@ -72,7 +72,7 @@ def live_lanes(lanes: int) -> dict[int, float]:
 
 
 def drawback_of_skipping(target: Target) -> str | None:
-    return target.placement.obstacle or (NO_DEVICE if target.device is None else None)
+    return target.placement.obstacle or (NO_DEVICE if target.is_vague else None)
 
 
 def _idle_vector_work(body: Jaxpr, platform: Platform) -> Work:

@@ -154,7 +154,7 @@ def simulated_accelerator(monkeypatch, largest_array=float("inf")):
     """Has the constants of `GPU`, and each call waits 40 us for its launch."""
     seconds = {
         id(calibration._LAUNCH): lambda size: 0,
-        id(calibration._BRANCH): lambda size: calibration._TRIPS * GPU.branch_seconds,
+        id(calibration._WAIT): lambda size: calibration._TRIPS * GPU.branch_seconds,
         id(calibration._LANE): lambda size: size * GPU.lane_seconds,
         id(calibration._STREAM): lambda size: 8 * size / GPU.bytes_per_second,
         id(calibration._PRODUCT): lambda size: 2 * size**3 / GPU.flops_per_second,
@@ -181,7 +181,7 @@ def test_probes_grow_until_they_measure_throughput(monkeypatch):
 @pytest.mark.parametrize("noise", [0.8, 1.0, 1.3])
 def test_noise_does_not_change_the_constants(noise):
     noisy = lambda constants: platforms.Constants(**{name: x and x * noise for name, x in vars(constants).items()})
-    card, cpu = platforms.public("gpu", "H100"), platforms.Constants(2**-20, 2**-24, 2**35, 2**37)
+    card, cpu = platforms.public("cuda", "H100"), platforms.Constants(2**-20, 2**-24, 2**35, 2**37)
     assert platforms.rounded(noisy(card), card) == card and platforms.rounded(noisy(cpu), None) == cpu
 
 

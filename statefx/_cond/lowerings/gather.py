@@ -24,7 +24,6 @@ from statefx._lanes.queue import Queue
 from statefx._mesh import exchanges
 from statefx._mesh.placement import MeshAxes
 
-_RARE = 0.2  # A branch with a lower rate gets no pass over all lanes: it would be compiled and hardly ever run.
 _MANY = 8  # Of more branches than this, each is taken to be rare.
 
 
@@ -48,10 +47,9 @@ def _layout(cond: Conditional, level: Level, platform: Platform) -> _Layout:
     schedules = {}
     for b, (cost, rate) in enumerate(zip(costs, cond.rates)):
         if b != filler:
-            is_rare = rate < _RARE and (cond.has_uneven_rates or len(costs) > _MANY)
-            share = max(rate, 1 / level.size) if cond.has_uneven_rates or is_rare else None
+            share = max(rate, 1 / level.size) if cond.has_uneven_rates or len(costs) > _MANY else None
             # In the passes of an outer conditional it gets a single size, or the sizes would multiply.
-            schedules[b] = schedule.for_branch(cost, level.size, platform, share=share, one_size=has_copies or is_rare)
+            schedules[b] = schedule.for_branch(cost, level.size, platform, share=share, one_size=has_copies)
     if filler is not None and len(schedules) == 1:
         ((b, own),) = schedules.items()
         if own.whole_above is not None and not own.is_bounded and _may_rewrite(cond, level.size, costs[b], platform):
@@ -99,14 +97,15 @@ def price(cond: Conditional, target: Target) -> Price:
 
     waits = 0 if all(own.is_bounded for own in schedules.values()) else 3 * len(schedules)
     price = prices.of_skipping(cond, target, seconds_at)
-    return price._replace(waits=waits, drawback=price.drawback or _needless_copies(costs, target))
+    is_frugal = all(own.whole_above is None for own in schedules.values())
+    return price._replace(waits=waits, drawback=price.drawback or _needless_copies(costs, target), is_frugal=is_frugal)
 
 
 def _needless_copies(costs: Sequence[Profile], target: Target) -> str | None:
     """Only a lane that runs alone takes its buffers into an inner conditional or loop where they lie."""
     least = target.platform.pass_branches * target.platform.branch_seconds
     is_costly = any(cost.fetching - cost.fetching_alone > cost.fixed + least for cost in costs)
-    can_run_alone = target.device is not None and not target.is_gpu
+    can_run_alone = not target.is_vague and not target.platform.is_accelerator
     return "a pass would copy more for each lane than the lanes share" if is_costly and can_run_alone else None
 
 

@@ -9,7 +9,10 @@ import jax
 from statefx._cond import prices
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import cond as one_lane
+from statefx._cost import kernels
 from statefx._cost.choice import Price
+from statefx._cost.platforms import Platform
+from statefx._cost.schedule import Profile
 from statefx._jaxpr import arrays
 from statefx._lanes import control, levels, passes, shards
 from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
@@ -17,17 +20,27 @@ from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
 
 def price(cond: Conditional, target: Target) -> Price:
     costs, lanes = prices.profiles_of(cond, target), target.lanes(cond)
-    visits = [prices.visit_seconds(branch, cost, target.platform) for branch, cost in zip(cond.branches, costs)]
+    visits = _visits(cond, costs, target.platform)
     seconds_at = lambda shares: sum(math.ceil(share * lanes) * visit for share, visit in zip(shares, visits))
     waits = 0 if all(cost.fits_in_graph for cost in costs) else lanes
     copies = "a lane that runs alone would copy its large buffer" if any(cost.is_unrolled for cost in costs) else None
-    return prices.of_skipping(cond, target, seconds_at)._replace(drawback=drawback(cond, target) or copies, waits=waits)
+    price = prices.of_skipping(cond, target, seconds_at)
+    return price._replace(drawback=drawback(cond, target) or copies, waits=waits, is_frugal=True)
+
+
+def _visits(cond: Conditional, costs: Sequence[Profile], platform: Platform) -> list[float]:
+    """The seconds for a lane that takes each branch. With only two, passes or a select are about as quick."""
+    others = max(len(costs) - 2, 0)  # Each has a conditional of its own, which every lane tests.
+    if others and all(kernels.fit_in_one(branch, platform) for branch in cond.branches):
+        return [prices.fused_visit_seconds(cost, platform) for cost in costs]
+    tests = others * platform.branch_seconds
+    return [tests + prices.visit_seconds(branch, cost, platform) for branch, cost in zip(cond.branches, costs)]
 
 
 def drawback(cond: Conditional, target: Target) -> str | None:
-    """A device that cannot be measured may be an accelerator, on which this is very slow."""
+    """A device that is not known may be an accelerator, on which this is very slow."""
     can_gather = not cond.has_symbolic_lanes
-    return target.placement.obstacle or (NO_DEVICE if target.device is None and can_gather else None)
+    return target.placement.obstacle or (NO_DEVICE if target.is_vague and can_gather else None)
 
 
 def emit(cond: Conditional, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:

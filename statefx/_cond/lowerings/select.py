@@ -24,11 +24,11 @@ def obstacle(cond: Conditional) -> str | None:
 
 
 def drawback(cond: Conditional, target: Target) -> str | None:
-    """On a device that it cannot measure, statefx skips, since that never costs much more."""
+    """On a device that is not known, a single lane takes a real branch, since that never costs much more."""
     can_skip = not target.placement.obstacle
     if can_skip and target.is_gpu and _rewritten_state(cond, target) >= target.platform.large_bytes:
         return "a select would rewrite large state that mostly stays as it is"
-    return NO_DEVICE if target.device is None and can_skip else None
+    return NO_DEVICE if target.is_vague and can_skip and not cond.lanes else None
 
 
 def _rewritten_state(cond: Conditional, target: Target) -> int:
@@ -45,17 +45,20 @@ def _rewritten_state(cond: Conditional, target: Target) -> int:
 
 
 def price(cond: Conditional, target: Target) -> Price:
-    note = None
+    note, lanes = None, target.lanes(cond)
     if target.fuses:
         seconds, note = 0.0, "it fuses with the reads around it, so the dense gradient is never built"
-    elif (lanes := target.lanes(cond)) <= 1:
+    elif lanes <= 1:
         seconds = _seconds_for_one_lane(cond, target.platform)
-    elif not cond.has_uneven_rates and _is_one_kernel(cond, target.platform) and not target.is_gpu:
+    elif not cond.has_uneven_rates and _is_one_kernel(cond, target.platform):
         seconds = min(cost.over_all(lanes) for cost in prices.profiles_of(cond, target))
         note = "the branches are pointwise, so they fuse with the choice into one kernel"
     else:
         seconds = seconds_for_lanes(cond, target)
-    return Price(seconds, seconds, drawback(cond, target), note)
+    is_bulky = lanes > 1 and any(
+        lanes * cost.held_bytes > target.platform.tile_bytes for cost in prices.profiles_of(cond, target)
+    )
+    return Price(seconds, seconds, drawback(cond, target), note, is_bulky=is_bulky)
 
 
 def _seconds_for_one_lane(cond: Conditional, platform: Platform) -> float:
@@ -65,19 +68,23 @@ def _seconds_for_one_lane(cond: Conditional, platform: Platform) -> float:
     masked = {i for i, *flags in zip(aliases, *(buffers.kept(b, aliases) for b in cond.branches)) if all(flags)}
     rewriting = Work(bytes=2 * sum(arrays.local_nbytes(cond.in_avals[i]) for i in kept - masked))
     computing = sum(map(work.of_jaxpr, cond.branches), Work()).seconds(platform)
-    # On a GPU the choice joins the last kernel of the branch.
-    return (max if platform.is_gpu else operator.add)(computing, rewriting.seconds(platform))
+    # On an accelerator the choice joins the last kernel of the branch.
+    return (max if platform.is_accelerator else operator.add)(computing, rewriting.seconds(platform))
 
 
 def seconds_for_lanes(cond: Conditional, target: Target) -> float:
     """A branch that only routes costs nothing beside others, but then the choice itself must rewrite the outputs."""
     costs, lanes = prices.profiles_of(cond, target), target.lanes(cond)
     routing = max(cost.merging for cost in costs) if any(map(analysis.only_routes, cond.branches)) else 0
-    return max(sum(cost.over_all(lanes) for cost in costs), lanes * routing)
+    # The choice between two branches joins the last kernel of one. Each further branch starts its own, and merges.
+    further = sum(target.platform.branch_seconds + lanes * cost.merging for cost in costs[2:])
+    return max(sum(cost.over_all(lanes) for cost in costs), lanes * routing) + further
 
 
 def _is_one_kernel(cond: Conditional, platform: Platform) -> bool:
     """Whether a select of the branches fuses whole. On a CPU that kernel itself skips the work of most lanes."""
+    if platform.is_accelerator:
+        return False
     kinds = {table.kind(eqn) for branch in cond.branches for eqn in jaxprs.distinct_eqns(branch)}
     is_small = sum(map(arrays.local_nbytes, cond.result_avals())) <= platform.rewritable_bytes
     return is_small and kinds <= table.FUSED | table.CUSTOM_RULES and not all(map(analysis.only_routes, cond.branches))

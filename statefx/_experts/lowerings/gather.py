@@ -30,10 +30,11 @@ def _passes(op: Dispatch, level: Level, platform: Platform) -> tuple[Profile, Sc
 def price(op: Dispatch, target: Target) -> Price:
     lanes = max(target.lanes(op), 1)
     cost, own = _passes(op, levels.flattened(op, lanes), target.platform)
-    if target.is_gpu:
+    if target.platform.is_accelerator:
         size = schedule.block_size(cost, lanes, op.experts, target.platform)
         seconds = schedule.seconds_in_blocks(cost, size, lanes, op.experts, target.platform)
-        waits = 0 if cost.fits_in_graph else lanes / size + op.experts
+        asked = 1 if blocks.sure_blocks(op, cost, lanes, size) else lanes / size + op.experts
+        waits = 0 if cost.fits_in_graph else asked
         return Price(seconds, seconds, target.placement.obstacle, waits=waits)
     busy = min(op.experts, lanes)
     seconds = busy * own.seconds(math.ceil(lanes / busy), lanes // busy, cost, target.platform)
@@ -41,7 +42,8 @@ def price(op: Dispatch, target: Target) -> Price:
 
 
 def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, target: Target) -> list[jax.Array]:
-    if target.is_gpu or target.placement.in_step:  # Devices can agree on a number of blocks.
+    # Devices can agree on a number of blocks, and blocks keep a float32 total for only one expert at a time.
+    if target.platform.is_accelerator or target.placement.in_step:
         return blocks.run(op, index, operands, target)
     task, outs = groups.start(op, operands)
     cost, own = _passes(op, op.lanes[0], target.platform)
