@@ -3,14 +3,16 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from statefx._compat.jax_core import PyTree
 from statefx._cost.call_sites import Masking
 from statefx._experts.dispatch import Dispatch
 from statefx._lanes import lowering
@@ -23,7 +25,14 @@ Strategy: TypeAlias = Literal["auto", "cond", "select", "gather", "loop"]
 NO_OPERAND: Any = object()
 
 
-def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
+def for_cond(
+    pred: ArrayLike,
+    true_fun: Callable[..., PyTree],
+    false_fun: Callable[..., PyTree],
+    strategy: str,
+    rate: float | None,
+    name: str | None,
+) -> Call:
     check_options(strategy, name)
     check_callable({"true_fun": true_fun, "false_fun": false_fun})
     rate = 0.5 if rate is None else _share(rate, "rate")
@@ -33,7 +42,7 @@ def for_cond(pred: Any, true_fun: Any, false_fun: Any, strategy: str, rate: floa
     return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
 
 
-def for_when(pred: Any, fun: Any, strategy: str, rate: float | None, name: str | None) -> Call:
+def for_when(pred: ArrayLike, fun: Callable[..., PyTree], strategy: str, rate: float | None, name: str | None) -> Call:
     check_callable({"fun": fun})
     call = for_cond(pred, fun, unchanged, strategy, rate, name)
     return dataclasses.replace(call, labels=["the implicit else", "fun"])
@@ -55,7 +64,7 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     slots = {key: slot for slot, key in enumerate(firsts)}
     table = np.array([slots[id(fun)] for fun in branches], np.int32)
     if len(firsts) < len(branches):
-        # Not a lookup, which JAX refuses if an explicit mesh axis splits the index.
+        # JAX refuses to look up an index that an explicit mesh axis splits, so this selects.
         index = (
             lax.select_n(index, *(jnp.full_like(index, slot) for slot in table))
             if isinstance(index, jax.Array)
@@ -75,7 +84,7 @@ def _first_branch(index: Any) -> Any:
 
 def for_dispatch(
     index: Any,
-    fun: Any,
+    fun: Callable[..., PyTree],
     strategy: str,
     rates: Sequence[float] | None,
     name: str | None,
@@ -88,7 +97,14 @@ def for_dispatch(
     return Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields, masking=masking)
 
 
-def for_loop(cond_fun: Any, body_fun: Any, max_steps: Any, checkpoints: Any, strategy: Any, name: Any) -> Options:
+def for_loop(
+    cond_fun: Callable[..., PyTree],
+    body_fun: Callable[..., PyTree],
+    max_steps: int | None,
+    checkpoints: int | None,
+    strategy: str,
+    name: str | None,
+) -> Options:
     check_options(strategy, name)
     for label, fun in (("cond_fun", cond_fun), ("body_fun", body_fun)):
         if not callable(fun):
@@ -115,7 +131,7 @@ def modern_form(true_fun: Any, false_fun: Any, operands: tuple[Any, ...]) -> tup
     return (lambda x, _: if_true(x)), (lambda _, x: if_false(x)), (true_operand, false_operand)
 
 
-def check_options(strategy: Any, name: Any) -> None:
+def check_options(strategy: object, name: object) -> None:
     if not isinstance(strategy, str) or strategy not in ("auto", *lowering.names()):
         raise ValueError(f"Unknown strategy {strategy!r}. Use 'auto' or one of {lowering.names()}.")
     if name is not None and not (isinstance(name, str) and name):
@@ -129,7 +145,7 @@ def on_host(x: Any) -> Any:
     return x if is_remote else np.asarray(x)
 
 
-def predicate(pred: Any, what: str) -> Any:
+def predicate(pred: ArrayLike, what: str) -> Any:
     pred = on_host(numeric(pred, what, "biuf", "a boolean or a number, such as `step % 10 == 0`"))
     return pred if pred.dtype == bool else pred != 0
 
@@ -161,7 +177,7 @@ def count(value: Any, what: str, least: int, unit: str) -> int | None:
     return int(value)
 
 
-def check_callable(funs: dict[str, Any]) -> None:
+def check_callable(funs: Mapping[str, object]) -> None:
     for label, fun in funs.items():
         if not callable(fun):
             raise TypeError(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from statefx._compat.jax_core import PyTree
 from statefx._jaxpr import arrays
 from statefx._state import types
 from statefx._state.traces import Flat
@@ -14,13 +15,13 @@ from statefx._state.traces import Flat
 Initial = list[Any] | Callable[[], list[Any]]
 
 
-def initial_leaves(init: Any, state: Flat) -> Initial:
+def initial_leaves(init: PyTree, state: Flat) -> Initial:
     """An initial value for each leaf, or a function that gives them."""
     is_function = callable(init) and (jax.tree_util.all_leaves([init]) or isinstance(init, jax.tree_util.Partial))
     return (lambda: at_each_leaf(init(), state, "init")) if is_function else at_each_leaf(init, state, "init")
 
 
-def at_each_leaf(prefix: Any, state: Flat, what: str) -> list[Any]:
+def at_each_leaf(prefix: PyTree, state: Flat, what: str) -> list[Any]:
     """The value of a tree prefix at each leaf of the state."""
     values, treedef = jax.tree.flatten(prefix, lambda x: x is None)
     if treedef.num_nodes == len(values) == 1:

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from statefx._api import arguments, initial_values, resets
 from statefx._api.arguments import Strategy
 from statefx._compat import jax_core
+from statefx._compat.jax_core import PyTree
 from statefx._jaxpr import analysis, arrays
 from statefx._state.store import Key
 from statefx._state.traces import Flat
@@ -34,7 +36,7 @@ def new_counter() -> jax.Array:
     return jnp.zeros((), jnp.int32)
 
 
-def tick(calls: Any, every: int, advance: Any = True) -> tuple[Any, Any]:
+def tick(calls: Any, every: int, advance: ArrayLike = True) -> tuple[Any, Any]:
     """Whether a reset is due, and the calls since the last one. The count never passes `every`."""
     due = calls >= every
     counted = jnp.where(due, 1, calls + 1)
@@ -71,7 +73,7 @@ class Policy:
     """A wrapper's arguments."""
 
     every: int | None
-    init: Any
+    init: PyTree
     axis: Any
     strategy: Strategy
     name: str | None = None
@@ -84,21 +86,21 @@ class Policy:
     def needs_initialisers(self) -> bool:
         return any(x is None for x in jax.tree.leaves(self.init, lambda x: x is None))
 
-    def counts(self, advance: Any) -> bool:
+    def counts(self, advance: ArrayLike) -> bool:
         return self.every is not None and advance is not False
 
-    def may_fire(self, reset: Any, advance: Any) -> bool:
+    def may_fire(self, reset: ArrayLike | None, advance: ArrayLike) -> bool:
         return self.counts(advance) or (reset is not None and reset is not False)
 
     def apply(
         self,
-        state: Mapping[Path, Any],
+        state: Mapping[Path, PyTree],
         counters: Collection[Path],
         initial: Callable[[Path], Sequence[Any] | None],
         calls: Any,
-        reset: Any,
-        advance: Any,
-    ) -> tuple[dict[Path, Any], Any]:
+        reset: ArrayLike | None,
+        advance: ArrayLike,
+    ) -> tuple[dict[Path, PyTree], Any]:
         """The state and the counter just before a call. `initial` gives the leaves of an initial value.
 
         `counters` are those of wrappers further in. They have no rows, and restart with the whole state.
@@ -150,7 +152,7 @@ class Policy:
         return new | inner_calls, calls
 
 
-def _nested(state: Mapping[Path, Any]) -> dict[Any, Any]:
+def _nested(state: Mapping[Path, PyTree]) -> dict[Any, Any]:
     tree: dict[Any, Any] = {}
     for (*parents, last), value in state.items():
         node = tree

@@ -12,7 +12,7 @@ from jax.extend import core
 
 from statefx._api import arguments
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Aval
+from statefx._compat.jax_core import Aval, PyTree
 from statefx._cond import deferred_rows
 from statefx._jaxpr import arrays, scan_guard
 from statefx._lanes import batch_axes
@@ -29,7 +29,7 @@ T = TypeVar("T")
 def scan(
     f: Callable[[T, Any], tuple[T, Any]],
     init: T,
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
@@ -99,12 +99,12 @@ def _plain(run: Callable[[], tuple[T, Any]], init: T) -> tuple[T, Any]:
     return carry, outputs
 
 
-def _as_loop(f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool, options: Options) -> tuple[T, Any]:
+def _as_loop(f: Callable[..., Any], init: T, xs: PyTree, steps: int, reverse: bool, options: Options) -> tuple[T, Any]:
     """A loop that carries a counter and the stacked outputs, and has `xs` among its constants."""
     inputs, x_tree = jax.tree.flatten(jax.tree.map(jnp.asarray, xs))
     output = Flat([], None)
 
-    def step(carry: T, *x: Any) -> T:
+    def step(carry: T, *x: jax.Array) -> T:
         nonlocal output
         result = f(carry, x_tree.unflatten(x))
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -130,7 +130,7 @@ def _as_loop(f: Callable[..., Any], init: T, xs: Any, steps: int, reverse: bool,
     waiting = deferred_rows.only_in_branches(body.jaxpr, range(first, first + len(inputs)))
     deferred = {i: lax.stop_gradient(inputs[i - first]) for i in waiting}
 
-    def trip(done: jax.Array, *state: Any) -> list[Any]:
+    def trip(done: jax.Array, *state: jax.Array) -> list[Any]:
         at = steps - 1 - done if reverse else done
         x = [arrays.row(rows, at) for rows in inputs]
         results = deferred_rows.run(body.jaxpr, [*body.consts, *state[count:], *x], deferred, at)
@@ -159,7 +159,7 @@ def _store_once_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[ja
     return _store_once(*primals), stack_tangent
 
 
-def _length(xs: Any, length: int | None) -> int:
+def _length(xs: PyTree, length: int | None) -> int:
     flat = Flat(*jax.tree.flatten(xs))
     lengths = {} if length is None else {"length": length}
     for label, x in zip(flat.labels("xs"), flat.leaves):

@@ -9,8 +9,9 @@ from jax._src.interpreters import batching
 from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.source_info_util import Transform
 from jax.extend import core, linear_util, source_info_util
+from jax.extend.core import Var
 
-from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._compat.jax_core import Atom, Eqn, Jaxpr
 
 VMAP_SCOPE = "vmap()"
 
@@ -46,7 +47,7 @@ def like(original: Jaxpr, jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if isinstance(original, type(jaxpr)) else jaxpr.jaxpr
 
 
-def assemble(invars: Sequence[Any], eqns: Sequence[Eqn], outvars: Sequence[Any], consts: Mapping[Any, Any]) -> Jaxpr:
+def assemble(invars: Sequence[Var], eqns: Sequence[Eqn], outvars: Sequence[Atom], consts: Mapping[Any, Any]) -> Jaxpr:
     """A jaxpr to interpret. It is not fit to be a primitive's parameter, since its effects are not worked out."""
     info = core.DebugInfo("statefx", "rewrite", None, None)
     return core.ClosedJaxpr(core.Jaxpr(list(consts), invars, outvars, eqns, debug_info=info), list(consts.values()))

@@ -15,11 +15,13 @@ from jax._src.state import discharge
 from jax._src.state.types import RefEffect
 from jax.extend import core, linear_util
 from jax.interpreters import partial_eval as pe
+from jax.typing import DTypeLike
 
 Jaxpr: TypeAlias = core.ClosedJaxpr  # A jaxpr with its constants. JAX 0.12 makes the two classes one.
 Eqn: TypeAlias = core.JaxprEqn
 Atom: TypeAlias = core.Var | core.Literal
 Aval: TypeAlias = jax.core.ShapedArray  # A Ref's type, the one other that statefx meets, has the same attributes.
+PyTree: TypeAlias = Any  # Python's types cannot say this, so the name does.
 
 HAS_LOCAL_REFS = private_core.internal_mutable_array_effect  # The effect of a jaxpr that makes a Ref.
 
@@ -57,11 +59,11 @@ def _trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], what: str) 
     return jaxpr, consts
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
-def is_literal_array(value: Any) -> bool:
+def is_literal_array(value: object) -> bool:
     """Whether a value is what JAX makes of a NumPy array while tracing."""
     return isinstance(value, literals.TypedNdArray)
 
@@ -80,11 +82,11 @@ def with_body(jaxpr: Any, **fields: Any) -> Any:
     return core.ClosedJaxpr(jaxpr.jaxpr.replace(**fields), jaxpr.consts)
 
 
-def with_inputs(jaxpr: Jaxpr, invars: Sequence[Any]) -> Jaxpr:
+def with_inputs(jaxpr: Jaxpr, invars: Sequence[core.Var]) -> Jaxpr:
     return with_body(jaxpr, invars=invars, debug_info=jaxpr.jaxpr.debug_info._replace(arg_names=None))
 
 
-def with_signature(jaxpr: Jaxpr, invars: Sequence[Any], outvars: Sequence[Any], **fields: Any) -> Jaxpr:
+def with_signature(jaxpr: Jaxpr, invars: Sequence[Atom], outvars: Sequence[Atom], **fields: Any) -> Jaxpr:
     info = jaxpr.jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return with_body(jaxpr, invars=list(invars), outvars=list(outvars), debug_info=info, **fields)
 
@@ -134,15 +136,15 @@ def caller_effects(branches: Sequence[Jaxpr]) -> set[Any]:
     return {e.replace(e.input + 1) if isinstance(e, RefEffect) else e for e in effects}
 
 
-def is_observable(effect: Any) -> bool:
+def is_observable(effect: object) -> bool:
     return not isinstance(effect, private_core.NamedAxisEffect | private_core.InternalMutableArrayEffect)
 
 
-def is_ref_effect(effect: Any) -> bool:
+def is_ref_effect(effect: object) -> bool:
     return isinstance(effect, RefEffect)
 
 
-def is_check_effect(effect: Any) -> bool:
+def is_check_effect(effect: object) -> bool:
     return isinstance(effect, checkify.ErrorEffect)
 
 
@@ -192,19 +194,19 @@ def checks_varying() -> bool:
     return config._check_vma.value
 
 
-def varying(aval: Aval) -> frozenset[Any]:
+def varying(aval: Aval) -> frozenset[Hashable]:
     """The `shard_map` axes over which a value differs."""
     return aval.mat.varying if isinstance(aval, jax.core.ShapedArray) else frozenset()
 
 
-def with_varying(aval: Aval, axes: frozenset[Any]) -> Aval:
+def with_varying(aval: Aval, axes: frozenset[Hashable]) -> Aval:
     if axes == aval.mat.varying:
         return aval
     sharding = aval.sharding.update(mesh=jax.sharding.get_abstract_mesh())  # A literal's type has no mesh.
     return aval.update(sharding=sharding, manual_axis_type=aval.mat.update(varying=axes))
 
 
-def with_weak_type(x: Any, dtype: Any, weak: bool) -> Any:
+def with_weak_type(x: Any, dtype: DTypeLike, weak: bool) -> Any:
     return _convert_element_type(x, np.dtype(dtype), weak_type=weak)
 
 

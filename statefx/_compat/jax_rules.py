@@ -15,6 +15,7 @@ from jax._src.state import discharge
 from jax.experimental.checkify import Error
 from jax.experimental.key_reuse import _core as key_reuse
 from jax.extend import core
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
@@ -25,7 +26,7 @@ from statefx._compat.jax_transforms import HAS_STRUCTURED_RESIDUALS
 _cond_p = core.primitives.cond_p
 
 
-def register_dce(primitive: Any, rule: Callable[[list[bool], Eqn], Any]) -> None:
+def register_dce(primitive: Primitive, rule: Callable[[list[bool], Eqn], Any]) -> None:
     # 0.12 passes the live inputs between these two arguments.
     pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
@@ -39,7 +40,7 @@ def _as_cond(rule: Callable[..., Any]) -> Callable[..., Any]:
     return borrowed
 
 
-def borrow_cond_rules(primitive: Any) -> None:
+def borrow_cond_rules(primitive: Primitive) -> None:
     """Lends `lax.cond`'s rules for Refs and the key reuse checker to a primitive with `branches`."""
 
     rules = getattr(discharge, "_partial_discharge_rules", discharge._discharge_rules)
@@ -57,7 +58,7 @@ def register_hijax(primitive: Any, param: str) -> None:
     primitive.to_lojax = to_lojax
 
 
-def register_checkify(primitive: Any, plain: Callable[..., list[Any]]) -> None:
+def register_checkify(primitive: Primitive, plain: Callable[..., list[Any]]) -> None:
     """Under checkify, an equation is `plain(*args, **params)`: the same function in JAX's own primitives."""
 
     # 0.12 passes a context before the error.
@@ -71,7 +72,7 @@ def register_checkify(primitive: Any, plain: Callable[..., list[Any]]) -> None:
     checkify.error_checks[primitive] = check
 
 
-def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Callable[..., Any]) -> None:
+def register_derivatives(primitive: Primitive, jvp: Callable[..., Any], linearize: Callable[..., Any]) -> None:
     """Registers a conditional's own rules. One that uses a Ref from outside is differentiated as a `lax.cond`."""
 
     def has_refs(params: dict[str, Any]) -> bool:
@@ -95,7 +96,7 @@ def register_derivatives(primitive: Any, jvp: Callable[..., Any], linearize: Cal
     private_ad.primitive_linearizations[primitive] = linearize_rule
 
 
-def register_reverse_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
+def register_reverse_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """`rule(has_tangent, *primals, **params)` gives outputs, their `has_tangent`, residuals and a linear function.
 
     It is used where JAX promises to transpose that function. `jax.linearize` goes through the JVP rule.
@@ -144,7 +145,7 @@ def new_eqn(old: Eqn, args: Sequence[Any], results: Sequence[Any], params: dict[
 _SPARSE_RULES: dict[Any, Callable[..., Any]] = {}  # Those not yet handed to JAX.
 
 
-def register_sparse(primitive: Any, rule: Callable[..., Any]) -> None:
+def register_sparse(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """`rule(sparsified, *args, **params)` gets and gives sparse arrays. `sparsified(jaxpr)` is a function of those."""
     _SPARSE_RULES[primitive] = rule
 

@@ -80,7 +80,7 @@ def _is_candidate(cond: Conditional) -> bool:
     flops = max(work.of_jaxpr(branch).flops for branch in cond.branches)
     if not cond.out_avals or cond.has_symbolic_lanes or flops * cond.lane_count < platforms.NOMINAL.expensive_flops:
         return False
-    if cond.own_axes:  # What is saved would travel to the lane's device and back.
+    if cond.own_axes:  # The saved values would have to travel between devices with their lanes.
         return False
     # A write in place is ordered after the reads so far, and a second emission would see later ones too.
     writes = (analysis.sources(branch, updated=True) != analysis.sources(branch) for branch in cond.branches)
@@ -121,7 +121,8 @@ def _split(
     own_bytes = sum(arrays.local_nbytes(port.aval) for port in (*forward.inputs, *forward.outputs) if port.is_mapped)
     is_large = saved_bytes * forward.lane_count >= platform.held_bytes
     if forward.lanes and is_large and saved_bytes > platform.reuse_growth * own_bytes:
-        return None  # Such as the logits of a language model, which passes exist to keep out of memory.
+        # Saving a value such as a language model's logits would undo what passes do to keep it out of memory.
+        return None
     everything = lambda part: set(part.jaxpr.eqns)
     return residuals.split(forward, halves, forward.outputs, inputs, backward.outputs, everything, varying)
 

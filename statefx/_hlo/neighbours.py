@@ -5,7 +5,8 @@ from jax.extend.mlir import ir
 _POINTWISE_NAMES = """abs add and broadcast_in_dim clamp compare constant convert divide exponential log logistic
     maximum minimum multiply negate not or power rsqrt select sqrt subtract tanh"""
 _POINTWISE = frozenset(f"stablehlo.{name}" for name in _POINTWISE_NAMES.split())
-_KERNELS = frozenset(f"stablehlo.{name}" for name in ("dot_general", "convolution", "scatter"))  # Never fused together.
+# XLA never fuses two of these, so each is a kernel.
+_KERNELS = frozenset(f"stablehlo.{name}" for name in ("dot_general", "convolution", "scatter"))
 _ENDS_GRAPH = frozenset(f"stablehlo.{name}" for name in ("while", "custom_call", "case"))
 _FARTHEST = 500  # Operations to look back over, so that lowering stays linear in the size of a step.
 

@@ -65,7 +65,7 @@ _once_read_p = Primitive("statefx_once_read")
 _once_read_p.def_impl(lambda _: np.True_)
 _once_read_p.def_abstract_eval(lambda _: jax.core.ShapedArray((), np.dtype(bool)))
 batching.primitive_batchers[_once_read_p] = lambda args, _: (once_read(*args), None)
-# Not cached: the rule looks at the code around it.
+# The rule looks at the code around it, so JAX must not cache what it emits.
 mlir.register_lowering(_once_read_p, _lower_once_read, cacheable=False)
 
 

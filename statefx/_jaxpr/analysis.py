@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._compat.jax_core import Atom, Eqn, Jaxpr
 from statefx._jaxpr import arrays, dataflow, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
 
@@ -17,7 +17,7 @@ def sources(jaxpr: Jaxpr, *, updated: bool = False) -> list[int | None]:
     """For each output, the input that it is; with `updated`, also the one that it is a partial write to."""
     origin = {var: i for i, var in enumerate(jaxpr.jaxpr.invars)}
 
-    def find(atom: Any) -> int | None:
+    def find(atom: Atom) -> int | None:
         return None if isinstance(atom, Literal) else origin.get(atom)
 
     for eqn in jaxpr.eqns:
@@ -147,7 +147,7 @@ def uniform_values(jaxpr: Jaxpr, *scalars: Any) -> list[Any]:
     """The one value in each output of a jaxpr that `is_uniform`, found without building the arrays."""
     values = dict(zip(jaxpr.jaxpr.invars, scalars))
 
-    def read(atom: Any) -> Any:
+    def read(atom: Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:

@@ -40,7 +40,7 @@ def spliced(jaxpr: Jaxpr, should_open: Callable[[Eqn], bool]) -> Jaxpr:
         renamed.update((var, var) for var in body.jaxpr.constvars)
         consts.update(zip(body.jaxpr.constvars, body.consts))
 
-        def rename(atoms: Sequence[Any]) -> list[Any]:
+        def rename(atoms: Sequence[Atom]) -> list[Any]:
             return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
 
         # The line of `jnp.where` is the line that calls it. A user's own jitted function has better ones.
@@ -114,7 +114,7 @@ def without_repeated_slices(jaxpr: Jaxpr) -> Jaxpr:
     earlier: dict[Hashable, Eqn] = {}
     merged: dict[Any, Any] = {}
 
-    def renamed(atoms: Sequence[Any]) -> list[Any]:
+    def renamed(atoms: Sequence[Atom]) -> list[Any]:
         return [atom if isinstance(atom, Literal) else merged.get(atom, atom) for atom in atoms]
 
     eqns = []

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Literal, Var
 
 from statefx._compat import jax_core, jax_hijax
-from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._compat.jax_core import Atom, Aval, Eqn, Jaxpr
 from statefx._jaxpr import interpreter
 
 
@@ -61,7 +61,7 @@ def producers(jaxpr: Jaxpr) -> dict[Any, Eqn]:
     return {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
 
-def variables(atoms: Sequence[Any]) -> list[Any]:
+def variables(atoms: Sequence[Atom]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
@@ -93,7 +93,7 @@ def sorter(eqns: Sequence[Eqn], also_reads: Mapping[int, Var] | None = None) -> 
     return graph
 
 
-def needed_eqns(jaxpr: Jaxpr, outputs: Sequence[Any], also: Callable[[Eqn], bool] = lambda _: False) -> list[Eqn]:
+def needed_eqns(jaxpr: Jaxpr, outputs: Sequence[Atom], also: Callable[[Eqn], bool] = lambda _: False) -> list[Eqn]:
     """The equations, in order, that the outputs need, or that an equation for which `also` holds needs."""
     needed, eqns = set(variables(outputs)), []
     for eqn in reversed(jaxpr.eqns):

@@ -24,7 +24,7 @@ _DROPS_RULES = jax.__version_info__ < (0, 12)
 
 
 def with_rules_kept(scan: Callable[[], T]) -> T:
-    """`scan()`."""
+    """Calls `scan`, a function that calls `lax.scan`, with each `custom_jvp` in it guarded."""
     if not _DROPS_RULES or jax.config.jax_disable_jit:
         return scan()
     trees = []

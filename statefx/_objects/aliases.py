@@ -4,6 +4,7 @@ After `stats = model.stats`, a branch may close over the dict and not over the m
 its holder, so it could be anyone's state, and an edit to it would hold whether or not the branch is taken.
 """
 
+import collections
 import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 
 from statefx._objects import containers
+from statefx._objects.containers import Items
 from statefx._objects.reach import Reach
 
 
@@ -22,11 +24,14 @@ class Aliases:
     def __init__(self, funs: Mapping[str, Callable[..., Any]], kinds: tuple[type, ...]) -> None:
         self._reach = Reach(kinds)
         self._reach.follow(funs.items())
-        layouts = ((x, containers.built_in_layout(type(x))) for x in self._reach.containers if not isinstance(x, set))
-        self._noted = [(x, layout, layout.read([x])) for x, layout in layouts if layout and layout.write]
+        kinds_found = set(map(type, self._reach.containers))
+        self._noted = []
+        for layout, bases in (containers.DICT, dict), (containers.SEQUENCE, (list, collections.deque)):
+            group = containers.of_kinds(self._reach.containers, {k for k in kinds_found if issubclass(k, bases)})
+            self._noted.append((layout, group, layout.read(group)))
 
     @contextlib.contextmanager
-    def unchanged(self, is_state: Callable[[Any], bool]) -> Iterator[None]:
+    def unchanged(self, is_state: Callable[[object], bool]) -> Iterator[None]:
         """`is_state` picks the containers whose edits a store deals with."""
         try:
             yield
@@ -40,13 +45,15 @@ class Aliases:
                 "NNX module, reach it through that module in statefx.nnx.cond, switch, when or while_loop."
             )
 
-    def _undo(self, is_state: Callable[[Any], bool]) -> list[Any]:
+    def _changed(self) -> Iterator[tuple[Any, Items, Items]]:
+        for layout, group, noted in self._noted:
+            for i in noted.differences(layout.read(group)):
+                yield group[i], noted.items(i), layout.items(group[i])
+
+    def _undo(self, is_state: Callable[[object], bool]) -> list[Any]:
         """Puts back the arrays that were replaced, and returns their containers."""
         edited = []
-        for container, layout, noted in self._noted:
-            if not noted.differences(layout.read([container])):
-                continue
-            then, now = noted.items(0), layout.items(container)
+        for container, then, now in self._changed():
             if not isinstance(container, dict) and len(now) != len(then):
                 continue  # Entries have moved, as when code appends to a log or pops a key.
             keys = [key for key, old in then.items() if _replaces_an_array(old, now.get(key, old))]

@@ -111,7 +111,7 @@ def _read_sequences(sequences: Sequence[Any]) -> Contents:
 
 def _set_attributes(instance: object, items: Items) -> None:
     for name, value in items.items():
-        object.__setattr__(instance, name, value)  # Past the class's own checks: it has held this before.
+        object.__setattr__(instance, name, value)  # The class has accepted this value once already.
 
 
 def through(items_of: Callable[[Any], Items], write: Callable[[Any, Items], None] | None = None) -> Layout:
@@ -151,7 +151,7 @@ def fields(instance: object) -> Items:
             if isinstance(slot, types.MemberDescriptorType):
                 try:
                     found[name] = slot.__get__(instance)
-                except AttributeError:  # Not assigned yet.
+                except AttributeError:  # The slot is not assigned yet.
                     continue
     return found
 
@@ -168,7 +168,7 @@ DICT = Layout(_read_dicts, refill)
 SEQUENCE = Layout(_read_sequences, lambda sequence, items: refill(sequence, items.values()))
 TUPLE = Layout(_read_sequences)
 ATTRIBUTES = through(vars, lambda instance, items: refill(vars(instance), items))
-FIELDS = through(fields, _write_fields)  # Slower than ATTRIBUTES, and right for any object.
+FIELDS = through(fields, _write_fields)  # This is slower than ATTRIBUTES, but reads slots too.
 
 BUILT_IN: dict[type, Layout] = {
     dict: DICT,

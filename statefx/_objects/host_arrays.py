@@ -37,7 +37,7 @@ class _Swap(NamedTuple):
 
 @contextlib.contextmanager
 def read_only(snapshot: Snapshot, copying: Copying | None) -> Iterator[None]:
-    """With no `copying`, any write raises."""
+    """Makes the NumPy arrays in the state read-only. If `copying` is on, copies that can be written stand in."""
     search = snapshot.search
     arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
     copies = {id(x): x.copy() for x in arrays if copying and copying.is_on}
@@ -64,7 +64,7 @@ def read_only(snapshot: Snapshot, copying: Copying | None) -> Iterator[None]:
         _apply(search, (swap._replace(old=swap.new, new=swap.old) for swap in swaps if _is_unedited(swap)))
 
 
-def _swaps(snapshot: Snapshot, value: Any, copies: dict[int, np.ndarray]) -> Iterator[_Swap]:
+def _swaps(snapshot: Snapshot, value: object, copies: dict[int, np.ndarray]) -> Iterator[_Swap]:
     """One for each entry of the state that holds an array, or a tuple around it."""
     for entry in snapshot.search.entries_holding(value):
         if isinstance(entry.holder, tuple):
@@ -87,7 +87,7 @@ def _apply(search: Search, swaps: Iterable[_Swap]) -> None:
         search.write(holder, items)
 
 
-def _is_not_tuple(value: Any) -> bool:
+def _is_not_tuple(value: object) -> bool:
     return not isinstance(value, tuple)
 
 

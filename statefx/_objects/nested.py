@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from statefx._compat.jax_core import PyTree
 from statefx._objects import containers, host_arrays
 from statefx._objects.containers import Items
 from statefx._objects.missing import MISSING
@@ -31,7 +32,7 @@ class NestedDicts:
     def __init__(
         self,
         top: Items,
-        is_frozen: Callable[[Any], bool] | None = None,
+        is_frozen: Callable[[str], bool] | None = None,
         refill_new: Callable[[Any], Any] | None = None,
     ) -> None:
         self._top, self._is_frozen, self._refill_new = top, is_frozen, refill_new
@@ -42,7 +43,7 @@ class NestedDicts:
         frozen = [value for key, value in self._top.items() if self._is_frozen(key)] if self._is_frozen else []
         search = Search(self._top, {}, skip=frozen)
 
-        def is_owner(found: Any) -> bool:
+        def is_owner(found: object) -> bool:
             return isinstance(found, dict) and all(isinstance(entry.holder, dict) for entry in search.trail(found))
 
         return Snapshot(search, is_owner)
@@ -68,7 +69,7 @@ class NestedDicts:
         found: dict[Path, Change] = {}
         for change in sorted(changes, key=snapshot.positions):
             path = (*(entry.key for entry in snapshot.search.trail(change.owner)), change.key)
-            # What happened to a dict that was replaced as a whole is of no account.
+            # Edits inside a dict do not matter if the branch has also replaced that dict.
             if not any(path[:length] in found for length in range(1, len(path))):
                 found[path] = change
         replaced = {p: r for path, change in found.items() for p, r in _differences(change.old, change.new, path)}
@@ -110,7 +111,7 @@ def label(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: PyTree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """What nested dicts hold, by path. Any other value is one leaf."""
     if not isinstance(tree, dict):
         yield path, tree
@@ -128,7 +129,7 @@ def _differences(old: Any, new: Any, path: Path) -> Iterator[tuple[Path, Replace
         yield path, Replacement(old, new)
 
 
-def _refilled(value: Any, refill: Callable[[Any], Any]) -> Any:
+def _refilled(value: object, refill: Callable[[Any], Any]) -> Any:
     if not isinstance(value, dict):
         return refill(value)
     items = {key: _refilled(inner, refill) for key, inner in value.items()}

@@ -54,6 +54,7 @@ class Reach:
 
     def __init__(self, kinds: tuple[type, ...], closed: tuple[type, ...] = ()) -> None:
         self._kinds, self._closed = kinds, (*ATOMS, np.ndarray, *closed)
+        self._open: dict[type, bool] = {}
         self.containers: list[Any] = []  # Those that were entered on the way.
         self._links: dict[int, Link] = {}  # How each object was first met, by its identity.
         self._queue: collections.deque[tuple[Link, _Allowance]] = collections.deque()
@@ -83,10 +84,16 @@ class Reach:
         return entries[::-1]
 
     def _is_open(self, kind: type) -> bool:
-        return issubclass(kind, self._kinds) or not (issubclass(kind, self._closed) or packages.is_machinery(kind))
+        if kind not in self._open:
+            is_closed = issubclass(kind, self._closed) or packages.is_machinery(kind)
+            self._open[kind] = issubclass(kind, self._kinds) or not is_closed
+        return self._open[kind]
 
     def _enter(self, value: Any, allowance: _Allowance) -> None:
         kind = type(value)
+        if kind in containers.BUILT_IN:
+            self._enter_container(value, allowance)
+            return
         if kind is types.FunctionType:
             self._mention(_names_in(value))
         if issubclass(kind, type | types.ModuleType):
@@ -94,33 +101,38 @@ class Reach:
         elif issubclass(kind, (*CODE, *_DESCRIPTORS)):
             self._queue += ((link, _Allowance()) for link in _links(value, _variables(value)))
         elif not issubclass(kind, self._kinds):
-            self._enter_object(value, allowance)
-        if kind not in containers.BUILT_IN and id(kind) not in self._links:
+            (self._enter_container if containers.built_in_layout(kind) else self._enter_object)(value, allowance)
+        if id(kind) not in self._links and not issubclass(kind, CODE):  # Its methods may name other modules.
             self._queue.append((Link(value, "__class__", kind, sys.maxsize), allowance))
 
-    def _enter_object(self, value: Any, allowance: _Allowance) -> None:
-        if layout := containers.built_in_layout(type(value)):
-            if len(value) <= allowance.left or starts_like_a_model(value, self._kinds):
-                allowance.left -= len(value)
-                self.containers.append(value)
-                if any(map(self._is_open, set(map(type, layout.read([value]).values)))):
-                    self._queue += ((link, allowance) for link in _links(value, layout.items(value)))
-        elif allowance.left > 0:
-            fields = containers.fields(value)
-            allowance.left -= len(fields)
-            is_container = jax.tree_util.is_tree_node(type(value)) or issubclass(type(value), Mapping | MutableSequence)
-            for link in _links(value, fields):
-                if is_container:
-                    self._queue.append((link, allowance))
-                else:
-                    self._add_attribute(link, allowance if allowance.left < math.inf else _Allowance())
+    def _enter_container(self, container: Any, allowance: _Allowance) -> None:
+        if len(container) > allowance.left and not starts_like_a_model(container, self._kinds):
+            return
+        allowance.left -= len(container)
+        self.containers.append(container)
+        items = dict(container) if isinstance(container, dict | types.MappingProxyType) else dict(enumerate(container))
+        if any(map(self._is_open, set(map(type, items.values())))):
+            self._queue += ((link, allowance) for link in _links(container, items))
+
+    def _enter_object(self, value: object, allowance: _Allowance) -> None:
+        if allowance.left <= 0:
+            return
+        fields = containers.fields(value)
+        allowance.left -= len(fields)
+        is_container = jax.tree_util.is_tree_node(type(value)) or issubclass(type(value), Mapping | MutableSequence)
+        for link in _links(value, fields):
+            if is_container:
+                self._queue.append((link, allowance))
+            elif self._is_open(type(link.value)):
+                # JAX does not flatten a plain object among the operands, so what it holds may be data.
+                self._add_attribute(link, allowance if allowance.left < math.inf else _Allowance())
 
     def _enter_namespace(self, namespace: type | types.ModuleType) -> None:
-        entries = dict(vars(namespace))
+        entries = vars(namespace)
         is_class = isinstance(namespace, type)
         if packages.is_foreign(entries.get("__module__", "builtins") if is_class else entries.get("__name__")):
             return
-        for link in _links(namespace, entries):
+        for link in _links(namespace, dict(entries)):
             # Python calls special methods, such as `__call__`, without the code naming them.
             if is_class and str(link.key).startswith("__") and type(link.value) is types.FunctionType:
                 self._queue.append((link, _Allowance()))
@@ -156,8 +168,7 @@ def starts_like_a_model(container: Any, kinds: tuple[type, ...]) -> bool:
 
 
 def _links(holder: object, items: Items) -> Iterator[Link]:
-    # The list is a copy, since another thread may add an entry meanwhile.
-    return (Link(holder, key, value, position) for position, (key, value) in enumerate(list(items.items())))
+    return (Link(holder, key, value, position) for position, (key, value) in enumerate(items.items()))
 
 
 def _variables(code: Any) -> Items:

@@ -51,8 +51,8 @@ class Snapshot:
     def __init__(
         self,
         search: Search,
-        is_owner: Callable[[Any], bool],
-        is_object: Callable[[Any], bool] = lambda value: False,
+        is_owner: Callable[[object], bool],
+        is_object: Callable[[object], bool] = lambda value: False,
         is_data: Callable[[Any, Any], bool] = lambda owner, key: True,
     ) -> None:
         self.search, self._is_owner, self._is_object, self._is_data = search, is_owner, is_object, is_data
@@ -88,11 +88,11 @@ class Snapshot:
         """The positions of the entries that lead to a change, by which changes can be put in a fixed order."""
         return [*(entry.position for entry in self.search.trail(change.owner)), change.position]
 
-    def is_state(self, value: Any) -> bool:
+    def is_state(self, value: object) -> bool:
         """Whether something found is an owner, or is held by one."""
         return self._is_owner(value) or any(self._ways_to_owners(value))
 
-    def _replaced(self, owner: Any, then: Items) -> Iterator[Change]:
+    def _replaced(self, owner: object, then: Items) -> Iterator[Change]:
         now = self.search.items(owner)
         keys, olds = list(now), map(then.get, now, itertools.repeat(MISSING))
         for position in containers.where(map(operator.is_not, now.values(), olds)):
@@ -112,7 +112,7 @@ class Snapshot:
             uncopied = next((type(each) for each in way if jax.tree_util.all_leaves([each])), None)
             yield Change(entry.holder, entry.key, entry.value, entry.value, entry.position, uncopied)
 
-    def _ways_to_owners(self, value: Any, *, static_objects: bool = True) -> Iterator[tuple[Link, list[Any]]]:
+    def _ways_to_owners(self, value: object, *, static_objects: bool = True) -> Iterator[tuple[Link, list[Any]]]:
         """The owners' entries under which a value is state, each with the objects from the value up to it."""
         ways, seen = [[value]], {id(value)}
         if not _may_hold_state(value) and not isinstance(value, np.ndarray):
@@ -126,7 +126,7 @@ class Snapshot:
                     seen.add(id(entry.holder))
                     ways.append([*way, entry.holder])
 
-    def detached(self, value: Any) -> Any:
+    def detached(self, value: object) -> Any:
         """The value, in containers of its own if it shares any that `undo` may refill."""
         if not self.edited:
             return value
@@ -162,7 +162,7 @@ class Snapshot:
         return old
 
 
-def copy_if_mutable(value: Any) -> Any:
+def copy_if_mutable(value: object) -> Any:
     """A copy of a value that has parts which can be edited in place, and any other value itself."""
     parts = jax.tree.leaves(value, lambda x: isinstance(x, list | dict))
     if not any(isinstance(x, list | dict | np.ndarray) for x in parts):
@@ -177,11 +177,11 @@ def not_a_pytree(label: str, kind: type) -> ValueError:
     )
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     return issubclass(type(value), tuple(containers.BUILT_IN))
 
 
-def _may_hold_state(value: Any) -> bool:
+def _may_hold_state(value: object) -> bool:
     """What a logger, a file or a library's object keeps for itself is not state."""
     if not jax.tree_util.all_leaves([value]) or _is_container(value):
         return True

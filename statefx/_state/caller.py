@@ -49,7 +49,7 @@ class Caller:
             stack.enter_context(self._aliases.unchanged(self._is_state))
             yield
 
-    def _is_state(self, container: Any) -> bool:
+    def _is_state(self, container: object) -> bool:
         stores = [self._store, *(watch for watch, _ in self._watches)]
         return any(store.holds(container) for store in stores) or _is_running_state(container)
 
@@ -58,7 +58,7 @@ class Caller:
         return [functools.partial(self.call, label) for label in self._funs]
 
 
-def may_be_state(args: Any) -> bool:
+def may_be_state(args: object) -> bool:
     """Whether some arguments may be part of a model. Outside every transform, only the framework's objects are."""
     found, frameworks, kinds = nodes(args), purity.loaded(), _object_kinds()
     is_running = any(each.running_store() for each in frameworks)
@@ -69,7 +69,7 @@ def _object_kinds() -> tuple[type, ...]:
     return tuple(kind for each in purity.loaded() if (objects := each.objects()) for kind in objects.kinds)
 
 
-def _is_running_state(container: Any) -> bool:
+def _is_running_state(container: object) -> bool:
     """Whether a container is part of the state of an `init` or `apply` that is running."""
     return any(store.holds(container) for each in purity.loaded() if (store := each.running_store()))
 
@@ -80,9 +80,9 @@ def on_copies(
     given: tuple[Any, ...],
     copies: tuple[Any, ...],
     store: Store,
-    is_state: Callable[[Any], bool] = _is_running_state,
+    is_state: Callable[[object], bool] = _is_running_state,
 ) -> Any:
-    """`fun(*copies)`. It may edit the copy of some state only if it returns that very copy."""
+    """Calls `fun(*copies)`. It may edit the copy of some state only if it returns that very copy."""
     flatten = lambda tree: Flat(*jax.tree.flatten(tree, store.is_object))
     before, copied = flatten(copies), nodes(copies, store.is_object)
     output = store.call(fun, *copies)
@@ -94,7 +94,8 @@ def on_copies(
     identities, edited, end = set(map(id, returned)), [], 0
     originals, unedited = nodes(given, store.is_object), nodes(before.tree(), store.is_object)
     for i, (original, copy, old) in enumerate(zip(originals, copied, unedited)):
-        if i < end or isinstance(copy, tuple):  # Inside a node that is settled, or not one that can be edited.
+        # The nodes before `end` lie inside one that has been judged already, and a tuple cannot be edited.
+        if i < end or isinstance(copy, tuple):
             continue
         then, now = flatten(old), flatten(copy)
         if id(copy) in identities or now.is_same(then):

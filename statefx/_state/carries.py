@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._compat.jax_core import Aval, Jaxpr, PyTree
 from statefx._jaxpr import arrays
 from statefx._state import traces, types
 from statefx._state.traces import Flat
@@ -25,7 +26,7 @@ class Body(NamedTuple):
 class Carry:
     """The first value of a loop's carry, with a name for each leaf."""
 
-    def __init__(self, init: Any, names: Sequence[str] | None, function: str) -> None:
+    def __init__(self, init: PyTree, names: Sequence[str] | None, function: str) -> None:
         leaves, self.treedef = jax.tree.flatten(init)
         self.labels = list(names or Flat(leaves, self.treedef).labels("carry"))
         self.function = function  # What the user calls the body.
@@ -101,7 +102,7 @@ class Carry:
         return jax_core.with_varying(joined, jax_core.varying(before) | jax_core.varying(after))
 
 
-def check_fits(x: Any, dtype: Any, label: str) -> None:
+def check_fits(x: Any, dtype: DTypeLike, label: str) -> None:
     """Raises if a leaf of a carry would change its value by taking the dtype that the carry keeps."""
     if types.is_scalar(x) and not types.holds(dtype, x):
         raise TypeError(f"{label} is {x!r}, which {dtype} cannot hold. Carry a wider dtype.")

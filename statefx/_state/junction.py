@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from statefx._compat import jax_core, jax_settings
-from statefx._compat.jax_core import Aval, Jaxpr
+from statefx._compat.jax_core import Aval, Jaxpr, PyTree
 from statefx._cond.conditional import Conditional, Port
 from statefx._cost.call_sites import CallSite, digest
 from statefx._cost.overrides import overrides
@@ -45,18 +45,21 @@ class _Slot(NamedTuple):
 
 
 def join(
-    call: Call, branches: Sequence[Traced], entries: Sequence[Result], names: Callable[[], Iterator[tuple[str, Any]]]
+    call: Call, branches: Sequence[Traced], entries: Sequence[Result], names: Callable[[], Iterator[tuple[str, PyTree]]]
 ) -> list[Flat]:
-    """The value of each entry after the conditional."""
+    """Binds the conditional, and returns the value of each entry after it. `names` lists the state, for reports."""
     results = [Flat(list(entry.values[0].leaves), entry.values[0].treedef) for entry in entries]
     slots = [slot for e, entry in enumerate(entries) for slot in _slots(call, e, entry)]
+    # In a `shard_map` the index may differ between devices. All that it chooses between must then be typed likewise.
     axes, differing = jax_core.varying(jax.typeof(call.index)), devices.differing_axes(call.index)
+    # The operands are all that any branch closes over or hands on, each once.
     reads = [[*branch.consts, *_handed_on(slots, b)] for b, branch in enumerate(branches)]
     inputs = list({id(x): x for own in reads for x in own}.values())
     operands = [x if isinstance(x, jax.Ref) else arrays.vary(x, axes) for x in inputs]
     in_avals, identities = list(map(jax.typeof, operands)), list(map(id, inputs))
 
     def run(b: int, used: Sequence[bool], *args: Any) -> list[Any]:
+        """Branch `b` as a function of the operands that it has `used`, with a result for each slot."""
         given = dict(zip(arrays.pick(identities, used), args))
         consts = (casts.retype(given[id(x)], jax.typeof(x)) for x in branches[b].consts)
         outs = jaxprs.run(branches[b].jaxpr, *consts)
@@ -100,6 +103,7 @@ def join(
             cond = _described(cond, inputs, {id(x): n for n, x in names()}, [labels[s.entry][s.leaf] for s in slots])
         outs = cond.bind(call.index, operands)
     else:
+        # The index is known while tracing, so its branch simply runs here.
         taken = joined[int(call.index) if len(joined) > 1 else 0]
         outs = list(map(jnp.asarray, jaxprs.run(fragments.with_outputs(taken, taken.jaxpr.outvars), *operands)))
     for slot, out in zip(slots, outs):
@@ -134,7 +138,7 @@ def check_same_unless_arrays(call: Call, values: Sequence[Any], label: Callable[
             )
 
 
-def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Any]) -> None:
+def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Hashable]) -> None:
     collectives.refuse_between_devices(jaxpr, axes, label, "the predicate")
     # Other hazards are not the user's to see, so lowering skips such a branch and says why.
     if call.strategy == "select" and (hazard := analysis.visible_hazard(jaxpr)):

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def run(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init: T, options: Options, pure: Store) -> T:
-    """`pure` is a store that holds no state."""
+    """Runs a loop of pure functions. `pure` is a store that holds no state, and refuses a change to any."""
     cond_fun, body_fun = Caller(pure, {"cond_fun": cond_fun, "body_fun": body_fun}, (init,)).checked()
     with pure.branch():
         return prepare(cond_fun, body_fun, init, options)()

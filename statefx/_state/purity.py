@@ -11,8 +11,8 @@ from statefx._state.store import Store, Updates
 class Objects(NamedTuple):
     """What there is to know of a framework whose state is in objects, which are pytrees."""
 
-    kinds: tuple[type, ...]  # As arguments these are copied, and a write reaches only the copy.
-    extract: type  # What the framework hands their state out in.
+    kinds: tuple[type, ...]  # The core copies such an argument, so a write reaches only the copy.
+    extract: type  # The framework extracts their state into this type, such as `nnx.State`.
     watch: Callable[[dict[str, Any]], Store]  # Reports and undoes changes to those that some named values lead to.
 
 

@@ -1,11 +1,13 @@
 """Runs a conditional over a store: a value goes in only if it is read, and comes out only if it changed.
 
-def true_fun():                                  # Traced with no arguments, so it closes over what it reads.
-    state["n"] += 1
-    return w * x
+Each branch is traced with no arguments, so it closes over whatever it reads. The store then says what the branch wrote,
+and undoes that. `junction` binds one conditional over those reads and writes, and its results go back to the store:
 
-n, out = cond(pred, true_fun, false_fun, n, w, x)  # The rest of the state never enters the conditional.
-state["n"] = n
+    def true_fun():
+        state["n"] += 1            ->      n, out = cond(pred, true_fun, false_fun, n, w, x)
+        return w * x                       state["n"] = n
+
+The rest of the state never enters the conditional. A predicate that is an array is a mask, which `masks` joins instead.
 """
 
 import functools
@@ -17,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from statefx._compat import jax_tracers
+from statefx._compat.jax_core import PyTree
 from statefx._jaxpr import analysis, jaxprs, table
 from statefx._objects.missing import MISSING
 from statefx._state import junction, masks, traces, types
@@ -29,11 +32,14 @@ _OUTPUT = "output", None
 
 
 def route(call: Call, operands: tuple[Any, ...], store: Store, *, names: Sequence[str] | None = None) -> Any:
-    """`names`, for errors and reports, serve for the leaves of both the operands and the output."""
+    """Runs a conditional, updates the store and returns the output. After an error the store is as it was.
+
+    `names` name the leaves of both the operands and the output, in errors and reports.
+    """
     return store.attempt(lambda: _Router(call, operands, store, names).run())
 
 
-def as_arrays(tree: Any, store: Store) -> Flat:
+def as_arrays(tree: PyTree, store: Store) -> Flat:
     """What the user passed, with numbers and NumPy arrays as JAX arrays: as in `lax`, code can use their methods."""
     leaves, treedef = jax.tree.flatten(tree, store.is_object)
     return Flat([jnp.asarray(x) if _is_host_value(x) else x for x in leaves], treedef)
@@ -61,11 +67,11 @@ class _Router:
             self.store.write(key, value)
         return output.tree()
 
-    def _masked(self) -> tuple[Flat, dict[Key, Any]]:
+    def _masked(self) -> tuple[Flat, dict[Key, PyTree]]:
         """Under a mask every function runs, in order, and so each one sees the state that the one before has left."""
         masked = masks.Masked(self.call, self.operands, self.names)
         traced: dict[int, Traced] = {}
-        changed: dict[Key, Any] = {}
+        changed: dict[Key, PyTree] = {}
         self.store.always_runs = True
         for b in self.call.source_order:
             with masked.lanes.explaining_shapes():
@@ -77,7 +83,7 @@ class _Router:
         self._check_outputs()
         return masked.joined(self._names), changed
 
-    def _joined(self) -> tuple[Flat, dict[Key, Any]]:
+    def _joined(self) -> tuple[Flat, dict[Key, PyTree]]:
         """The output, and the new value of all state that changes."""
         traced: dict[int, Traced] = {}
         for b in self.call.source_order:
@@ -98,9 +104,9 @@ class _Router:
         return output, {key: self._value_to_write(key, after, before[key]) for key, after in changed.items()}
 
     def _trace(self, b: int, earlier: Mapping[Key, Any] = {}) -> Traced:
-        """The function finds the `earlier` writes in place."""
+        """Traces branch `b`, and undoes what it writes. It finds the `earlier` writes in place."""
 
-        def body() -> dict[Key, Any]:
+        def body() -> dict[Key, PyTree]:
             with self.store.branch() as updates:
                 for key, value in earlier.items():
                     self.store.write(key, value)
@@ -125,10 +131,10 @@ class _Router:
         output = None if only_changes_state else unchanged(*self.operands.tree())
         return traces.trace(lambda: {_OUTPUT: output}, self.store.is_object, self.call.labels[0])
 
-    def _retrace(self, edit: Callable[[dict[Key, Any]], dict[Key, Any]]) -> None:
+    def _retrace(self, edit: Callable[[dict[Key, PyTree]], dict[Key, PyTree]]) -> None:
         """Replaces some of each branch's results by `edit(results)`, without running the user's code again."""
 
-        def edited(branch: Traced) -> dict[Key, Any]:
+        def edited(branch: Traced) -> dict[Key, PyTree]:
             results = branch.replay()
             return results | edit(results)
 
@@ -163,7 +169,7 @@ class _Router:
             )
         self._check_structure(outputs, "the output")
 
-    def _copy_objects(self, kept: set[int], results: dict[Key, Any]) -> dict[Key, Any]:
+    def _copy_objects(self, kept: set[int], results: dict[Key, PyTree]) -> dict[Key, PyTree]:
         with self.store.branch():
             # The copy has the values that the object has at the end of its branch.
             for (kind, key), value in results.items():
@@ -203,7 +209,7 @@ class _Router:
         return value
 
     def _draws(self, key: Key) -> list[Draws]:
-        """How each branch moves a stream on; nothing if that takes control flow or a callback to compute."""
+        """How each branch moves a stream on. The list is empty if that takes control flow or a callback to compute."""
 
         def stream_after(branch: Traced) -> Any:
             return branch.hoist(WRITTEN, [key])[key]
@@ -214,7 +220,7 @@ class _Router:
         is_straight = all(table.kind(eqn) in table.CALLS or not jaxprs.children(eqn) for eqn in eqns)
         return draws if is_straight and not any(analysis.calls_out(each.jaxpr) for each in draws) else []
 
-    def _names(self) -> Iterator[tuple[str, Any]]:
+    def _names(self) -> Iterator[tuple[str, PyTree]]:
         yield from zip(self.names or self.operands.labels("operands"), self.operands.leaves)
         for label, value in self.store.named_values():
             flat = self._flatten(value)

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from statefx._compat.jax_core import PyTree
 from statefx._loop.builder import Options
 from statefx._objects.missing import MISSING
 from statefx._state import pure_loops, router, traces, types
@@ -25,7 +26,9 @@ from statefx._state.traces import CREATED, WRITTEN, Flat, Traced
 _CARRY = "carry", None
 
 
-def run(cond_fun: Any, body_fun: Any, init: Any, options: Options, store: Store) -> Any:
+def run(
+    cond_fun: Callable[..., PyTree], body_fun: Callable[..., PyTree], init: PyTree, options: Options, store: Store
+) -> Any:
     return store.attempt(lambda: _StatefulLoop(cond_fun, body_fun, init, store).run(options))
 
 
@@ -37,17 +40,17 @@ class _Carried:
     first: Flat
     pad: Callable[[Any], Any] | None = None  # Gives a new value the structure of the first.
 
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[jax.Array]:
         return list(filter(types.is_array, self.first.leaves))
 
     def labels(self) -> list[str]:
         return [label for label, x in zip(self.first.labels(self.label), self.first.leaves) if types.is_array(x)]
 
-    def filled(self, arrays: Iterator[Any]) -> Flat:
+    def filled(self, arrays: Iterator[jax.Array]) -> Flat:
         """The part, with as many of the arrays as it holds."""
         return Flat([next(arrays) if types.is_array(x) else x for x in self.first.leaves], self.first.treedef)
 
-    def arrays_of(self, value: Any, store: Store) -> list[Any]:
+    def arrays_of(self, value: Any, store: Store) -> list[jax.Array]:
         """What to carry of the value that the body leaves."""
         leaves, treedef = jax.tree.flatten(self.pad(value) if self.pad else value, store.is_object)
         if treedef != self.first.treedef:
@@ -66,12 +69,14 @@ class _Carried:
 
 
 class _StatefulLoop:
-    def __init__(self, cond_fun: Any, body_fun: Any, init: Any, store: Store) -> None:
+    def __init__(
+        self, cond_fun: Callable[..., PyTree], body_fun: Callable[..., PyTree], init: PyTree, store: Store
+    ) -> None:
         self.store = store
         self.cond_fun, self.body_fun = Caller(store, {"cond_fun": cond_fun, "body_fun": body_fun}, (init,)).checked()
         self.carry = _Carried("carry", router.as_arrays(init, store))
         self.state: dict[Key, _Carried] = {}
-        self.uncarried: dict[Key, Any] = {}  # The types of what else a trace of the body has written.
+        self.uncarried: dict[Key, PyTree] = {}  # The types of what else a trace of the body has written.
 
         self.changed_objects: set[int] = set()  # The identities of those in the carry that a function writes to.
 
@@ -90,7 +95,7 @@ class _StatefulLoop:
     def _rehearse(self, fun: Callable[[Any], Any], label: str) -> Traced:
         """Traces a function on the first carry. What it creates exists from here on, even for zero trips."""
 
-        def results() -> dict[Key, Any]:
+        def results() -> dict[Key, PyTree]:
             before = [(x, Flat(*jax.tree.flatten(x))) for x in filter(self.store.is_object, self.carry.first.leaves)]
             with self.store.branch() as updates:
                 output = jax.tree.map(lambda x: x, fun(self.carry.first.tree()), is_leaf=self.store.is_object)
@@ -145,7 +150,7 @@ class _StatefulLoop:
             self.store.write(key, value)
         return output
 
-    def _prepare(self, options: Options) -> Callable[[], list[Any]]:
+    def _prepare(self, options: Options) -> Callable[[], list[jax.Array]]:
         parts = [self.carry, *self.state.values()]
         init = [x for part in parts for x in part.arrays()]
         names = [name for part in parts for name in part.labels()]
@@ -154,7 +159,7 @@ class _StatefulLoop:
         return pure_loops.prepare(self._cond, self._body, init, options, names)
 
     @contextlib.contextmanager
-    def _trip(self, arrays: Sequence[Any]) -> Iterator[tuple[Any, Updates]]:
+    def _trip(self, arrays: Sequence[jax.Array]) -> Iterator[tuple[Any, Updates]]:
         """A branch of the store in which the state is the carry's. Gives the user's carry."""
         rest = iter(arrays)
         carry = self.carry.filled(rest).tree()
@@ -169,7 +174,7 @@ class _StatefulLoop:
                 "They must use the same names each time."
             )
 
-    def _cond(self, arrays: Sequence[Any]) -> Any:
+    def _cond(self, arrays: Sequence[jax.Array]) -> Any:
         self.before_cond()
         with self._trip(arrays) as (carry, updates):
             before = {key: self._flatten(self.store.read(key)) for key in self.state}
@@ -178,7 +183,7 @@ class _StatefulLoop:
         self._refuse_writes([*changed, *(key for key in updates.written if key not in self.state)])
         return flag
 
-    def _body(self, arrays: Sequence[Any]) -> list[Any]:
+    def _body(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         self.before_body()
         with self._trip(arrays) as (carry, updates):
             results = self.carry.arrays_of(self.body_fun(carry), self.store)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from statefx._compat.jax_core import Jaxpr
+from statefx._compat.jax_core import Jaxpr, PyTree
 from statefx._jaxpr import arrays
 from statefx._objects.host_arrays import Copying
 from statefx._objects.missing import MISSING
@@ -21,8 +21,8 @@ Key = Any  # Hashable; each store has its own kind.
 class Updates:
     """What one branch did to the state."""
 
-    written: dict[Key, Any] = dataclasses.field(default_factory=dict)  # Holds if the branch is taken.
-    created: dict[Key, Any] = dataclasses.field(default_factory=dict)  # Holds whichever is taken.
+    written: dict[Key, PyTree] = dataclasses.field(default_factory=dict)  # These hold if the branch is taken.
+    created: dict[Key, PyTree] = dataclasses.field(default_factory=dict)  # These hold whichever is taken.
     new_layers: list[str] = dataclasses.field(default_factory=list)  # Unnamed modules that it built and initialised.
 
 
@@ -50,11 +50,11 @@ class Store:
         """Calls a function of the user's, inside `branch`."""
         return fun(*args)
 
-    def read(self, key: Key) -> Any:
+    def read(self, key: Key) -> PyTree:
         """The value under a key that a branch has changed, or MISSING."""
         raise KeyError(key)
 
-    def write(self, key: Key, value: Any) -> None:
+    def write(self, key: Key, value: PyTree) -> None:
         raise KeyError(key)
 
     def label(self, key: Key) -> str:
@@ -80,7 +80,7 @@ class Store:
         return Copying()
 
     def attempt(self, run: Callable[[], T]) -> T:
-        """`run()` in a transaction; and once more, if it may have failed by writing to a NumPy array."""
+        """Calls `run` in a transaction. If it may have failed by writing to a NumPy array, it tries again on copies."""
         try:
             with self.transaction():
                 return run()
@@ -91,20 +91,20 @@ class Store:
         with self.transaction():
             return run()
 
-    def named_values(self) -> Iterator[tuple[str, Any]]:
+    def named_values(self) -> Iterator[tuple[str, PyTree]]:
         """Everything that a branch could read, for reports."""
         yield from ()
 
-    def holds(self, container: Any) -> bool:
+    def holds(self, container: object) -> bool:
         """Whether this very dict, list or other pytree is a part of the state."""
         return any(node is container for _, value in self.named_values() for node in nodes(value))
 
-    def is_object(self, value: Any) -> bool:
+    def is_object(self, value: object) -> bool:
         """Whether a value keeps its identity on the way into and out of a branch."""
         return False
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
-        """If branches leave different structures under `key`: a function that gives them one."""
+        """A function that gives one structure to the different ones that branches leave under `key`, or None."""
         return None
 
     # Random streams.
@@ -113,8 +113,10 @@ class Store:
         return False
 
     def keep_shared(self, key: Key, stream: Any, index: Any, draws: Sequence[Draws]) -> Any:
-        """`stream`; but under a `vmap` that batches `index` and shared the stream, one that is past every lane's.
+        """The random stream to store after the conditional.
 
+        That is usually `stream`. But the lanes of a `vmap` that batches `index` may have shared one stream and drawn
+        different numbers of keys from it. It must then stay shared, so it moves past the draws of every lane.
         `draws` has an entry for each branch that draws, or is empty if they are not known.
         """
         return stream
@@ -122,7 +124,7 @@ class Store:
     # Loops, whose functions are traced more than once.
 
     def bookmark(self) -> Callable[[], None]:
-        """A function that returns to now what the framework counts in Python, such as the names of modules."""
+        """Notes what the framework counts in Python, such as names of modules. The result puts that back."""
         return lambda: None
 
     def counted_draws(self) -> int:
@@ -138,7 +140,7 @@ class Store:
         return contextlib.nullcontext()
 
 
-def nodes(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> list[Any]:
+def nodes(tree: PyTree, is_leaf: Callable[[object], bool] = lambda _: False) -> list[Any]:
     """The containers and leaves of a pytree, each before what it holds."""
     found: list[Any] = []
 

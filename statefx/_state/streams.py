@@ -11,7 +11,7 @@ from statefx._lanes.operation import LANES
 
 
 def keep_shared(index: Any, before: Sequence[Any], own: Any, shared: Any, *, counts: bool = False) -> Any:
-    """`own`; but `shared` under a `vmap` that batches `index` and none of `before`.
+    """Gives `own`, except under a `vmap` that batches `index` and none of `before`, where it gives `shared`.
 
     If the stream `counts` its draws, the result is at least the count of every lane.
     """

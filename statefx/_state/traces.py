@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx._compat import jax_core, jax_tracers
-from statefx._compat.jax_core import Aval, Eqn, Jaxpr
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr, PyTree
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
 from statefx._state.store import Key, Updates
@@ -44,7 +44,7 @@ class Flat(NamedTuple):
     def is_same(self, other: "Flat") -> bool:
         return self.treedef == other.treedef and all(x is y for x, y in zip(self.leaves, other.leaves))
 
-    def objects(self, is_object: Callable[[Any], bool]) -> set[tuple[str, int]]:
+    def objects(self, is_object: Callable[[object], bool]) -> set[tuple[str, int]]:
         """The path and the identity of each leaf that is an object."""
         if not any(map(is_object, self.leaves)):
             return set()
@@ -77,14 +77,14 @@ class Traced:
         leaves = (leaf for key in keys for leaf in self.trees[kind, key].leaves)
         return jaxprs.only(self.jaxpr, [leaf.position for leaf in leaves if isinstance(leaf, Computed)])
 
-    def hoist(self, kind: str, keys: list[Key]) -> dict[Key, Any]:
+    def hoist(self, kind: str, keys: list[Key]) -> dict[Key, PyTree]:
         """Computes some of the results here, outside the conditional."""
         if not keys:
             return {}
         outs = iter(jaxprs.run(self.part(kind, keys), *self.consts))
         return {key: _built(self.trees[kind, key], lambda _: next(outs)) for key in keys}
 
-    def replay(self) -> dict[Key, Any]:
+    def replay(self) -> dict[Key, PyTree]:
         """Computes all of the results here."""
         outs = jaxprs.run(self.jaxpr, *self.consts)
         return {key: _built(flat, lambda leaf: outs[leaf.position]) for key, flat in self.trees.items()}
@@ -104,14 +104,14 @@ def _built(flat: Flat, value_of: Callable[[Computed], Any]) -> Any:
     return flat.treedef.unflatten(list(map(array, flat.leaves)))
 
 
-def keyed(updates: Updates) -> dict[Key, Any]:
+def keyed(updates: Updates) -> dict[Key, PyTree]:
     """A store's updates, as results of a trace."""
     written = {(WRITTEN, key): value for key, value in updates.written.items()}
     return written | {(CREATED, key): value for key, value in updates.created.items()}
 
 
-def trace(body: Callable[[], dict[Key, Any]], is_object: Callable[[Any], bool], label: str) -> Traced:
-    """`body` gives pytrees by key."""
+def trace(body: Callable[[], dict[Key, PyTree]], is_object: Callable[[object], bool], label: str) -> Traced:
+    """Traces `body`, which gives pytrees by key. A leaf that it only hands on stays the value from outside."""
     trees: dict[Key, Flat] = {}
 
     def flat() -> list[Any]:

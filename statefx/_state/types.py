@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval
@@ -14,11 +15,11 @@ from statefx._state.traces import Computed, Flat, known_value
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
-def is_scalar(x: Any) -> bool:
+def is_scalar(x: object) -> bool:
     return isinstance(x, bool | int | float | complex)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     """Whether `x` can pass through a conditional."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSUMm"
@@ -51,16 +52,16 @@ def tree_of(flat: Flat) -> Any:
     return flat.treedef.unflatten([type_of(x) if is_array(x) else x for x in flat.leaves])
 
 
-def rank(dtype: Any) -> int:
+def rank(dtype: DTypeLike) -> int:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))
 
 
-def holds(dtype: Any, value: Any) -> bool:
+def holds(dtype: DTypeLike, value: Any) -> bool:
     """Whether a Python number can take a dtype, losing at most precision."""
     return _in_range(dtype, value) and (value == 0 or bool(as_dtype(value, dtype) != 0))
 
 
-def _in_range(dtype: Any, value: Any) -> bool:
+def _in_range(dtype: DTypeLike, value: Any) -> bool:
     kind = rank(dtype)
     if kind == len(_KINDS) or (value.imag and kind < 3):
         return False
@@ -73,7 +74,7 @@ def _in_range(dtype: Any, value: Any) -> bool:
     return low <= value.real <= high and value.real % 1 == 0
 
 
-def holds_all(dtype: Any, x: Any) -> bool:
+def holds_all(dtype: DTypeLike, x: Any) -> bool:
     """Whether an array's values lie in the range of a dtype of no lower kind. Unknown ones may be any of their type."""
     own = type_of(x).dtype
     if _covers(dtype, own):
@@ -89,7 +90,7 @@ def holds_all(dtype: Any, x: Any) -> bool:
         return all(_in_range(dtype, extreme.item()) for extreme in extremes)
 
 
-def _covers(dtype: Any, other: Any) -> bool:
+def _covers(dtype: DTypeLike, other: Any) -> bool:
     """Whether a dtype has the range of another, if not its precision."""
     if rank(other) < 2:
         low, high = (0, 1) if rank(other) == 0 else (jnp.iinfo(other).min, jnp.iinfo(other).max)
@@ -97,16 +98,16 @@ def _covers(dtype: Any, other: Any) -> bool:
     return rank(dtype) >= 2 and jnp.finfo(dtype).maxexp >= jnp.finfo(other).maxexp and holds(dtype, np.inf)
 
 
-def as_dtype(value: Any, dtype: Any) -> np.ndarray:
+def as_dtype(value: Any, dtype: DTypeLike) -> np.ndarray:
     """A Python number that the dtype `holds`."""
     return np.asarray(value if rank(dtype) == 3 else value.real, dtype)
 
 
-def _is_flexible(x: Any) -> bool:
+def _is_flexible(x: object) -> bool:
     return is_scalar(x) or type_of(x).weak_type
 
 
-def fits(x: Any, dtype: Any) -> bool:
+def fits(x: Any, dtype: DTypeLike) -> bool:
     if is_scalar(x):
         return holds(dtype, x)
     aval = type_of(x)
@@ -120,7 +121,7 @@ def fits(x: Any, dtype: Any) -> bool:
     return is_kind and (known is not None or jnp.dtype(dtype).itemsize >= 4) and holds_all(dtype, x)
 
 
-def cast_remedy(x: Any, dtype: Any) -> str:
+def cast_remedy(x: Any, dtype: DTypeLike) -> str:
     """What to do about a value that does not fit a dtype."""
     if is_scalar(x) or not type_of(x).weak_type:
         return "Cast one of them with .astype()."

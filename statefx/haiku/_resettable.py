@@ -6,11 +6,13 @@ from typing import Any
 
 import haiku as hk
 import jax
+from jax.typing import ArrayLike
 
 from statefx._api import resettable
 from statefx._api.arguments import Strategy
 from statefx._api.resettable import Constant, Path
 from statefx._compat import jax_core
+from statefx._compat.jax_core import PyTree
 from statefx._objects import containers, nested
 from statefx._objects.host_arrays import Copying
 from statefx._objects.search import Search, reached_from
@@ -61,7 +63,7 @@ class Resettable(hk.Module):
         inner: Callable[..., Any],
         every: int | None = None,
         *,
-        init: Any = None,
+        init: PyTree = None,
         axis: Any = None,
         strategy: Strategy = "auto",
         name: str | None = None,
@@ -74,7 +76,7 @@ class Resettable(hk.Module):
         self._seen: set[Path] = set()  # At init: the state of earlier calls.
 
     @hk.transparent
-    def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, reset: ArrayLike | None = None, advance: ArrayLike = True, **kwargs: Any) -> Any:
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         policy, counter = self._policy, (self.module_name, _CALLS)
         store = HaikuStore("Resettable")
@@ -93,7 +95,7 @@ class Resettable(hk.Module):
         return output
 
     @hk.transparent
-    def _reset(self, call: Callable[[], Any], reset: Any, advance: Any) -> None:
+    def _reset(self, call: Callable[[], Any], reset: ArrayLike | None, advance: ArrayLike) -> None:
         owned, counter = _OwnedState(self), (self.module_name, _CALLS)
 
         def rehearse() -> list[Any]:
@@ -117,7 +119,7 @@ class Resettable(hk.Module):
                 return constant()
             return jax.tree.leaves(haiku_private.get_state(self._record_name(path))) or None
 
-        state: dict[Path, Any] = {name: pair.current for name, pair in owned.state()}
+        state: dict[Path, PyTree] = {name: pair.current for name, pair in owned.state()}
         counters = [name for name in state if name[1] == _CALLS]
         state, calls = self._policy.apply(state, counters, initial, haiku_private.get_state(counter), reset, advance)
         for name, value in state.items():
@@ -126,7 +128,7 @@ class Resettable(hk.Module):
             haiku_private.set_state(counter, calls)
 
     @hk.transparent
-    def _refuse_early_reads(self, owned: "_OwnedState", before: dict[Path, Any]) -> None:
+    def _refuse_early_reads(self, owned: "_OwnedState", before: dict[Path, PyTree]) -> None:
         """A value that a constructor has taken from the state is out of the reach of a reset.
 
         The constructor ran before the wrapper could watch, so this goes by what it leaves: state that was there
@@ -154,8 +156,8 @@ class Resettable(hk.Module):
                 )
 
     @hk.transparent
-    def _record(self, owned: "_OwnedState", before: dict[Path, Any]) -> None:
-        unrecorded: dict[Path, Any] = {
+    def _record(self, owned: "_OwnedState", before: dict[Path, PyTree]) -> None:
+        unrecorded: dict[Path, PyTree] = {
             name: pair.initial
             for name, pair in owned.state()
             if name[1] != _CALLS
@@ -187,7 +189,9 @@ class _OwnedState:
         # Inside hk.lift, names belong to another transform.
         context, callers = haiku_private.current_context(), haiku_private.module_stack()
 
-        def on_method(call: Callable[..., Any], args: Any, kwargs: Any, method: Any) -> Any:
+        def on_method(
+            call: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object], method: Any
+        ) -> Any:
             is_child = method.method_name != "__init__" and not any(method.module is m for m in callers)
             if is_child and haiku_private.current_context() is context:
                 self.modules.add(method.module.module_name)

@@ -10,7 +10,9 @@ from typing import Any
 import haiku as hk
 import jax
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
 
+from statefx._compat.jax_core import PyTree
 from statefx._jaxpr import jaxprs, table
 from statefx._objects import nested, snapshot
 from statefx._objects.missing import MISSING
@@ -54,7 +56,7 @@ class HaikuStore(Store):
         unedited: dict[int, tuple[Any, Any]] = {}
         trace = get_opaque_trace_state()
 
-        def creator(create: Callable[..., Any], shape: Any, dtype: Any, init: Any, context: Any) -> Any:
+        def creator(create: Callable[..., Any], shape: Any, dtype: DTypeLike, init: PyTree, context: Any) -> Any:
             declared.add(context.full_name)
             value = create(shape, dtype, init)
             if get_opaque_trace_state() == trace:  # Another trace's value must not outlive it.
@@ -91,10 +93,10 @@ class HaikuStore(Store):
             (updates.created if always else updates.written)[_STREAM] = self.read(_STREAM)
             haiku_private.set_rng(stream)
 
-    def read(self, key: Key) -> Any:
+    def read(self, key: Key) -> PyTree:
         return hk.maybe_get_rng_sequence_state() if key == _STREAM else haiku_private.get_state(key[1], MISSING)
 
-    def write(self, key: Key, value: Any) -> None:
+    def write(self, key: Key, value: PyTree) -> None:
         kind, name = key
         if key == _STREAM:
             haiku_private.set_rng(value)
@@ -117,12 +119,12 @@ class HaikuStore(Store):
         if self._first_stream is not None:
             haiku_private.set_rng(self._first_stream)
 
-    def named_values(self) -> Iterator[tuple[str, Any]]:
+    def named_values(self) -> Iterator[tuple[str, PyTree]]:
         yield from ((nested.label(name), value) for name, value in nested.leaves(haiku_private.param_dicts()))
         yield from ((nested.label(name), pair.current) for name, pair in nested.leaves(haiku_private.state_dicts()))
         yield self.label(_STREAM), self.read(_STREAM)
 
-    def holds(self, container: Any) -> bool:
+    def holds(self, container: object) -> bool:
         return self.state.holds(container) or super().holds(container)
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:
@@ -158,7 +160,7 @@ class _Naming:
 
     def __init__(self) -> None:
         self._depth, self._context = len(haiku_private.module_stack()), haiku_private.current_context()
-        # For the first, second... use of an explicit name in a branch: the names that were taken before it.
+        # The key is an explicit name and which use of it in a branch this is. The value has the names taken before it.
         self._claims: dict[tuple[str, int], haiku_private.Names] = {}
 
     def bookmark(self) -> Callable[[], None]:
@@ -176,7 +178,9 @@ class _Naming:
         uses: collections.Counter[str] = collections.Counter()
         unnamed: list[str] = []
 
-        def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        def on_method(
+            call: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object], context: Any
+        ) -> Any:
             if not self._builds_in_own_scope(context):
                 return call(*args, **kwargs)
             if (name := _explicit_name(context, args, kwargs)) is None:

@@ -10,9 +10,11 @@ import flax.linen as nn
 from flax import ids
 from flax.core import FrozenDict, Scope
 from flax.core import scope as scopes
+from flax.core.scope import CollectionFilter, PRNGSequenceFilter
 from flax.linen import module as modules
 from flax.linen import transforms
 
+from statefx._compat.jax_core import PyTree
 from statefx._objects import containers
 
 _fresh = itertools.count()
@@ -39,7 +41,7 @@ def running_modules() -> list[Any]:
     return [m for m in modules._context.module_stack if m is not None and m.scope is not None]
 
 
-def serial(module: Any) -> int:
+def serial(module: nn.Module) -> int:
     """Linen numbers modules in the order in which they are made."""
     return module._id.id
 
@@ -48,12 +50,12 @@ def next_serial() -> int:
     return ids.uuid().id
 
 
-def own_attributes(module: Any) -> dict[str, Any]:
+def own_attributes(module: nn.Module) -> dict[str, Any]:
     """Its fields and what `setup` has assigned, without the weak reference to its parent."""
     return {name: value for name, value in vars(module).items() if name != "_parent_ref"}
 
 
-def children_of(module: Any) -> dict[str, Any]:
+def children_of(module: nn.Module) -> dict[str, Any]:
     """The live dict in which a module keeps all that it has built, for its `repr`."""
     return module._state.children
 
@@ -71,14 +73,14 @@ def forget_dicts(children: Iterable[Scope]) -> None:
             scope = scope.parent
 
 
-def set_up(module: Any) -> None:
+def set_up(module: nn.Module) -> None:
     module._try_setup()
 
 
 class Bookkeeping:
     """What a module remembers between calls: how it numbers unnamed children, and what `setup` assigned."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module, state = module, module._state
         self._numbering, self._setup_called = dict(state.autoname_cursor), state.setup_called
         # Once `setup` has run there is nothing of it to undo, and a large module is spared the copies.
@@ -117,7 +119,7 @@ def uncached(found: Iterable[Scope]) -> Iterator[None]:
             scope.flags = flags
 
 
-def fresh_copy(module: Any) -> Any:
+def fresh_copy(module: nn.Module) -> Any:
     """The module and those in its fields, on the same variables, with `setup` yet to run."""
     found, _, _ = transforms.get_module_scopes(module)
     return transforms.set_module_scopes(module, None, None, [scope.rewound() for scope in found])[0]
@@ -126,9 +128,9 @@ def fresh_copy(module: Any) -> Any:
 class Filters(NamedTuple):
     """What a function sees through its module argument, as Flax's filters of collections and streams."""
 
-    readable: Any = True
-    writable: Any = True
-    streams: Any = True
+    readable: CollectionFilter = True
+    writable: CollectionFilter = True
+    streams: PRNGSequenceFilter = True
 
 
 class _View(Scope):
@@ -180,7 +182,7 @@ class Wrapper(nn.Module):
         construct = cls.__init__
 
         @functools.wraps(construct)
-        def renaming(self: Any, *args: Any, init: Any = None, **fields: Any) -> None:
+        def renaming(self: Any, *args: Any, init: PyTree = None, **fields: Any) -> None:
             construct(self, *args, **{"initial": init, **fields})
 
         cls.__init__ = renaming  # type: ignore[method-assign]

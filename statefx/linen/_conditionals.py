@@ -7,6 +7,7 @@ from typing import Any
 
 import flax.linen as nn
 import numpy as np
+from flax.core.scope import CollectionFilter, PRNGSequenceFilter
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
@@ -23,8 +24,8 @@ def cond(
     false_fun: Callable[..., Any],
     mdl: nn.Module,
     *operands: Any,
-    variables: Any = True,
-    rngs: Any = True,
+    variables: CollectionFilter = True,
+    rngs: PRNGSequenceFilter = True,
     strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
@@ -71,8 +72,8 @@ def switch(
     branches: Sequence[Callable[..., Any]],
     mdl: nn.Module,
     *operands: Any,
-    variables: Any = True,
-    rngs: Any = True,
+    variables: CollectionFilter = True,
+    rngs: PRNGSequenceFilter = True,
     strategy: Strategy = "auto",
     rates: Sequence[float] | None = None,
     name: str | None = None,
@@ -117,8 +118,8 @@ def when(
     fun: Callable[..., Any],
     mdl: nn.Module,
     *operands: Any,
-    variables: Any = True,
-    rngs: Any = True,
+    variables: CollectionFilter = True,
+    rngs: PRNGSequenceFilter = True,
     strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
@@ -161,7 +162,7 @@ def when(
     return _route(arguments.for_when(pred, fun, strategy, rate, name), mdl, operands, variables, rngs)
 
 
-def check_module(mdl: Any, function: str) -> None:
+def check_module(mdl: object, function: str) -> None:
     if not isinstance(mdl, nn.Module) or mdl.scope is None:
         given = "an unbound module" if isinstance(mdl, nn.Module) else f"a value of type {type(mdl).__name__}"
         raise ValueError(
@@ -170,7 +171,9 @@ def check_module(mdl: Any, function: str) -> None:
         )
 
 
-def _route(call: Call, mdl: nn.Module, operands: tuple[Any, ...], variables: Any, rngs: Any) -> Any:
+def _route(
+    call: Call, mdl: nn.Module, operands: tuple[Any, ...], variables: CollectionFilter, rngs: PRNGSequenceFilter
+) -> Any:
     linen_private.set_up(mdl)
     store = LinenStore(mdl, call.funs, operands, children=np.ndim(call.index) > 0)
 

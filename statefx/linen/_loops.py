@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import flax.linen as nn
 from flax.core import FrozenDict
-from flax.core.scope import union_filters
+from flax.core.scope import CollectionFilter, union_filters
 
 from statefx._api import arguments
 from statefx._api.arguments import Strategy
@@ -24,8 +24,8 @@ def while_loop(
     body_fn: Callable[[Any, T], T],
     mdl: nn.Module,
     init: T,
-    carry_variables: Any = True,
-    broadcast_variables: Any = True,
+    carry_variables: CollectionFilter = True,
+    broadcast_variables: CollectionFilter = True,
     split_rngs: Mapping[Any, bool] = _NONE_LISTED,
     *,
     max_steps: int | None = None,

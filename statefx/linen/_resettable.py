@@ -9,10 +9,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 from flax.core import FrozenDict
+from jax.typing import ArrayLike
 
 from statefx._api import resettable
 from statefx._api.arguments import Strategy
 from statefx._compat import jax_core
+from statefx._compat.jax_core import PyTree
 from statefx._objects.host_arrays import Copying
 from statefx._objects.missing import MISSING
 from statefx.linen import _compat as linen_private
@@ -71,7 +73,7 @@ class Resettable(linen_private.Wrapper):
         self._policy()
         super().__post_init__()
 
-    def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, reset: ArrayLike | None = None, advance: ArrayLike = True, **kwargs: Any) -> Any:
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         policy, initialising = self._policy(), self.is_initializing()
         store = LinenStore(self)
@@ -115,7 +117,9 @@ class Resettable(linen_private.Wrapper):
         self.put_variable(COLLECTION, name, value)
 
     @nn.nowrap
-    def _reset(self, owned: "_Owned", rehearse: Callable[[], _watch.Watch], reset: Any, advance: Any) -> None:
+    def _reset(
+        self, owned: "_Owned", rehearse: Callable[[], _watch.Watch], reset: ArrayLike | None, advance: ArrayLike
+    ) -> None:
         variables = owned.variables()
         if not variables and (frozen := owned.frozen_collections()):
             raise ValueError(
@@ -146,7 +150,7 @@ class Resettable(linen_private.Wrapper):
             self._keep(self._counter(), calls)
 
     @nn.nowrap
-    def _record(self, owned: "_Owned", watch: _watch.Watch, old: dict[Path, Any]) -> None:
+    def _record(self, owned: "_Owned", watch: _watch.Watch, old: dict[Path, PyTree]) -> None:
         values, constants = {}, {}
         for path, final in owned.variables().items():
             name = _record_name(owned.relative(path))
@@ -182,7 +186,7 @@ class _Owned:
         self.counter = (COLLECTION, *wrapper.path, wrapper._counter())
         self.holders: dict[Path, Root] = {}
 
-    def _under(self, *, mutable: bool) -> dict[Path, Any]:
+    def _under(self, *, mutable: bool) -> dict[Path, PyTree]:
         found = {}
         for scope in {(id(scope.root), scope.path): scope for scope in self.scopes}.values():
             root = Root(scope)
@@ -192,7 +196,7 @@ class _Owned:
                     found[path], self.holders[path] = value, root
         return found
 
-    def variables(self) -> dict[Path, Any]:
+    def variables(self) -> dict[Path, PyTree]:
         return self._under(mutable=True)
 
     def frozen_collections(self) -> list[str]:

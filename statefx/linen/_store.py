@@ -11,6 +11,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from statefx._compat.jax_core import PyTree
 from statefx._objects import nested
 from statefx._objects.missing import MISSING
 from statefx._state.store import Key, Store, Updates, pad_log
@@ -72,11 +73,11 @@ class LinenStore(Store):
             return watch.first_value(path, final)
         return MISSING
 
-    def read(self, key: Key) -> Any:
+    def read(self, key: Key) -> PyTree:
         r, path = key
         return self.roots[r].get(path, MISSING)
 
-    def write(self, key: Key, value: Any) -> None:
+    def write(self, key: Key, value: PyTree) -> None:
         r, path = key
         self.roots[r].put(path, self._variables[r].merged(self.read(key), value))
 
@@ -93,11 +94,11 @@ class LinenStore(Store):
         linen_private.forget_dicts([*self._scopes, *(names.scope for names in self._names)])
         self._restore_first_counts()
 
-    def named_values(self) -> Iterator[tuple[str, Any]]:
+    def named_values(self) -> Iterator[tuple[str, PyTree]]:
         for root in self.roots:
             yield from ((nested.label(path), value) for path, value in root.under(root.scope).items())
 
-    def holds(self, container: Any) -> bool:
+    def holds(self, container: object) -> bool:
         return any(variables.holds(container) for variables in self._variables) or super().holds(container)
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:

@@ -46,7 +46,7 @@ def folded_in(trip: jax.Array, found: Sequence[Any], split_rngs: Mapping[Any, bo
             children = linen_private.children_of(holder)
             undo.callback(containers.refill, children, dict(children))
 
-    def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def on_method(call: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object], context: Any) -> Any:
         if linen_private.serial(context.module) < mark:  # It is older than the trip, and the search may have missed it.
             adopt(context.module)
         return call(*args, **kwargs)

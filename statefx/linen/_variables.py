@@ -5,6 +5,7 @@ from typing import Any
 
 from flax.core import FrozenDict, Scope
 
+from statefx._compat.jax_core import PyTree
 from statefx._objects import nested
 from statefx._objects.missing import MISSING
 from statefx._objects.nested import NestedDicts
@@ -13,7 +14,7 @@ from statefx.linen import _compat as linen_private
 Path = tuple[str, ...]  # A collection, the modules from the top down, and a variable.
 
 
-def entries(value: Any) -> dict[Path, Any]:
+def entries(value: Any) -> dict[Path, PyTree]:
     """The entries of a variable that holds a dict, by path; any other value has the empty path."""
     return dict(nested.leaves(value))
 
@@ -42,9 +43,9 @@ class Root:
         """How many keys each scope has drawn. Child scopes hold the dicts of these counts too."""
         return NestedDicts(self.scope.rng_counters, refill_new=lambda _: 0)
 
-    def under(self, scope: Scope, skip: Iterable[str] = ()) -> dict[Path, Any]:
+    def under(self, scope: Scope, skip: Iterable[str] = ()) -> dict[Path, PyTree]:
         """Every variable of a scope and its children."""
-        found: dict[Path, Any] = {}
+        found: dict[Path, PyTree] = {}
         for collection in self.collections.keys() - set(skip):
             tree = self.get((collection, *scope.path), {})
             tree = tree.unfreeze() if isinstance(tree, FrozenDict) else tree
@@ -52,7 +53,7 @@ class Root:
         return dict(sorted(found.items()))
 
     def get(self, path: Path, default: Any) -> Any:
-        tree: Any = self.collections
+        tree: PyTree = self.collections
         for part in self._relative(path):
             if not isinstance(tree, dict | FrozenDict) or part not in tree:
                 return default

@@ -13,6 +13,7 @@ from flax.core import Scope
 from flax.core.scope import Variable
 
 from statefx._api import resettable
+from statefx._compat.jax_core import PyTree
 from statefx._objects import containers, nested, snapshot
 from statefx._objects.missing import MISSING
 from statefx._objects.search import Layouts, reached_from
@@ -30,7 +31,7 @@ def _fields(module: nn.Module) -> dict[str, Any]:
 _FIELDS, _ALL_ATTRIBUTES = containers.through(_fields), containers.through(linen_private.own_attributes)
 
 
-def find(roots: dict[str, Any], *, children: bool, closed: tuple[type, ...] = ()) -> list[Any]:
+def find(roots: dict[str, object], *, children: bool, closed: tuple[type, ...] = ()) -> list[Any]:
     """The bound modules, variables and scopes within reach; with `children`, those of `setup` too."""
     layout = _ALL_ATTRIBUTES if children else _FIELDS
     model: Layouts = {nn.Module: layout, Variable: _CURSOR, Scope: _CURSOR, **dict.fromkeys(linen_private.BOOKKEEPING)}
@@ -98,7 +99,7 @@ class Watch:
         self._modules: dict[int, linen_private.Bookkeeping] = {}
         self._names: list[tuple[linen_private.Bookkeeping, Names]] = []
         self._hooked: set[int] = set()
-        self._first: dict[Path, Any] = {}
+        self._first: dict[Path, PyTree] = {}
         self._mark = linen_private.next_serial()
         self._missed: list[Root] = []  # Older than the watch, and not among `roots`.
         self._missed_variables: list[nested.NestedDicts] = []
@@ -107,12 +108,14 @@ class Watch:
         self._lifted: dict[Path, bool] = {}
 
     @contextlib.contextmanager
-    def over(self, running: Sequence[Any]) -> Iterator["Watch"]:
+    def over(self, running: Sequence[nn.Module]) -> Iterator["Watch"]:
         """`running` are the modules whose methods have been entered already."""
         stacks = [contextlib.ExitStack()]  # Hooks go on the last: that of the innermost lifted transform, if any.
         lifts: list[Root] = []
 
-        def on_method(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        def on_method(
+            call: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object], context: Any
+        ) -> Any:
             module, scope = context.module, context.module.scope
             if scope is None:
                 return call(*args, **kwargs)
@@ -159,7 +162,14 @@ class Watch:
         return True
 
     def _on_variable(
-        self, scope: Scope, declare: Any, col: str, name: str, init_fn: Any = None, *args: Any, **kwargs: Any
+        self,
+        scope: Scope,
+        declare: Callable[..., object],
+        col: str,
+        name: str,
+        init_fn: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         counts = self.existing or not scope.has_variable(col, name)
         found = declare(col, name, init_fn, *args, **kwargs)
@@ -168,7 +178,9 @@ class Watch:
             self._declare(scope, col, name, lambda: init_fn(*args, **kwargs))
         return found
 
-    def _on_sow(self, module: Any, sow: Any, col: str, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_sow(
+        self, module: Any, sow: Callable[..., object], col: str, name: str, value: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         init_fn = args[1] if len(args) > 1 else kwargs.get("init_fn")
         counts = self.existing or not module.has_variable(col, name)
         self._sown.add((col, *module.path, name))
@@ -176,7 +188,7 @@ class Watch:
             self._declare(module.scope, col, name, init_fn)
         return stored
 
-    def _on_put(self, scope: Scope, put: Any, col: str, name: str, value: Any) -> None:
+    def _on_put(self, scope: Scope, put: Callable[..., object], col: str, name: str, value: Any) -> None:
         path = (col, *scope.path, name)
         if _holds(self._missed, scope) and scope.is_mutable_collection(col):
             raise _not_found(path)

@@ -46,7 +46,7 @@ def _takes(old: Any, new: Any, model: Search) -> bool:
     return old.get_raw_value() is new.get_raw_value() or len(model.entries_holding(old)) == 1
 
 
-def only_adds(change: Change, is_old: Callable[[Any], bool]) -> bool:
+def only_adds(change: Change, is_old: Callable[[object], bool]) -> bool:
     """Whether a dict of a linen module's Variables has only gained some, as by `sow`."""
     if not isinstance(change.new, dict):
         return False

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from statefx._compat import jax_tracers
 from statefx._jaxpr import analysis
@@ -21,18 +22,18 @@ from statefx.nnx import _compat as nnx_private
 from statefx.nnx import _guards
 
 
-def is_filled(value: Any) -> bool:
+def is_filled(value: object) -> bool:
     """False for a placeholder, such as None."""
     leaves = jax.tree.leaves(value)
     return bool(leaves) and all(map(types.is_array, leaves))
 
 
-def read(variable: Any) -> Any:
+def read(variable: nnx.Variable) -> Any:
     return variable.get_raw_value()[...] if variable.ref else variable.get_raw_value()
 
 
 class CallWatch:
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: nnx.Pytree) -> None:
         self._search = Search({"inner": inner}, nnx_private.LAYOUTS, is_data=nnx_private.is_data)
         self._first: dict[int, Any] = {}  # By the identity of a Variable that held a placeholder.
 
@@ -66,14 +67,14 @@ class CallWatch:
             self.undo()
             raise refusal(changed[0])
 
-    def first_value(self, variable: Any) -> Any:
+    def first_value(self, variable: nnx.Variable) -> Any:
         """What a Variable was first filled with. MISSING if the call made it, since NNX tells nobody of that."""
         return self._first.get(id(variable), read(variable)) if self._search.has_found(variable) else MISSING
 
     def undo(self) -> None:
         snapshot.Snapshot(self._search, nnx_private.is_object).undo()
 
-    def _is_bare(self, found: Any) -> bool:
+    def _is_bare(self, found: object) -> bool:
         return not any(nnx_private.is_variable(link.value) for link in self._search.trail(found))
 
 
@@ -92,7 +93,7 @@ def _has_new_array(new: Any, old: Any) -> bool:
     return len(news) > len(olds) or not all(map(_is_same, news, olds))
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 

@@ -22,11 +22,11 @@ LAYOUTS: dict[type, containers.Layout | None] = {
 }
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: object) -> bool:
     return issubclass(type(value), nnx.Variable)
 
 
-def is_object(value: Any) -> bool:
+def is_object(value: object) -> bool:
     return issubclass(type(value), KINDS)
 
 
@@ -49,7 +49,7 @@ def is_data(owner: Any, name: str) -> bool:
     return name == VALUE if is_variable(owner) else bool(vars(owner).get("_pytree__nodes", {}).get(name))
 
 
-def fields(node: Any) -> list[tuple[str, Any]]:
+def fields(node: nnx.Pytree) -> list[tuple[str, Any]]:
     return [item for item in vars(node).items() if not is_bookkeeping(item[0])]
 
 

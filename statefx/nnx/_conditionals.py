@@ -152,5 +152,6 @@ def when(
 
 
 def _route(call: Call, operands: tuple[Any, ...]) -> Any:
+    """The store finds the modules that the operands and the functions lead to, and `route` does the rest."""
     roots = {f"operands[{i}]": x for i, x in enumerate(operands)} | dict(zip(call.labels, call.funs))
     return route(call, operands, NnxStore(roots))

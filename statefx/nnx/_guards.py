@@ -79,7 +79,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.stack = outer
 
 
-def is_writable(value: Any) -> bool:
+def is_writable(value: object) -> bool:
     """Whether a module or a Variable may be changed in the current trace."""
     return _guard_of(value).is_valid()
 
@@ -163,11 +163,11 @@ class Writes:
             return noted if home == self._branch != self._trace else None
         return None if _last_asks(owner).others > self._start else noted  # Nor does NNX ask before `del module.x`.
 
-    def _has_tracer(self, owner: Any) -> bool:
+    def _has_tracer(self, owner: object) -> bool:
         leaves = jax.tree.leaves(list(self._search.items(owner).values()), nnx_private.is_object)
         return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
-    def is_taken_over(self, owner: Any) -> bool:
+    def is_taken_over(self, owner: object) -> bool:
         """Whether the last to ask an object's guard was another thread, since the search."""
         asks = _last_asks(owner)
         return asks.others > max(asks.own, self._start)

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from statefx._api import resettable
 from statefx._api.arguments import Strategy
 from statefx._api.resettable import Path
 from statefx._compat import jax_tracers
+from statefx._compat.jax_core import PyTree
 from statefx._jaxpr import arrays
 from statefx._objects.missing import MISSING
 from statefx.nnx import _call_watch, _guards
@@ -62,7 +64,7 @@ class Resettable(nnx_private.Watchful):
     passes from the state after a reset to the state before it.
 
     Args:
-        inner: Any module. It becomes the attribute `inner`.
+        inner: nnx.Pytree module. It becomes the attribute `inner`.
         every: Reset on calls `every + 1`, `2 * every + 1`, and so on. None for no schedule.
         init: Overrides the initial values, as for `reset_if`, over dicts of `inner`'s attribute names.
         axis: Where the rows lie when `reset` is a vector.
@@ -75,7 +77,13 @@ class Resettable(nnx_private.Watchful):
     """
 
     def __init__(
-        self, inner: Any, every: int | None = None, *, init: Any = None, axis: Any = None, strategy: Strategy = "auto"
+        self,
+        inner: nnx.Pytree,
+        every: int | None = None,
+        *,
+        init: PyTree = None,
+        axis: Any = None,
+        strategy: Strategy = "auto",
     ) -> None:
         if not isinstance(inner, nnx.Pytree):
             raise TypeError(f"Resettable wraps an instance of an NNX module, not {inner!r}.")
@@ -96,7 +104,7 @@ class Resettable(nnx_private.Watchful):
         self._fills: tuple[tuple[str, tuple[_Fill, ...]], ...] = ()
         self._before_flatten()
 
-    def __call__(self, *args: Any, reset: Any = None, advance: Any = True, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, reset: ArrayLike | None = None, advance: ArrayLike = True, **kwargs: Any) -> Any:
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         self._before_flatten()
         policy = self._policy()
@@ -109,7 +117,7 @@ class Resettable(nnx_private.Watchful):
         counters = [path for path, variable in variables.items() if isinstance(variable, ResetCounter)]
         new, counted = policy.apply(old, counters, self._initial, calls, reset, advance)
 
-        def write(state: dict[Path, Any], count: Any) -> None:
+        def write(state: dict[Path, PyTree], count: Any) -> None:
             for path, value in state.items():
                 _write(variables[path], value)
             if counter is not None:
@@ -214,7 +222,7 @@ def _name(path: Path) -> str:
     return ":".join(("value", *map(str, path)))
 
 
-def _write(variable: Any, value: Any) -> None:
+def _write(variable: nnx.Variable, value: Any) -> None:
     if variable.ref:
         variable.get_raw_value()[...] = value
     else:

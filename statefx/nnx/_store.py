@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from statefx._compat.jax_core import PyTree
 from statefx._objects import host_arrays
 from statefx._objects.missing import MISSING
 from statefx._objects.search import reached_from
@@ -51,7 +52,7 @@ class Watch(Store):
         "use statefx.nnx.cond, switch, when or while_loop."
     )
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, object]) -> None:
         """`roots` are the operands and the functions, by name."""
         self._search = reached_from(dict(roots), nnx_private.LAYOUTS, is_data=nnx_private.is_data)
         self._snapshot = Snapshot(self._search, nnx_private.is_object, nnx_private.is_object, nnx_private.is_data)
@@ -92,7 +93,7 @@ class Watch(Store):
         self._writes.undo_metadata()
         self._snapshot.undo(self._writes.earlier)
 
-    def holds(self, container: Any) -> bool:
+    def holds(self, container: object) -> bool:
         return self._search.has_found(container) and self._snapshot.is_state(container)
 
 
@@ -110,7 +111,7 @@ class NnxStore(Watch):
         "argument of each transform around the call, such as nnx.jit."
     )
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, object]) -> None:
         super().__init__(roots)
         for variable in self._search.found(nnx_private.HIJAX):
             raise TypeError(
@@ -142,14 +143,14 @@ class NnxStore(Watch):
             return change.new
         raise _refusal(self.label(key))
 
-    def read(self, key: Key) -> Any:
+    def read(self, key: Key) -> PyTree:
         owner = self._owners[key.owner]
         value = owner.get_raw_value() if key.name == nnx_private.VALUE else vars(owner).get(key.name, MISSING)
         if not self._writes.is_noting:
             self._last_read[key] = value
         return value
 
-    def write(self, key: Key, value: Any) -> None:
+    def write(self, key: Key, value: PyTree) -> None:
         owner, last_read, old = self._owners[key.owner], self._last_read.get(key, MISSING), self.read(key)
         if old is not last_read and self._writes.is_taken_over(owner) and not self._writes.is_noting:
             return  # Another thread wrote while the conditional ran. Its write is the later one, so it stays.
@@ -162,11 +163,11 @@ class NnxStore(Watch):
         elif value is not old:
             setattr(owner, key.name, nnx.data(value) if old is MISSING else value)
 
-    def named_values(self) -> Iterator[tuple[str, Any]]:
+    def named_values(self) -> Iterator[tuple[str, PyTree]]:
         for variable in self._search.found(nnx_private.VARIABLE):
             yield self._search.name(variable), variable.get_raw_value()
 
-    def is_object(self, value: Any) -> bool:
+    def is_object(self, value: object) -> bool:
         return nnx_private.is_object(value) and self._search.has_found(value)
 
     def padding(self, key: Key, types: Sequence[Any]) -> Callable[[Any], Any] | None:

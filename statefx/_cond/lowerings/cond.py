@@ -46,7 +46,8 @@ def _run(cond: Conditional, branch: Jaxpr, pins_layout: bool, *operands: jax.Arr
     outs = arrays.conform_all(outs, cond.out_avals)
     if not pins_layout:
         return outs
-    # Or new state takes the layout of what it is computed from, and a GPU transposes it whichever branch is taken.
+    # New state would take the layout of what it is computed from, and XLA would then transpose it on every step,
+    # whichever branch is taken. So it is pinned to row-major.
     results = zip(outs, cond.aliases(), analysis.sources(branch), cond.out_avals)
     return [
         memory.row_major(x) if i not in (None, source) and work.is_large(aval) else x for x, i, source, aval in results
