@@ -38,7 +38,12 @@ def size(aval: AbstractValue) -> int:
 
 
 def nbytes(aval: AbstractValue) -> int:
-    return size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+    return size(aval) * _itemsize(aval)
+
+
+def _itemsize(aval: AbstractValue) -> int:
+    """0 for a token, and for a dtype with no size, such as that of a kernel's semaphore."""
+    return getattr(getattr(aval, "dtype", None), "itemsize", 0)
 
 
 def local_size(aval: AbstractValue) -> int:
@@ -55,7 +60,7 @@ def local_shape(aval: Aval) -> tuple[int, ...]:
 
 
 def local_nbytes(aval: AbstractValue) -> int:
-    return local_size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+    return local_size(aval) * _itemsize(aval)
 
 
 def mesh_names(entry: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,17 +25,35 @@ _fresh = itertools.count()
 BOOKKEEPING = (modules._ModuleInternalState, ids.FlaxId)
 
 
+class _Hooks:
+    """Stands in for a method of one object. Threads may share a bound module, so each has hooks of its own."""
+
+    lock = threading.Lock()
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+        self.hooks: list[tuple[int, Callable[..., Any]]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = [hook for thread, hook in list(self.hooks) if thread == threading.get_ident()]
+        return functools.reduce(lambda call, hook: functools.partial(hook, call), own, self.method)(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def hooked(owner: object, method: str, hook: Callable[..., Any]) -> Iterator[None]:
     """Sends calls of one object's method to `hook(method, ...)`, where linen has no hook. No class is patched."""
-    previous = vars(owner).get(method)
-    vars(owner)[method] = functools.partial(hook, getattr(owner, method))
+    entry = threading.get_ident(), hook
+    with _Hooks.lock:
+        if not isinstance(hooks := getattr(owner, method), _Hooks):
+            vars(owner)[method] = hooks = _Hooks(hooks)
+        hooks.hooks.append(entry)
     try:
         yield
     finally:
-        vars(owner).pop(method, None)
-        if previous is not None:
-            vars(owner)[method] = previous
+        with _Hooks.lock:
+            hooks.hooks.remove(entry)
+            if not hooks.hooks:
+                vars(owner).pop(method, None)
 
 
 def running_modules() -> list[Any]:

@@ -4,7 +4,10 @@ import concurrent.futures
 import copy
 import pickle
 import threading
+from collections.abc import Callable
 
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -141,3 +144,47 @@ def test_a_model_that_has_met_a_conditional_copies_and_pickles_as_before():
     for twin in copy.copy(variable), nnx.clone(variable), pickle.loads(pickle.dumps(variable)):
         statefx.nnx.when(jnp.array(True), lambda twin=twin: twin.set_value(twin[...] + variable[...]))
         assert (twin[...], variable[...]) == (2, 1)
+
+
+class Layers(nn.Module):
+    meet: Callable
+
+    def setup(self):
+        self.dense = nn.Dense(2)
+
+    def __call__(self, x, form):
+        def branch(x):
+            self.meet()
+            return self.dense(x)
+
+        if form == "core":
+            return statefx.when(jnp.array(True), branch, x)
+        return statefx.linen.when(jnp.array(True), lambda _, x: branch(x), self, x)
+
+
+@pytest.mark.parametrize("form", ["core", "linen"])
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_threads_call_one_linen_model_and_leave_no_hook_on_it(is_bound, form):
+    variables = Layers(lambda: None).init(jax.random.key(0), X, "linen")
+    inside, may_leave = ([threading.Event(), threading.Event()] for _ in range(2))
+    turns = iter(range(2))
+
+    def meet():
+        if (turn := next(turns, None)) is not None:
+            inside[turn].set()
+            assert may_leave[turn].wait(60)
+
+    model = Layers(meet)
+    bound = model.bind(variables)
+    want = bound.dense(X)
+    call = (lambda: bound(X, form)) if is_bound else (lambda: model.apply(variables, X, form))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        futures = []
+        for turn in 0, 1:
+            futures.append(pool.submit(call))
+            assert inside[turn].wait(60)
+        for turn in 0, 1:  # The first to enter leaves first, which nested calls in one thread never do.
+            may_leave[turn].set()
+            assert_close(futures[turn].result(60), want)
+    assert_close(call(), want)
+    assert "sow" not in vars(bound) and not {"variable", "reserve"} & set(vars(bound.scope))
