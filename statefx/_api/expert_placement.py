@@ -5,9 +5,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from statefx._compat import jax_core
 from statefx._jaxpr import arrays
+from statefx._mesh import collectives
 from statefx._mesh.placement import MeshAxes
 from statefx._state import types
 
@@ -40,6 +42,11 @@ def axes(stacked: Any, axis_name: Hashable | None, experts: int) -> tuple[MeshAx
     return ((), manual) if manual else (tuple(axis for axis in named if mesh.shape[axis] > 1), ())
 
 
+def distinct(stacked: Any, *, is_sharded: bool) -> Any:
+    """`stacked` as other values than any that an expert closes over, since only its own slice lies where it runs."""
+    return jax.tree.map(lambda x: jnp.copy(x) if is_sharded or isinstance(x, jax.core.Tracer) else x, stacked)
+
+
 def tracked(manual: MeshAxes) -> frozenset[Hashable]:
     """The axes, if types tell along which a value differs."""
     return frozenset(manual if jax_core.checks_varying() else ())
@@ -56,5 +63,7 @@ def if_alike(run: Callable[[], Any], index: Any, manual: MeshAxes) -> Any:
         results.append(jax.tree.map(jax.typeof, outputs := run()))
         return jax.tree.leaves(outputs)
 
-    _, inputs = jax_core.trace_open(noted, (), "fun")
+    code, inputs = jax_core.trace_open(noted, (), "fun")
+    if any(collectives.uses_of(code, axes)):  # Then devices differ after all.
+        return None
     return results[0] if all(axes.isdisjoint(jax_core.varying(jax.typeof(x))) for x in inputs) else None

@@ -101,13 +101,13 @@ def lower_unchecked(ctx: mlir.LoweringRuleContext, *args: Any, fun: Callable[...
     """A lowering rule for a function with collectives, whose operands were typed outside the `shard_map` around it."""
     context = ctx.module_context.axis_context
     assert isinstance(context, mlir.SPMDAxisContext)
-    mesh = context.mesh.abstract_mesh.update_axis_types(
-        dict.fromkeys(context.manual_axes, jax.sharding.AxisType.Manual)
-    )
+    # Typed as if all axes were manual. Otherwise JAX puts a sharding constraint into the reducer of an all-reduce, and
+    # XLA for a CPU aborts on that in bfloat16.
+    mesh = context.mesh.abstract_mesh
+    mesh = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Manual))
 
     def local(aval: Any) -> Aval:
-        sharding = jax.NamedSharding(mesh, aval.sharding.spec)
-        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=sharding)
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=jax.NamedSharding(mesh, jax.P()))
 
     inner = ctx.replace(avals_in=list(map(local, ctx.avals_in)), avals_out=list(map(local, ctx.avals_out)))
     axes = jax_core.with_axes([(axis, mesh.shape[axis]) for axis in context.manual_axes])

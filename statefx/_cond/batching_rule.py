@@ -1,5 +1,6 @@
 """A conditional under `vmap`. A batched index adds a level of lanes; any other batch goes into the branches."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,15 @@ from statefx._lanes.operation import Axes, level_of
 
 def batch(cond: Conditional, axis: Any, args: Sequence[Any], dims: Axes) -> tuple[list[Any], Axes]:
     args, dims = batch_axes.before_moves(args, dims)
-    # Code that moves lanes between devices must keep its form, so there any batch becomes lanes.
-    if dims[0] is not None or (cond.own_axes and any(dim is not None for dim in dims)):
-        _refuse_unbatchable(cond)
-        return batch_axes.at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
     if all(dim is None for dim in dims) and not batch_axes.is_used(axis, cond.branches):
         return cond.apply(args[0], args[1:]), [None] * len(cond.out_avals)
-    cond, own_dims = _into_branches(cond, axis, dims[1:])
-    return batch_axes.at_front(cond.apply(args[0], args[1:]), own_dims)
+    # Code that moves lanes between devices must keep its form, so there any batch becomes lanes.
+    if dims[0] is None and not (cond.own_axes and any(dim is not None for dim in dims)):
+        with contextlib.suppress(NotImplementedError):  # Lanes can also run a primitive that `vmap` lacks.
+            batched, own_dims = _into_branches(cond, axis, dims[1:])
+            return batch_axes.at_front(batched.apply(args[0], args[1:]), own_dims)
+    _refuse_unbatchable(cond)
+    return batch_axes.at_front(*with_level(cond, axis, args, dims, summed=[False] * len(cond.out_avals)))
 
 
 def with_level(
@@ -32,7 +34,8 @@ def with_level(
     out_dims = [None if is_sum else dim for dim, is_sum in zip(kept, summed)]
     level = level_of(axis, args, dims[1:], out_dims)
     index = batching.bdim_at_front(args[0], dims[0], axis.size, axis.explicit_mesh_axis)
-    return cond.replace(lanes=(level, *cond.lanes)).apply(index, args[1:]), out_dims
+    cond, operands = cond.with_level(level, args[1:])
+    return cond.apply(index, operands), out_dims
 
 
 def _refuse_unbatchable(cond: Conditional) -> None:

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import loop
 from statefx._jaxpr import arrays, jaxprs
-from statefx._lanes import draws, levels, passes
+from statefx._lanes import each_lane, levels, passes
 from statefx._lanes.operation import Emitter
 
 
 def evaluate(cond: Conditional, index: Any, *operands: Any, lanes: Emitter) -> list[Any]:
     if cond.own_axes or any(level.mesh_axis for level in cond.lanes):
         return jax.jit(lambda *args: cond.apply(*args))(index, operands)
-    if cond.calls_out() or any(map(draws.depend_on_batch, cond.branches)):
+    if cond.calls_out():
         lanes = loop.emit
+    elif cond.lanes:
+        cond = each_lane.guarded(cond)
     with jax.disable_jit():
         outs = levels.nested(lanes, _one_lane)(cond, jnp.asarray(index), list(map(_as_array, operands)))
     return list(map(_as_array, outs))

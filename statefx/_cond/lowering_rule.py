@@ -17,7 +17,7 @@ from statefx._cost import work
 from statefx._cost.overrides import overrides
 from statefx._hlo import neighbours, read_order
 from statefx._jaxpr import arrays
-from statefx._lanes import draws, lowering_rule, memory, scanned_buffers
+from statefx._lanes import lowering_rule, memory, scanned_buffers
 from statefx._lanes.lowering import Lowering
 from statefx._lanes.lowering_rule import Decision
 
@@ -30,8 +30,6 @@ def lower(
     *operands: ir.Value,
 ) -> list[ir.Value]:
     cond = cond.with_bodies(scanned_buffers.carried)
-    if cond.lanes:
-        cond = cond.with_bodies(draws.for_each_lane)
     target = dataclasses.replace(lowering_rule.target_of(ctx, cond, [index, *operands]), fuses=_fuses(cond, operands))
     if target.is_gpu:
         fusible = tuple(neighbours.is_pointwise(ctx.module_context.module, x) for x in operands)

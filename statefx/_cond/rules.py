@@ -29,11 +29,16 @@ from statefx._lanes.operation import Emitter
 from statefx._mesh import casts
 
 
-def register(kind: type[Conditional], lowerings: Sequence[Lowering], eagerly: Emitter) -> None:
+def register(
+    kind: type[Conditional],
+    lowerings: Sequence[Lowering],
+    eagerly: Emitter,
+    lower: Callable[..., Any] = lowering_rule.lower,
+) -> None:
     """`eagerly` runs one level of lanes outside `jit`."""
     primitive, rule = kind.primitive, kind.rule
     primitive.def_impl(rule(functools.partial(eager_rule.evaluate, lanes=eagerly)))
-    shared_lowering_rule.register(kind, lowerings, lowering_rule.lower, kind.as_written)
+    shared_lowering_rule.register(kind, lowerings, lower, kind.as_written)
     batching.fancy_primitive_batchers[primitive] = rule(batching_rule.batch)
     jax_rules.register_derivatives(primitive, rule(jvp_rules.jvp), rule(jvp_rules.linearize))
     ad.primitive_transposes[primitive] = rule(transpose_rule.transpose)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 
-from statefx._compat import jax_lowering
+from statefx._compat import jax_attention, jax_lowering
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
 from statefx._cost import platforms
 from statefx._jaxpr import arrays, jaxprs, table
@@ -101,9 +101,10 @@ def of_eqn(eqn: Eqn) -> Work:
     if row.kind in table.WRITES:
         return Work(bytes=2 * sum(map(nbytes, ins[1:])))
     is_static = all(isinstance(d, int) for aval in ins for d in getattr(aval, "shape", ()))
-    if is_static and (row.kind in table.PRODUCTS or row.effort is None):
-        flops = _product_flops(eqn, ins, outs[0]) if row.kind in table.PRODUCTS else _unlisted_flops(eqn, ins)
-        width = max(aval.dtype.itemsize for aval in ins) if row.kind in table.PRODUCTS else 4
+    is_product = row.kind in table.PRODUCTS or row.kind is Kind.ATTENTION
+    if is_static and (is_product or row.effort is None):
+        flops = _product_flops(eqn, ins, outs[0]) if is_product else _unlisted_flops(eqn, ins)
+        width = max(aval.dtype.itemsize for aval in ins[:2]) if is_product else 4
         return Work(flops, flops, sum(map(nbytes, ins + outs)), flops * (width <= 2), flops * (width >= 8))
     elements = max(map(size, ins + outs))
     effort = elements * platforms.NOMINAL.elementwise_flops * (row.effort or 1)
@@ -111,6 +112,8 @@ def of_eqn(eqn: Eqn) -> Work:
 
 
 def _product_flops(eqn: Eqn, ins: list[Aval], out: Aval) -> float:
+    if table.kind(eqn) is Kind.ATTENTION:
+        return jax_attention.flops(eqn)
     if table.kind(eqn) is Kind.DOT:
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return 2 * size(out) * math.prod(ins[0].shape[d] for d in contracted)

@@ -7,10 +7,11 @@ from typing import Any, Self
 import jax
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Jaxpr
+from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cond.conditional import Conditional, Port
 from statefx._cost import platforms, work
 from statefx._jaxpr import arrays, interpreter, jaxprs, table
+from statefx._mesh import collectives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,16 @@ class Dispatch(Conditional, primitive="statefx_dispatch"):
         eqns = jaxprs.distinct_eqns(self.branches[0])
         branches = any(table.kind(eqn) is table.Kind.COND and interpreter.can_open(eqn) for eqn in eqns)
         return super().obstacle_to_step() or ("a lax.cond" if branches else None)
+
+    def checked_types(self) -> tuple[list[Aval], set[Any]]:
+        types = super().checked_types()
+        for eqn in collectives.uses_of(self.branches[0], self.manual_axes):
+            raise ValueError(
+                f"The function of the dispatch at {self.site.source} calls {eqn.primitive.name} over the mesh axis "
+                f"{self.manual_axes[0]!r}, which splits the experts. It runs on the device that has the expert, and "
+                "not on the caller's. Call it before the dispatch, and pass or close over its result."
+            )
+        return types
 
     def effects(self) -> set[Any]:
         return super().effects() | jax_core.axis_effects(self.manual_axes)

@@ -22,6 +22,7 @@ _STORED = (
     "If it is pointwise work beside a conditional that nearly always takes one branch, pass statefx.cond that rate=, "
     "so that it fuses. If a gradient saves it, use jax.checkpoint."
 )
+_MOVES = "bitcast", "convert", "copy", "get-tuple-element", "reshape", "transpose", "tuple"
 _COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "ragged-all-to-all", "reduce-scatter", "collective-permute"
 
 
@@ -65,15 +66,25 @@ def _covered_bytes(buffers: list[Buffer]) -> int:
 
 
 def collectives(program: Program | None) -> list[report.Collective] | None:
-    """Those that serve statefx's conditionals and loops, whose code lies in a name scope that begins so."""
+    """Those in the code of statefx's conditionals and loops, and those that bring them their operands."""
     if program is None:
         return None
     instructions = (each for name in program.bodies for each in program.instructions(name))
-    own = (each for each in instructions if each.opcode in _COLLECTIVES and "statefx." in (each.origin or ""))
-    return sorted((_collective(program, each) for each in own), key=lambda each: -each.bytes)
+    # Each instruction of a site, or on the way to one, with the site's own. Their name scopes begin so.
+    served = {each: each for each in instructions if "statefx." in (each.origin or "")}
+    waiting = list(served)
+    while waiting:
+        user = waiting.pop()
+        for each in user.inputs:
+            only_moves = each.opcode in _MOVES or (each.opcode == "fusion" and len(each.inputs) == 1)
+            if each not in served and (only_moves or each.opcode == "all-gather"):
+                served[each] = served[user]
+                waiting.append(each)
+    found = (_collective(program.source(own), each) for each, own in served.items() if each.opcode in _COLLECTIVES)
+    return sorted(found, key=lambda each: -each.bytes)
 
 
-def _collective(program: Program, instruction: Instruction) -> report.Collective:
+def _collective(source: str, instruction: Instruction) -> report.Collective:
     shape = ", ".join(dict.fromkeys(array.shape for array in instruction.arrays))
     size = sum(array.bytes for array in instruction.arrays)
-    return report.Collective(program.source(instruction), instruction.opcode, shape, size)
+    return report.Collective(source, instruction.opcode, shape, size)

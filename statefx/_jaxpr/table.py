@@ -3,7 +3,7 @@
 Running a branch on lanes that did not take it, computing it a second time, and moving a sum over lanes
 through it are each right only for some primitives. A row here is the proof. A primitive with no row is
 `UNKNOWN`, which allows none of them: a new JAX, or a user's own primitive, can cost speed but never a
-right answer. Only a loop must still recompute it for a gradient, and then runs one lane at a time.
+right answer. Only a loop must still recompute it for a gradient.
 
 To add a primitive, put its name beside those that behave like it. A row of a primitive that holds
 jaxprs speaks only of the primitive itself; `analysis` asks about the equations inside.
@@ -12,7 +12,7 @@ jaxprs speaks only of the primitive itself; `analysis` asks about the equations 
 import dataclasses
 import enum
 
-from statefx._compat import jax_hijax
+from statefx._compat import jax_attention, jax_hijax
 from statefx._compat.jax_core import Eqn
 
 
@@ -39,6 +39,7 @@ class Kind(enum.Enum):
     SCATTER_ADD = enum.auto()
     DOT = enum.auto()
     CONVOLUTION = enum.auto()
+    ATTENTION = enum.auto()  # cuDNN's.
     RANDOM = enum.auto()  # Makes bits from a key.
     BATCH_RANDOM = enum.auto()  # Under `vmap`, makes the bits of all lanes from the first lane's key.
     STATEFUL_RANDOM = enum.auto()  # Makes other numbers each time it runs.
@@ -85,11 +86,17 @@ class Row:
     calls_out: bool = False
     # Whether a second run gives the same results, however the lanes are batched.
     repeatable: bool = True
+    # Whether its batching rule covers every case, and gives each lane its own results. If not, the rule is checked.
+    batches: bool = True
     # The time for one element, in additions. None leaves the price to XLA's cost analysis.
     effort: float | None = 1
 
 
-UNKNOWN = Row(Kind.UNKNOWN, hazard="a primitive that statefx does not know", repeatable=False, effort=None)
+UNKNOWN = Row(
+    Kind.UNKNOWN, hazard="a primitive that statefx does not know", repeatable=False, batches=False, effort=None
+)
+_ATTENTION = Row(Kind.ATTENTION, batches=False, effort=None)
+_OTHER_ATTENTION = dataclasses.replace(_ATTENTION, hazard="attention with lengths or dropout", repeatable=False)
 
 READS = frozenset({Kind.SLICE, Kind.DYNAMIC_SLICE, Kind.GATHER})
 # These change part of their first operand, in place if nothing else needs it.
@@ -189,7 +196,11 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.OTHER, effort=32), "approx_top_k fft top_k"),
     (Row(Kind.DOT, Linear.EACH), "dot_general"),
     (Row(Kind.CONVOLUTION, Linear.EACH), "conv_general_dilated"),
-    (Row(Kind.OTHER, hazard="a ragged product, whose group sizes must fit", effort=None), "ragged_dot_general"),
+    (
+        Row(Kind.OTHER, hazard="a ragged product, whose group sizes must fit", batches=False, effort=None),
+        "ragged_dot_general",
+    ),
+    (_ATTENTION, "dot_product_attention_bwd_wrapper dot_product_attention_fwd_wrapper"),
     # Linear algebra. Direct methods take a fixed number of steps; LAPACK's iterations can hang on an infinity.
     (
         Row(Kind.OTHER, effort=None),
@@ -239,7 +250,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
     (Row(Kind.REARRANGE, Linear.FIRST, effort=0), "statefx_stacked"),
     (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream"),
-    (Row(Kind.OTHER, effort=32), "statefx_draw"),
+    (Row(Kind.OTHER), "statefx_each_lane"),
     (Row(Kind.CROSS_LANE), "statefx_collective"),
     (Row(Kind.ORDER, effort=0), "statefx_once_read"),
 ]
@@ -248,7 +259,10 @@ _TABLE = {name: row for row, names in _ROWS for name in names.split()}
 
 
 def of(eqn: Eqn) -> Row:
-    return Row(Kind.OTHER) if jax_hijax.is_numpy_function(eqn) else named(jax_hijax.replaced(eqn) or eqn.primitive.name)
+    if jax_hijax.is_numpy_function(eqn):
+        return Row(Kind.OTHER)
+    row = named(jax_hijax.replaced(eqn) or eqn.primitive.name)
+    return _OTHER_ATTENTION if row is _ATTENTION and not jax_attention.is_plain(eqn) else row
 
 
 def named(name: str) -> Row:

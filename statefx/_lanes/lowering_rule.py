@@ -15,7 +15,7 @@ from statefx._cost import cache
 from statefx._cost.call_sites import Numbering, Occurrence
 from statefx._cost.overrides import overrides
 from statefx._jaxpr import arrays
-from statefx._lanes import levels, lowering, paths, slice_guard
+from statefx._lanes import each_lane, levels, lowering, paths, slice_guard
 from statefx._lanes.lowering import Choice, Lowering, Target
 from statefx._lanes.operation import Emitter, Nesting, Operation
 from statefx._mesh import placement
@@ -61,6 +61,8 @@ def target_of(ctx: mlir.LoweringRuleContext, op: Operation, args: Sequence[ir.Va
 
 def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Lowering], target: Target) -> Decision:
     """Picks a lowering, and tells the log and any report. Emit the decision's own `op`."""
+    if op.lanes or target.placement.in_step:
+        op = each_lane.guarded(op)
     if op.lanes:  # Before pricing, so that the passes which it traces are traced once.
         op = op.with_inner(nesting=Nesting.COPIED)
     device = target.device and cache.device_kind(target.device)

@@ -15,7 +15,7 @@ from statefx._compat import jax_core, jax_rules, jax_settings
 from statefx._compat.jax_core import Atom, Aval, Eqn, Jaxpr
 from statefx._cost.call_sites import CallSite
 from statefx._jaxpr import analysis, arrays, interpreter
-from statefx._mesh import collectives
+from statefx._mesh import collectives, local_code
 
 T = TypeVar("T")
 
@@ -108,6 +108,10 @@ class Operation:
         return not isinstance(self.lane_count, int)
 
     @property
+    def has_sums(self) -> bool:
+        return not all(mapped for level in self.lanes for mapped in level.out_mapped)
+
+    @property
     def is_nested(self) -> bool:
         return self.nesting is not Nesting.NONE
 
@@ -167,6 +171,16 @@ class Operation:
     def with_bodies(self, change: Callable[[Jaxpr], Jaxpr]) -> Self:
         return self.replace(**{self.bodies_field: jax.tree.map(change, getattr(self, self.bodies_field))})
 
+    def with_level(self, level: Level, operands: Sequence[Any]) -> tuple[Self, list[Any]]:
+        """The operation under one more `vmap` that batches its index, and its operands in the types that it takes."""
+        op = self.replace(lanes=(level, *self.lanes))
+        if not level.mesh_axis:
+            return op, list(operands)
+        # The gradient of a `reduced` weight comes from a product over the devices' lanes, which no single lane has.
+        op = op.with_bodies(lambda body: local_code.without_reduced(body, arrays.mesh_names(level.mesh_axis)))
+        is_changed = lambda x, aval: jax.typeof(x).sharding.spec.reduced != aval.sharding.spec.reduced
+        return op, [arrays.conform(x, a) if is_changed(x, a) else x for x, a in zip(operands, op.operand_avals())]
+
     def with_inner(self, **fields: Any) -> Self:
         """The operation, with these fields set on those in its code, at any depth."""
 
@@ -211,6 +225,8 @@ class Operation:
 
         return for_jax
 
+
+Op = TypeVar("Op", bound=Operation)
 
 _BY_PRIMITIVE: dict[Primitive, type[Operation]] = {}
 

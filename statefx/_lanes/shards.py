@@ -1,12 +1,13 @@
 """Runs a lowering on each device's own lanes, in a `shard_map` over the mesh axes that split them.
 
 Shared operands that those axes split too, such as fully sharded weights, are gathered first. Sums over the lanes are
-added up afterwards. Other axes, such as that of tensor parallelism, stay with the compiler.
+added up afterwards. Both travel in the dtype of the plain form. Other axes, such as that of tensor parallelism,
+stay with the compiler.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -16,11 +17,10 @@ from statefx._compat import jax_core, jax_lowering
 from statefx._compat.jax_core import Aval
 from statefx._jaxpr import arrays, local_refs
 from statefx._lanes import paths
-from statefx._lanes.operation import Emitter, Operation
-from statefx._mesh import casts, exchanges, local_code
+from statefx._lanes.operation import Emitter, Op, Operation
+from statefx._mesh import attention, casts, exchanges, local_code, narrow_types
 from statefx._mesh.placement import MeshAxes, Placement
 
-Op = TypeVar("Op", bound=Operation)
 Split = Mapping[int, MeshAxes]  # For some dimensions of an array, the mesh axes that split them.
 
 
@@ -29,10 +29,30 @@ def each(lowering: Emitter, placement: Placement, *, diverges: bool = True) -> E
 
     def run(op: Operation, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
         where = paths.apart(op, placement) if diverges and placement.in_step else placement
+        op, operands = with_narrow_weights(op, operands, where)
         own = local(op, where)
         return on_devices(op, own, functools.partial(lowering, own), where, index, operands)
 
     return run
+
+
+def with_narrow_weights(op: Op, operands: Sequence[jax.Array], placement: Placement) -> tuple[Op, Sequence[jax.Array]]:
+    """Casts what the lanes share to the dtype in which the code uses it, before it is gathered."""
+    if not placement.own_axes:
+        return op, operands
+    narrow = narrow_types.of_operands(op.bodies, getattr(op, "index_operand", None))
+    is_own = [any(level.in_mapped[i] for level in op.lanes) for i in range(len(operands))]
+    dtypes = [aval.dtype if flag else dtype for aval, dtype, flag in zip(op.in_avals, narrow, is_own)]
+    cast = lambda x, dtype: narrow_types.cast_where_it_lies(x, dtype) if narrow_types.is_float(dtype) else x
+    operands = [x if flag else cast(x, dtype) for x, dtype, flag in zip(operands, dtypes, is_own)]
+    if dtypes != [aval.dtype for aval in op.in_avals]:
+        op = op.with_bodies(lambda body: narrow_types.taking(body, dtypes))
+    return op, operands
+
+
+def has_narrow_sums(op: Operation) -> bool:
+    """Whether its sums would travel in a wider dtype if they were left to the compiler."""
+    return op.has_sums and narrow_types.of_results(op.bodies) != [aval.dtype for aval in op.out_avals]
 
 
 def local(op: Op, placement: Placement) -> Op:
@@ -43,7 +63,10 @@ def local(op: Op, placement: Placement) -> Op:
     )
     if parting := (*placement.lane_axes, *placement.expert_axes, *op.own_axes):
         op = op.with_inner(outer_axes=tuple(dict.fromkeys((*op.outer_axes, *parting))))
-    return op.with_bodies(lambda body: local_code.without_axes(body, manual, placement.mesh_within(manual)))
+    if not manual:
+        return op
+    mesh = placement.mesh_within(manual)
+    return op.with_bodies(lambda body: attention.split_by_head(local_code.without_axes(body, manual, mesh)))
 
 
 def on_devices(
@@ -78,7 +101,8 @@ def on_devices(
     def with_sums(index: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         results = arrays.conform_all(run(index, operands), own.result_avals())
         lacking = (tuple(a for a in placement.lane_axes if not any(a in axes for axes in entries)) for entries in outs)
-        return list(map(exchanges.total, results, lacking))
+        dtypes = narrow_types.of_results(own.bodies) if own.has_sums else [x.dtype for x in results]
+        return [exchanges.total(x.astype(d), axes) if axes else x for x, d, axes in zip(results, dtypes, lacking)]
 
     # Traced out here, where the code's types say along which of the user's manual axes its values differ.
     mesh = placement.mesh_within(manual)

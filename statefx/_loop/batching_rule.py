@@ -1,5 +1,6 @@
 """A loop under `vmap`. If lanes can end apart, that adds a level of lanes; any other batch goes into the body."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +24,11 @@ def batch(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple
         """Of the flag and the carry. Once the flag is batched, the rest no longer matters."""
         return state if state[0] else jax_core.batch(loop.body, axis, _leading([*consts, *state[1:]]))[1], None
 
-    (ends_apart, *carry), _ = fixed_points.over_trips([dims[0] is not None, *carry], batched_after_trip)
-    if ends_apart:
-        return _add_level(loop, axis, args, dims)
-    return _into_body(loop, axis, args, dims, [*consts, *carry])
+    with contextlib.suppress(NotImplementedError):  # Lanes can also run a primitive that `vmap` lacks.
+        (ends_apart, *carry), _ = fixed_points.over_trips([dims[0] is not None, *carry], batched_after_trip)
+        if not ends_apart:
+            return _into_body(loop, axis, args, dims, [*consts, *carry])
+    return _add_level(loop, axis, args, dims)
 
 
 def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> tuple[list[jax.Array], Axes]:
@@ -34,7 +36,7 @@ def _add_level(loop: Loop, axis: Any, args: Sequence[jax.Array], dims: Axes) -> 
     mapped = [*consts, *[True] * len(carry)]
     level = level_of(axis, args, _leading(mapped), (0,) * len(carry))
     going, *operands = (_with_axis(x, dim, axis) if flag else x for x, dim, flag in zip(args, dims, [True, *mapped]))
-    loop = loop.replace(lanes=(level, *loop.lanes))
+    loop, operands = loop.with_level(level, operands)
     if level.mesh_axis:
         going, *operands = arrays.conform_all([going, *operands], [loop.flags_aval(), *loop.operand_avals()])
     return loop.apply(going, operands), level.out_axes

@@ -4,7 +4,6 @@ Reverse mode walks the lanes of a batched loop back together, through one set of
 then skips the lanes that had finished, and sums the gradients of shared weights without a copy for each lane.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -14,7 +13,6 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cond.conditional import Conditional
 from statefx._jaxpr import arrays
-from statefx._loop import recomputation
 from statefx._loop.loop import Loop
 
 
@@ -37,10 +35,8 @@ def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
 
     rest = jax_core.trace(lambda *xs: [arrays.zeros(loop.body.out_avals[0]), *started(xs)], loop.in_avals)
     go_on = jax_core.trace(lambda *xs: loop.trip(*loop.split(xs)[0], *started(xs)), loop.in_avals)
-    # Recomputing must give what the first run did.
-    site = dataclasses.replace(loop.site, strategy="loop") if recomputation.depends_on_batch(loop.body) else loop.site
     lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
     cond = Conditional(
-        branches=(rest, go_on), site=site, role=loop.role_after("trip"), lanes=lanes, nesting=loop.nesting
+        branches=(rest, go_on), site=loop.site, role=loop.role_after("trip"), lanes=lanes, nesting=loop.nesting
     )
     return cond.with_wide_sums([not own for own in lanes[0].out_mapped]).bind(live, operands)

@@ -9,7 +9,7 @@ from statefx._compat.jax_core import Aval, Eqn, Jaxpr
 from statefx._cost import platforms
 from statefx._jaxpr import analysis, arrays, effects, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, draws
+from statefx._lanes import buffers
 from statefx._loop.loop import Loop
 
 
@@ -86,11 +86,6 @@ def refuse_unrepeatable(loop: Loop, jaxpr: Jaxpr) -> None:
                 "repeat. If the result depends only on the arguments, use jax.pure_callback, or jax.random with a "
                 "key; if not, compute it before the loop, or use jax.jvp."
             )
-
-
-def depends_on_batch(jaxpr: Jaxpr) -> bool:
-    """Whether a lane might get other results if it ran again beside other lanes."""
-    return draws.depend_on_batch(jaxpr) or analysis.contains(jaxpr, [Kind.UNKNOWN])
 
 
 def _leaves(jaxpr: Jaxpr) -> Iterator[Eqn]:

@@ -10,7 +10,7 @@ from jax.extend.core import Literal, Var
 from jax.sharding import AbstractMesh
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Eqn, Jaxpr
+from statefx._compat.jax_core import Aval, Eqn, Jaxpr
 from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 from statefx._mesh import collectives
@@ -47,10 +47,18 @@ def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: AbstractMesh | 
             params |= {"mesh": within(params["mesh"]), "newly_manual_axes": params["newly_manual_axes"] - set(axes)}
         return old.replace(params=params, ctx=old.ctx if mesh is None else context(old.ctx))
 
-    return with_shardings(jaxpr, sharding, eqn) if axes else jaxpr
+    return _with_shardings(jaxpr, sharding, eqn) if axes else jaxpr
 
 
-def with_shardings(
+def without_reduced(jaxpr: Jaxpr, axes: Collection[Hashable]) -> Jaxpr:
+    """The jaxpr with no value typed as `reduced` over these axes."""
+    made = (var.aval for eqn in jaxprs.distinct_eqns(jaxpr) for var in eqn.outvars)
+    if all(aval.sharding.spec.reduced.isdisjoint(axes) for aval in (*jaxpr.in_avals, *made) if isinstance(aval, Aval)):
+        return jaxpr
+    return _with_shardings(jaxpr, lambda old: old.update(spec=old.spec.update(reduced=old.spec.reduced - set(axes))))
+
+
+def _with_shardings(
     jaxpr: Jaxpr, sharding: Callable[[jax.NamedSharding], jax.NamedSharding], edit: Callable[[Eqn], Eqn] = lambda e: e
 ) -> Jaxpr:
     """The jaxpr with `sharding` applied to every type and parameter, and `edit` to every equation, at any depth."""

@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from statefx._compat import jax_lowering
+from statefx._compat.jax_core import Aval
 from statefx._hlo import shardings
 from statefx._hlo.shardings import Stated
 from statefx._jaxpr import arrays
@@ -85,11 +86,7 @@ def with_automatic_lanes(
 ) -> Placement:
     """Adds the automatic axes that seem to split the lanes. `args` are the index and the operands."""
     shapes = [arrays.local_shape(aval) for aval in jax_lowering.operand_avals(ctx)]
-    arguments = _arguments(ctx)
-    # Shapes are compared as one device of the other axes has them. A constraint in a `shard_map` is in those terms.
-    others = [axis for axis in known.mesh.axis_names if axis not in known.automatic_axes]
-    stated = [*shardings.behind(arrays.pick(args, is_own)), *arguments]
-    stated = [each._replace(shape=_share_of(each, known, others)) for each in stated]
+    stated = _stated(known, ctx, arrays.pick(args, is_own))
     sizes = {axis: known.mesh.shape[axis] for axis in known.automatic_axes}
     own, shared = arrays.pick(shapes, is_own), arrays.pick(shapes, (not flag for flag in is_own))
     found = automatic_axes.of_lanes(shapes[0], own, shared, stated, sizes) if stated else None  # type: ignore[arg-type]
@@ -98,6 +95,25 @@ def with_automatic_lanes(
             known, obstacle="no argument or sharding constraint shows which devices have the lanes"
         )
     return dataclasses.replace(known, level_axes=tuple(a + b for a, b in zip(known.level_axes, found)))
+
+
+def automatic_axes_of_weight(
+    known: Placement, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], aval: Aval
+) -> list[MeshAxes]:
+    """For each dimension of a weight among `values`, the automatic axes that seem to split it."""
+    shape = arrays.local_shape(aval)
+    # It may be one layer of a stack.
+    found = (each.axes[-len(shape) :] for each in _stated(known, ctx, values) if each.shape[-len(shape) :] == shape)
+    return [tuple(a for a in axes if a in known.automatic_axes) for axes in next(found, [()] * len(shape))]
+
+
+def _stated(known: Placement, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) -> list[Stated]:
+    """The constraints that lead to these values, and then the arguments."""
+    # Shapes are compared as one device of the other axes has them. A constraint in a `shard_map` is in those terms.
+    others = [axis for axis in known.mesh.axis_names if axis not in known.automatic_axes]
+    return [
+        each._replace(shape=_share_of(each, known, others)) for each in (*shardings.behind(values), *_arguments(ctx))
+    ]
 
 
 def _share_of(array: Stated, known: Placement, axes: Sequence[Hashable]) -> tuple[int, ...]:

@@ -31,7 +31,8 @@ def stranded(compiled, args):
         sharding.devices_indices_map(np.shape(x)) for sharding, x in zip(shardings, jax.tree.leaves(args), strict=True)
     ]
     walk = Walk(Program(compiled.as_text()), len(devices))
-    walk.run(walk.program.entry, [labels(str(own[device]) for device in devices) for own in held], walk.same)
+    constants = [walk.same] * (len(walk.program.arguments) - len(held))  # JAX may pass large ones first.
+    walk.run(walk.program.entry, constants + [labels(str(own[d]) for d in devices) for own in held], walk.same)
     return walk.found
 
 

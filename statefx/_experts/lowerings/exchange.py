@@ -66,6 +66,7 @@ def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], *, targe
     are_lanes_split = set(axes) <= {axis for own, flag in zip(where.level_axes, maps_stack) if not flag for axis in own}
     if not are_lanes_split:
         where = where.without(axes)
+    op, operands = shards.with_narrow_weights(op, operands, where)
     own = shards.local(op, where)
     own = own.replace(branches=(_stacks(own).on(op.experts // devices),))  # Lanes past the experts need no branch.
     # A value that a device's lanes share, as a token's k choices do, may still differ between devices.
@@ -152,6 +153,16 @@ def _in_rounds(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], ro
     (level,), each, size = op.lanes, op.experts // route.devices, _parcel_size(op.lane_count, route)
     sent = [mapped or not stays for mapped, stays in zip(level.in_mapped, route.stay[0])]
     returned = [mapped or not stays for mapped, stays in zip(level.out_mapped, route.stay[1])]
+    # A large value that a device's lanes share, such as a matrix that may differ between devices, travels only once.
+    most = max([route.target.platform.spreadable_bytes, *map(arrays.nbytes, arrays.pick(op.in_avals, level.in_mapped))])
+    once_in, once_out = (
+        [travels and not mapped and arrays.nbytes(aval) > most for travels, mapped, aval in zip(*side)]
+        for side in ((sent, level.in_mapped, op.in_avals), (returned, level.out_mapped, op.out_avals))
+    )
+    sent, returned = ([a and not b for a, b in zip(*side)] for side in ((sent, once_in), (returned, once_out)))
+    for_each_device = lambda x: lax.broadcast(x, (route.devices,))
+    operands = [exchanges.swapped(for_each_device(x), route.axes) if flag else x for x, flag in zip(operands, once_in)]
+    run = functools.partial(_by_sender, once_in, once_out) if any(once_in + once_out) else _own_experts
     axes = (tuple(0 if flag else None for flag in side) for side in (sent, returned))
     visiting = op.replace(lanes=(Level(route.devices * size, *axes),))
 
@@ -172,7 +183,7 @@ def _in_rounds(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], ro
 
         args = [arrived(x, axis) if flag else x for x, axis, flag in zip(operands, level.in_axes, sent)]
         so_far = arrays.pick(outs, (not flag for flag in returned))
-        results = _own_experts(visiting, experts, args, route, so_far)
+        results = run(visiting, experts, args, route, so_far)
 
         def back(out: jax.Array, x: jax.Array, axis: int | None) -> jax.Array:
             x = exchanges.swapped(x, route.axes)
@@ -184,8 +195,43 @@ def _in_rounds(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array], ro
         return [back(out, x, axis) if flag else x for out, x, axis, flag in ports]
 
     rounds = exchanges.greatest((counts.max() + size - 1) // size, route.target.placement.in_step or route.axes)
-    outs = control.repeat(rounds, one_round, op.starting_outputs([None] * len(returned), operands))
+    outs = op.starting_outputs([None] * len(returned), operands)
+    outs = control.repeat(rounds, one_round, [for_each_device(x) if flag else x for x, flag in zip(outs, once_out)])
+    outs = [exchanges.swapped(x, route.axes).sum(0, dtype=x.dtype) if flag else x for x, flag in zip(outs, once_out)]
     return arrays.conform_all(outs, op.result_avals())
+
+
+def _by_sender(
+    once_in: Sequence[bool],
+    once_out: Sequence[bool],
+    op: Dispatch,
+    index: jax.Array,
+    operands: Sequence[jax.Array],
+    route: _Route,
+    so_far: Values,
+) -> Values:
+    """`_own_experts`, one parcel after another. The flagged operands and totals have a row for each sender."""
+    (level,) = op.lanes
+    size, summed = level.size // route.devices, [not mapped for mapped in level.out_mapped]
+    parcel = op.replace(lanes=(level._replace(size=size),))
+
+    def one_parcel(sender: jax.Array, outs: Values) -> Values:
+        def take(x: jax.Array, mapped: bool, has_rows: bool) -> jax.Array:
+            if mapped:
+                return lax.dynamic_slice_in_dim(x, sender * size, size, allow_negative_indices=False)
+            return arrays.row(x, sender) if has_rows else x
+
+        def put(out: jax.Array, x: jax.Array, mapped: bool, has_rows: bool) -> jax.Array:
+            if mapped:
+                return arrays.with_rows(out, x, sender * size, 0)
+            return arrays.with_row(out, x, sender, 0) if has_rows else x
+
+        args, own = list(map(take, operands, level.in_mapped, once_in)), map(take, outs, level.out_mapped, once_out)
+        results = _own_experts(parcel, take(index, True, False), args, route, arrays.pick(own, summed))
+        return list(map(put, outs, results, level.out_mapped, once_out))
+
+    start = arrays.place(so_far, summed, op.starting_outputs([None] * len(summed), operands))
+    return control.repeat(route.devices, one_parcel, start)
 
 
 def _parcel_size(lanes: int, route: _Route) -> int:

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from statefx._cost.choice import Price
-from statefx._lanes import draws, levels, shards
+from statefx._lanes import levels, shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter
 from statefx._loop import masked_trip, serial, trip_prices
@@ -17,9 +17,7 @@ from statefx._mesh.placement import MeshAxes
 
 
 def obstacle(loop: Loop) -> str | None:
-    if loop.calls_out():
-        return f"the body has {loop.hazard()}"
-    return "the body has keys whose numbers would depend on the batch" if draws.depend_on_batch(loop.body) else None
+    return f"the body has {loop.hazard()}" if loop.calls_out() else None
 
 
 def price(loop: Loop, target: Target) -> Price:
