@@ -14,7 +14,7 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
 
 # From here on JAX has a second kind of residual, which keeps its pytree structure, and its rules pass those too.
-HAS_STRUCTURED_RESIDUALS = jax.__version_info__ >= (0, 11)
+HAS_STRUCTURED_RESIDUALS = jax.__version_info__ >= (0, 11, 1)
 
 
 def linearize(

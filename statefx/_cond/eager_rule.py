@@ -1,5 +1,6 @@
 """A conditional outside `jit`. The index is known, so Python branches and nothing new is compiled."""
 
+import concurrent.futures
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,21 @@ from statefx._lanes.operation import Emitter
 
 
 def evaluate(cond: Conditional, index: Any, *operands: Any, lanes: Emitter) -> list[Any]:
+    if not cond.lanes or cond.calls_out():
+        return _evaluate(cond, index, operands, lanes)
+    # JAX batches a product by calling `lax.dot_general`. Qwix replaces that function for the thread that calls a model,
+    # and so would quantise the branch's products a second time.
+    mesh, device = jax.sharding.get_mesh(), jax.config.jax_default_device
+
+    def in_fresh_thread() -> list[Any]:
+        with jax.set_mesh(mesh), jax.default_device(device), cond.call_context():
+            return _evaluate(cond, index, operands, lanes)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(in_fresh_thread).result()
+
+
+def _evaluate(cond: Conditional, index: Any, operands: Sequence[Any], lanes: Emitter) -> list[Any]:
     if cond.own_axes or any(level.mesh_axis for level in cond.lanes):
         return jax.jit(lambda *args: cond.apply(*args))(index, operands)
     if cond.calls_out():

@@ -141,6 +141,8 @@ class NnxStore(Watch):
                 return change.new.get_raw_value()
         elif change.old is not MISSING and change.new is not MISSING and _only_data_differs(change):
             return change.new
+        if self.always_runs:
+            return change.new
         raise _refusal(self.label(key))
 
     def read(self, key: Key) -> PyTree:
@@ -160,8 +162,11 @@ class NnxStore(Watch):
             setattr(owner, key.name, kind.from_metadata(value, metadata))
         elif key.name == nnx_private.VALUE:
             owner.set_raw_value(value)
+        elif value is MISSING:
+            delattr(owner, key.name)
         elif value is not old:
-            setattr(owner, key.name, nnx.data(value) if old is MISSING else value)
+            holds_arrays = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
+            setattr(owner, key.name, nnx.data(value) if old is MISSING and holds_arrays else value)
 
     def named_values(self) -> Iterator[tuple[str, PyTree]]:
         for variable in self._search.found(nnx_private.VARIABLE):

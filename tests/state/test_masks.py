@@ -255,6 +255,19 @@ def test_a_variable_as_an_operand():
     )
 
 
+def test_a_function_under_a_mask_may_change_the_structure_of_a_module():
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+    def convert(x):
+        model.adapter, model.label = nnx.Linear(4, 4, kernel_init=lambda *_: W, rngs=nnx.Rngs(0)), "converted"
+        del model.bias
+        return model.adapter(x)
+
+    assert_close(statefx.nnx.when(MASK, convert, X), jnp.where(MASK[..., None], X @ W, X))
+    assert model.label == "converted" and not hasattr(model, "bias")
+    assert_close(nnx.jit(lambda model: model.adapter(X))(model), X @ W)
+
+
 def test_an_error_in_a_later_function_leaves_the_state_as_it_was():
     count = nnx.Variable(jnp.zeros(()))
 
