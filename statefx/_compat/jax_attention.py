@@ -39,4 +39,4 @@ def head_dims(eqn: Eqn) -> tuple[list[int | None], list[int | None]]:
     operands = [own, own, own, bias, *[None] * 6]
     if _is_backward(eqn):
         return [*operands, 1, own, own], operands[: len(eqn.outvars)]
-    return operands, [own, 1][: len(eqn.outvars)]
+    return operands, [own, 1] if eqn.params["is_training"] else [own]

@@ -13,8 +13,10 @@ from statefx._compat import jax_core, jax_rules
 from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost import platforms, work
 from statefx._jaxpr import analysis, arrays, jaxprs
-from statefx._lanes import buffers, passes, totals
+from statefx._lanes.in_place import buffers
 from statefx._lanes.operation import Operation
+from statefx._lanes.running import passes
+from statefx._lanes.summing import totals
 
 
 class Port(NamedTuple):
@@ -144,7 +146,7 @@ class Conditional(Operation, primitive="statefx_branch"):
 
     def routes_gradients(self) -> bool:
         """Whether this is the gradient of a reset: each branch hands cotangents on, or drops them."""
-        return self.role.endswith("backward") and all(map(analysis.only_routes, self.branches))
+        return self.steps[-1:] == ("backward",) and all(map(analysis.only_routes, self.branches))
 
     # Other conditionals on the same index.
 
@@ -184,9 +186,3 @@ class Conditional(Operation, primitive="statefx_branch"):
             return [zeros(a) if i is None or is_sum else arrays.conform(operands[i], a) for a, i, is_sum in results]
 
         return self.replace(branches=(*self.branches, jax_core.trace(idle, self.in_avals))), len(self.branches)
-
-    def role_after(self, step: str) -> str:
-        """Transposing turns the tangent conditional into the backward one, and adds none."""
-        if step == "backward" and self.role.endswith("tangent"):
-            return self.role.removesuffix("tangent") + step
-        return super().role_after(step)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import loop
 from statefx._jaxpr import arrays, jaxprs
-from statefx._lanes import each_lane, levels, passes
 from statefx._lanes.operation import Emitter
+from statefx._lanes.running import each_lane, levels, passes
 
 
 def evaluate(cond: Conditional, index: Any, *operands: Any, lanes: Emitter) -> list[Any]:

@@ -73,7 +73,7 @@ def emit_reusing(
     saving = split.first.replace(saved=len(split.first.out_avals) - len(forward.cond.out_avals))
     saved = forward.results.emit_again(lambda: forward.emit(saving, forward.operands))
     backward_only = [x for x, i in zip(operands, positions) if i is None]
-    return emit(split.second.replace(role=cond.role), [*forward.operands, *backward_only, *saved])
+    return emit(split.second.replace(steps=cond.steps), [*forward.operands, *backward_only, *saved])
 
 
 def _is_candidate(cond: Conditional) -> bool:

@@ -37,7 +37,7 @@ def jvp(cond: Conditional, primals: Sequence[Any], tangents: Sequence[Any]) -> t
     parts, stays = branch_parts.without_zeros(parts, 2 * count, keep=count)
     out_has_tangent = stays[count:]
     outputs = [*cond.outputs, *(port.tangent() for port in pick(cond.outputs, out_has_tangent))]
-    both = branch_parts.assemble(cond, parts, inputs, outputs).replace(role=cond.role_after("tangent"))
+    both = branch_parts.assemble(cond, parts, inputs, outputs).after("tangent")
     results = both.bind(index, [*operands, *pick(tangents, has_tangent)])
     return results[:count], place(results[count:], out_has_tangent, _zero_tangents(cond))
 
@@ -82,7 +82,7 @@ def linearize(
     )
     results = primal.bind(index, operands)
     # JAX keeps every residual that is returned here, so only those that the tangent reads are.
-    tangent, used = tangent.replace(role=cond.role_after("tangent")).pruned([True] * sum(out_has_tangent))
+    tangent, used = tangent.after("tangent").pruned([True] * sum(out_has_tangent))
     first_saved = len(operands) + sum(has_tangent)
     kept_operands = pick(operands, used[: len(operands)])
     kept = [index, *kept_operands, *pick(results[count:], used[first_saved:])]

@@ -17,7 +17,8 @@ from statefx._cost import work
 from statefx._cost.overrides import overrides
 from statefx._hlo import neighbours, read_order
 from statefx._jaxpr import arrays
-from statefx._lanes import lowering_rule, memory, scanned_buffers
+from statefx._lanes import lowering_rule
+from statefx._lanes.in_place import memory, scanned_buffers
 from statefx._lanes.lowering import Lowering
 from statefx._lanes.lowering_rule import Decision
 

@@ -65,7 +65,7 @@ def _known_first(
     first, second = residuals.split(
         cond, pairs, pick(outputs, known_out), cond.inputs, pick(outputs, unknown_out), residuals.nothing, varying
     )
-    return Pair(first.replace(role=cond.primal_role), second)
+    return Pair(first.as_primal(), second)
 
 
 def by_policy(
@@ -113,7 +113,7 @@ def _saved_first(
         return Halves(Part(first_half, known_reads, range(sum(known_out))), part._replace(jaxpr=second_half))
 
     first, second = _keeping_saved(cond, list(map(halves, parts)), pick(cond.outputs, known_out), varying)
-    return unknown_out, Pair(first.replace(role=cond.primal_role), second)
+    return unknown_out, Pair(first.as_primal(), second)
 
 
 def rematerialize(

@@ -11,8 +11,8 @@ from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._jaxpr import arrays, jaxprs
-from statefx._lanes import levels, profiles
 from statefx._lanes.lowering import Target
+from statefx._lanes.running import levels, profiles
 
 
 def of_one_branch(cond: Conditional, target: Target) -> Price:

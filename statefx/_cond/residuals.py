@@ -23,7 +23,7 @@ from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional, Port
 from statefx._cost import platforms, work
 from statefx._jaxpr import analysis, arrays, fragments, jaxprs, table
-from statefx._lanes import buffers
+from statefx._lanes.in_place import buffers
 
 # From the first half of a branch, to the equations whose results are worth saving though they could be repeated.
 Saves = Callable[[Part], set[Eqn]]

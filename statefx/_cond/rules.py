@@ -23,9 +23,10 @@ from statefx._cond import (
 from statefx._cond.conditional import Conditional, Port
 from statefx._jaxpr import arrays, interpreter, jaxprs
 from statefx._lanes import lowering_rule as shared_lowering_rule
-from statefx._lanes import operation, sums
+from statefx._lanes import operation
 from statefx._lanes.lowering import Lowering
 from statefx._lanes.operation import Emitter
+from statefx._lanes.summing import sums
 from statefx._mesh import casts
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from statefx._compat.jax_core import Eqn
 from statefx._cond import batching_rule
 from statefx._jaxpr import analysis
-from statefx._lanes import cross_lane, operation
+from statefx._lanes import operation
 from statefx._lanes.operation import Axes
+from statefx._lanes.running import cross_lane
 from statefx._mesh import casts
 
 

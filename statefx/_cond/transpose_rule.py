@@ -1,6 +1,6 @@
 """The transpose of a tangent conditional is a conditional on the same index.
 
-An operand that the lanes share becomes a result with no lane axis, which `_lanes/sums.py` adds up.
+An operand that the lanes share becomes a result with no lane axis, which `_lanes/summing/sums.py` adds up.
 """
 
 import functools
@@ -17,7 +17,7 @@ from statefx._cond.branch_parts import Part
 from statefx._cond.conditional import Conditional
 from statefx._jaxpr import arrays, jaxprs
 from statefx._jaxpr.arrays import pick, place
-from statefx._lanes import additions
+from statefx._lanes.summing import additions
 from statefx._mesh import casts, partial_sums
 
 
@@ -40,7 +40,8 @@ def transpose(cond: Conditional, cotangents: Sequence[Any], index: Any, *operand
     parts = [pulled(branch_parts.own_part(branch)) for branch in cond.branches]
     parts, reached = branch_parts.without_zeros(parts, len(operands))
     outputs = [port.cotangent() for port in pick(cond.inputs, reached)]
-    backward = branch_parts.assemble(cond, parts, inputs, outputs).replace(role=cond.role_after("backward"))
+    # Transposing turns the tangent conditional into the backward one, and adds none.
+    backward = branch_parts.assemble(cond, parts, inputs, outputs).as_primal().after("backward")
     wide = backward.with_wide_sums([None in port.axes for port in outputs])
     outs = wide.bind(index, [*pick(operands, fixed), *pick(cotangents, given)])
     outs = arrays.conform_all(outs, backward.result_avals())

@@ -17,10 +17,11 @@ from statefx._cost.schedule import Profile
 from statefx._experts import groups, stacks
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
-from statefx._lanes import control, passes, totals
-from statefx._lanes.control import Values
 from statefx._lanes.lowering import Target
-from statefx._lanes.queue import Queue, RunPass
+from statefx._lanes.running import control, passes
+from statefx._lanes.running.control import Values
+from statefx._lanes.running.runner import Queue, RunPass
+from statefx._lanes.summing import totals
 from statefx._mesh import exchanges
 
 # From the expert, whether this is its first block, how to run a pass, and the loop's carry, to its next carry.

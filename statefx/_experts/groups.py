@@ -13,8 +13,8 @@ from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
-from statefx._lanes import passes, profiles
 from statefx._lanes.operation import Level
+from statefx._lanes.running import passes, profiles
 
 
 def start(op: Dispatch, operands: Sequence[jax.Array], **options: bool) -> tuple[passes.Task, list[jax.Array]]:

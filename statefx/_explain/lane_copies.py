@@ -12,7 +12,7 @@ from statefx._explain.arguments import REMEDIES, LargeArgument
 from statefx._explain.findings import shape_of
 from statefx._explain.staged_step import Staged
 from statefx._jaxpr import analysis, arrays, table
-from statefx._lanes import buffers
+from statefx._lanes.in_place import buffers
 
 
 def of(staged: Staged, arguments: Sequence[LargeArgument]) -> Iterator[report.Copy]:

@@ -10,6 +10,7 @@ from statefx._cost.call_sites import CallSite, Masking, site_of
 from statefx._explain import findings, report
 from statefx._explain.staged_step import Staged
 from statefx._jaxpr import jaxprs, table
+from statefx._lanes import operation
 from statefx._lanes.lowering_rule import Decision
 from statefx._rewrite import rewriter
 
@@ -49,7 +50,7 @@ def describe(staged: Staged) -> list[report.LoweredSite]:
 def _calls(jaxpr: Jaxpr, repeats: float) -> Iterator[tuple[CallSite, str | None, _SiteWork]]:
     for eqn in jaxpr.eqns:
         if site := site_of(eqn):
-            yield site, eqn.params.get("role"), _SiteWork(table.kind(eqn) in table.LOOPS, work.of_eqn(eqn) * repeats)
+            yield site, operation.of(eqn).role, _SiteWork(table.kind(eqn) in table.LOOPS, work.of_eqn(eqn) * repeats)
         for child in jaxprs.children(eqn):
             yield from _calls(child, repeats * work.repeats(eqn))
 

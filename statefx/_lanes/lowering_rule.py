@@ -15,9 +15,11 @@ from statefx._cost import cache
 from statefx._cost.call_sites import Numbering, Occurrence
 from statefx._cost.overrides import overrides
 from statefx._jaxpr import arrays
-from statefx._lanes import each_lane, levels, lowering, paths, slice_guard
+from statefx._lanes import lowering, paths
+from statefx._lanes.in_place import slice_guard
 from statefx._lanes.lowering import Choice, Lowering, Target
 from statefx._lanes.operation import Emitter, Nesting, Operation
+from statefx._lanes.running import each_lane, levels
 from statefx._mesh import placement
 
 _log = logging.getLogger("statefx")

@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import jax
 from jax.extend.core import Primitive, Var
@@ -23,6 +23,9 @@ T = TypeVar("T")
 LANES = "statefx_lanes"
 
 Axes = Sequence[int | None]  # For each value, where a `vmap` has its lanes. None if they share it.
+
+# How a derivative rule makes one operation from another. Those from "trip" on are the parts of a loop's gradient.
+Step = Literal["tangent", "backward", "trip", "record", "sum", "advance", "split", "log", "undo"]
 
 # Computes an operation's results in plain JAX, from the operation, its index and its operands.
 Emitter = Callable[[Any, jax.Array, Sequence[jax.Array]], list[jax.Array]]
@@ -69,7 +72,7 @@ class Operation:
     words: ClassVar[tuple[str, str]]  # For errors: what users call its code, and its index.
 
     site: CallSite
-    role: str = "forward"  # Or its part in a derivative: "tangent", "backward", "backward.tangent"...
+    steps: tuple[Step, ...] = ()  # Those by which derivative rules made it from the user's call.
     lanes: tuple[Level, ...] = ()  # Outermost first.
     nesting: Nesting = Nesting.NONE
     outer_axes: tuple[Hashable, ...] = ()  # The mesh axes along which an outer operation gives devices their own work.
@@ -106,6 +109,11 @@ class Operation:
     def has_symbolic_lanes(self) -> bool:
         """Whether an export leaves the number of lanes open."""
         return not isinstance(self.lane_count, int)
+
+    @property
+    def role(self) -> str:
+        """Its name in reports and saved plans: "forward", or its steps, as in "backward.tangent"."""
+        return ".".join(self.steps) or "forward"
 
     @property
     def has_sums(self) -> bool:
@@ -145,7 +153,7 @@ class Operation:
         Every binding of the primitive asks, so this also sees what a derivative rule adds after the user's call.
         """
         code, index = self.words
-        what = code if self.role == "forward" else f"The derivative of {code.lower()}"
+        what = f"The derivative of {code.lower()}" if self.steps else code
         names = [level.name for level in self.lanes if level.name is not None]
         for body in self.bodies:
             collectives.refuse_between_devices(body, self.site.differs_along, f"{what} at {self.site.source}", index)
@@ -189,13 +197,13 @@ class Operation:
 
         return self.with_bodies(lambda body: interpreter.edit(body, told))
 
-    def role_after(self, step: str) -> str:
-        return step if self.role == "forward" else f"{self.role}.{step}"
+    def after(self, *steps: Step) -> Self:
+        """The operation, as one that a derivative rule has made by these further steps."""
+        return self.replace(steps=(*self.steps, *steps))
 
-    @property
-    def primal_role(self) -> str:
-        """The role of the part that needs no tangents."""
-        return "forward" if self.role == "tangent" else self.role.removesuffix(".tangent")
+    def as_primal(self) -> Self:
+        """The operation, as the part of a derivative that needs no tangents."""
+        return self.replace(steps=self.steps[:-1]) if self.steps[-1:] == ("tangent",) else self
 
     # Between it and JAX.
 

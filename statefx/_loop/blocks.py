@@ -42,5 +42,5 @@ def retreat(
         return left - 1, pull([arrays.row(rows, left - 1) for rows in log], gradient)
 
     blank = [arrays.zeros(arrays.with_lanes(aval, again.block)) for aval in again.logged_avals]
-    *_, log = iterate(loop, "backward.log", lambda time, *_: time < stop, write, (start, carry, blank))
-    return iterate(loop, "backward.undo", lambda left, _: left > 0, read, (stop - start, gradient))[1]
+    *_, log = iterate(loop, ["backward", "log"], lambda time, *_: time < stop, write, (start, carry, blank))
+    return iterate(loop, ["backward", "undo"], lambda left, _: left > 0, read, (stop - start, gradient))[1]

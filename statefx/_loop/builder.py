@@ -14,6 +14,7 @@ from statefx._cost.call_sites import CallSite, digest
 from statefx._cost.overrides import overrides
 from statefx._cost.work import WHILE_TRIPS
 from statefx._jaxpr import analysis, arrays, jaxprs, local_refs, source
+from statefx._lanes.operation import Step
 from statefx._loop.loop import Loop
 from statefx._mesh import casts, devices
 
@@ -99,9 +100,13 @@ def bind(
 
 
 def iterate(
-    like: Loop, role: str, test: Callable[..., Any], trip: Callable[..., tuple[Any, ...]], state: tuple[Any, ...]
+    like: Loop,
+    steps: Sequence[Step],
+    test: Callable[..., Any],
+    trip: Callable[..., tuple[Any, ...]],
+    state: tuple[Any, ...],
 ) -> tuple[Any, ...]:
-    """`while test(*state): state = trip(*state)`, as the part of `like`'s derivative that `role` names."""
+    """`while test(*state): state = trip(*state)`, as the part of `like`'s derivative that `steps` name."""
     going = test(*state)
     leaves, treedef = jax.tree.flatten(state)
     init = [arrays.vary(x, jax_core.varying(jax.typeof(going))) for x in leaves]
@@ -113,7 +118,7 @@ def iterate(
 
     body, consts = jax_core.trace_open(flat, avals, "a loop's body")
     call, changed = _without_unchanged(_LoopArguments(body, going, consts, init))
-    loop = like.replace(body=call.body, lanes=(), role=like.role_after(role))
+    loop = like.replace(body=call.body, lanes=()).after(*steps)
     if loop.is_inner_part:  # As a rule, each trip is recomputed about once.
         loop = loop.replace(trips=1)
     return treedef.unflatten(arrays.place(loop.apply(going, [*call.consts, *call.init]), changed, init))

@@ -73,7 +73,7 @@ def record(
         stop = tape.trips + jnp.minimum(level + 1, _TOP // block) * block  # With one slot, it would overflow.
         trips, going, carry = iterate(
             loop,
-            "record.advance",
+            ["record", "advance"],
             lambda trips, going, _: going & (trips < stop),
             lambda trips, _, carry: (trips + 1, *trip(carry)),
             (tape.trips, state.going, state.carry),
@@ -85,7 +85,7 @@ def record(
     rows = [arrays.zeros(arrays.with_lanes(jax.typeof(x), slots)) for x in arrays.pick(init, saved)]
     blank = Tape(jnp.int32(0), jnp.full(slots, _EMPTY, jnp.int32), rows)
     start = _Recording(going, init, blank, jnp.full(slots, _SPARE, jnp.int32), jnp.int32(_TOP))
-    (end,) = iterate(loop, "record", lambda state: state.going, lambda state: (save_and_run(state),), (start,))
+    (end,) = iterate(loop, ["record"], lambda state: state.going, lambda state: (save_and_run(state),), (start,))
     return end.carry, end.tape
 
 
@@ -120,7 +120,7 @@ def sweep(
         stack = _Stack(stack.height + 1, _write(stack.times, stack.height, time), rows)
         time, carry = iterate(
             loop,
-            "backward.advance",
+            ["backward", "advance"],
             lambda time, _: time < stop,
             lambda time, carry: (time + 1, advance(time, carry)),
             (time, carry),
@@ -132,7 +132,7 @@ def sweep(
         carry = [arrays.row(row, arrays.row(slot_at, top)) for row in stack.rows]
         _, carry, stack = iterate(
             loop,
-            "backward.split",
+            ["backward", "split"],
             lambda time, *_: time < last,
             lambda *state: push_and_advance(last, *state),
             (arrays.row(stack.times, top), carry, stack._replace(height=top)),
@@ -140,7 +140,7 @@ def sweep(
         return last, stack, retreat(last, remaining, carry, gradient)
 
     start = tape.trips, _Stack(is_used.sum(dtype=jnp.int32), times, tape.rows), gradient
-    return iterate(loop, "backward", lambda remaining, *_: remaining > 0, undo_last, start)[-1]
+    return iterate(loop, ["backward"], lambda remaining, *_: remaining > 0, undo_last, start)[-1]
 
 
 def _stride(trips: jax.Array, slots: jax.Array) -> jax.Array:

@@ -16,9 +16,10 @@ from statefx._compat.jax_core import Atom, Eqn, Jaxpr
 from statefx._cond.conditional import Conditional
 from statefx._jaxpr import analysis, arrays, fragments, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import additions, buffers, totals
-from statefx._lanes.additions import Addition
-from statefx._lanes.totals import Total
+from statefx._lanes.in_place import buffers
+from statefx._lanes.summing import additions, totals
+from statefx._lanes.summing.additions import Addition
+from statefx._lanes.summing.totals import Total
 from statefx._loop import running_totals
 from statefx._loop.loop import Loop
 

@@ -31,7 +31,7 @@ def jvp(loop: Loop, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[li
     origins = [*range(len(operands)), *arrays.positions(has_tangent)]
     order = sorted(range(len(origins)), key=lambda k: origins[k] >= loop.const_count)
     body = jax_core.with_inputs(pushed, [pushed.jaxpr.invars[k] for k in order])
-    joint = loop.with_operands(body, [origins[k] for k in order]).replace(role=loop.role_after("tangent"))
+    joint = loop.with_operands(body, [origins[k] for k in order]).after("tangent")
     args = [*operands, *map(ad.instantiate_zeros, pick(dots, has_tangent))]
     results = joint.apply(going, arrays.conform_all([args[k] for k in order], joint.operand_avals()))
     outs, out_dots = results[: len(carry)], results[len(carry) :]

@@ -37,6 +37,6 @@ def trip(loop: Loop, live: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     go_on = jax_core.trace(lambda *xs: loop.trip(*loop.split(xs)[0], *started(xs)), loop.in_avals)
     lanes = tuple(level._replace(out_axes=(0, *level.out_axes)) for level in loop.lanes)
     cond = Conditional(
-        branches=(rest, go_on), site=loop.site, role=loop.role_after("trip"), lanes=lanes, nesting=loop.nesting
+        branches=(rest, go_on), site=loop.site, steps=(*loop.steps, "trip"), lanes=lanes, nesting=loop.nesting
     )
     return cond.with_wide_sums([not own for own in lanes[0].out_mapped]).bind(live, operands)

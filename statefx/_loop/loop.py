@@ -39,7 +39,7 @@ class Loop(Operation, primitive="statefx_loop"):
     @property
     def is_inner_part(self) -> bool:
         """Whether this is a loop that checkpointing runs inside its "record" or "backward" loop."""
-        return self.role.endswith((".advance", ".split", ".log", ".undo"))
+        return bool(self.steps) and self.steps[-1] in ("advance", "split", "log", "undo")
 
     @property
     def out_avals(self) -> list[Aval]:

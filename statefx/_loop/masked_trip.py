@@ -16,8 +16,9 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import analysis, arrays, fragments, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, cross_lane, masks
+from statefx._lanes.in_place import buffers, masks
 from statefx._lanes.operation import LANES
+from statefx._lanes.running import cross_lane
 from statefx._loop.loop import Loop
 from statefx._mesh import casts
 

@@ -36,7 +36,7 @@ class SplitLoop(NamedTuple):
         count = 1 + sum(self.known_carries)
         body, _ = jax_core.dce(self.first, [i < count for i in range(len(self.first.out_avals))], keep=True)
         loop = self.whole.with_operands(body, arrays.positions(self.is_known))
-        return loop.replace(role=loop.primal_role)
+        return loop.as_primal()
 
     def unknown_loop(self) -> Loop:
         if not analysis.has_effects(self.first):
@@ -73,7 +73,7 @@ def partial_eval(
     going, *operands = known
     unknown = [x is None for x in operands]
     # Unless there are tangents to part from values, a loop with effects is best left in one piece.
-    if going is None or not any(unknown) or (analysis.has_effects(loop.body) and "tangent" not in loop.role):
+    if going is None or not any(unknown) or (analysis.has_effects(loop.body) and "tangent" not in loop.steps):
         return stage(tracers, vars(loop))
     if (parts := split(loop, unknown)) is None:
         return stage(tracers, vars(loop))

@@ -9,7 +9,7 @@ from statefx._compat.jax_core import Aval, Eqn, Jaxpr
 from statefx._cost import platforms
 from statefx._jaxpr import analysis, arrays, effects, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers
+from statefx._lanes.in_place import buffers
 from statefx._loop.loop import Loop
 
 

@@ -22,7 +22,7 @@ from statefx._compat import jax_core, jax_transforms
 from statefx._compat.jax_core import Jaxpr
 from statefx._jaxpr import arrays, effects, fixed_points, jaxprs, local_refs
 from statefx._jaxpr.arrays import pick, place
-from statefx._lanes import additions
+from statefx._lanes.summing import additions
 from statefx._loop import blocks, checkpoints, gradient_totals, lockstep, partial_eval_rules, recomputation
 from statefx._loop.loop import Loop
 from statefx._mesh import casts, partial_sums

@@ -11,8 +11,10 @@ from jax.interpreters import ad, batching, mlir
 from statefx._compat import jax_core, jax_rules
 from statefx._compat.jax_core import Eqn
 from statefx._jaxpr import arrays, interpreter, structure
-from statefx._lanes import lowering_rule, scanned_buffers, state_writes, sums
+from statefx._lanes import lowering_rule
+from statefx._lanes.in_place import scanned_buffers, write_order
 from statefx._lanes.lowering import Lowering
+from statefx._lanes.summing import sums
 from statefx._loop import batching_rule, jvp_rule, partial_eval_rules, reverse_rules, serial, sum_rule
 from statefx._loop.loop import Loop
 
@@ -37,7 +39,7 @@ def register(lowerings: Sequence[Lowering]) -> None:
 
 
 def _lower(loop: Loop, ctx: mlir.LoweringRuleContext, lowerings: Sequence[Lowering], *args: ir.Value) -> list[ir.Value]:
-    loop = loop.replace(body=state_writes.with_reads_first(scanned_buffers.carried(loop.body), loop.aliases))
+    loop = loop.replace(body=write_order.with_reads_first(scanned_buffers.carried(loop.body), loop.aliases))
     if loop.is_inner_part and not loop.lanes:  # There is nothing to choose, and no report need list it.
         return lowering_rule.emit(ctx, loop, serial.alone, *args)
     decision = lowering_rule.decide(ctx, loop, lowerings, lowering_rule.target_of(ctx, loop, args))

@@ -8,15 +8,16 @@ from jax import lax
 
 from statefx._cost import work
 from statefx._jaxpr import arrays
-from statefx._lanes import buffers, control, lane_views, state_writes
-from statefx._lanes.lane_views import View
+from statefx._lanes.in_place import buffers, lane_views, write_order
+from statefx._lanes.in_place.lane_views import View
+from statefx._lanes.running import control
 from statefx._loop.loop import Loop
 
 
 def alone(loop: Loop, going: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """A loop with no lanes is a plain `lax.while_loop`."""
     consts, init = loop.split(operands)
-    trip = lambda state: loop.typed(state_writes.run(loop.body, [*consts, *state[1:]], loop.aliases))
+    trip = lambda state: loop.typed(write_order.run(loop.body, [*consts, *state[1:]], loop.aliases))
     return lax.while_loop(lambda state: state[0], trip, loop.typed([going, *init]))[1:]
 
 

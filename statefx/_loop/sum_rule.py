@@ -19,8 +19,10 @@ from statefx._compat.jax_core import Eqn
 from statefx._cost import platforms
 from statefx._jaxpr import arrays
 from statefx._jaxpr.arrays import pick, place
-from statefx._lanes import cross_lane, masks, totals
+from statefx._lanes.in_place import masks
 from statefx._lanes.operation import Axes, Level
+from statefx._lanes.running import cross_lane
+from statefx._lanes.summing import totals
 from statefx._loop import lockstep, running_totals
 from statefx._loop.builder import iterate
 from statefx._loop.loop import Loop
@@ -87,5 +89,5 @@ def _in_lockstep(loop: Loop, is_total: list[bool], axis: Any, args: Sequence[jax
         return going, pick(carry, is_own), [total + x for total, x in zip(so_far, pick(carry, is_total))]
 
     start = going, pick(init, is_own), list(map(totals.widened, zeros))
-    _, own, so_far = iterate(loop, "sum", lambda going, *_: going.any(), trip, start)
+    _, own, so_far = iterate(loop, ["sum"], lambda going, *_: going.any(), trip, start)
     return place(so_far, is_total, place(own, is_own, init))

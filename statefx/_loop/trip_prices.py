@@ -9,8 +9,8 @@ from statefx._cost import kernels, work
 from statefx._cost.platforms import Platform
 from statefx._cost.work import Work
 from statefx._jaxpr import arrays, jaxprs
-from statefx._lanes import levels, profiles
 from statefx._lanes.lowering import NO_DEVICE, Target
+from statefx._lanes.running import levels, profiles
 from statefx._loop import masked_trip, serial
 from statefx._loop.loop import Loop
 

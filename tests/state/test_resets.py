@@ -162,7 +162,7 @@ def test_state_that_needs_no_gradient_gets_none():
         return (w * m[0]).sum()
 
     jaxpr = jax.make_jaxpr(jax.grad(loss))(spec(SHAPE[1]), spec(*SHAPE), 1)
-    derived = [eqn for eqn in jaxpr.eqns if eqn.params.get("role") == "backward"]
+    derived = [eqn for eqn in jaxpr.eqns if eqn.params.get("steps") == ("backward",)]
     assert derived and all(v.aval.shape != SHAPE for eqn in derived for v in (*eqn.invars, *eqn.outvars))
 
 

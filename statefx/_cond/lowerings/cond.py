@@ -12,9 +12,11 @@ from statefx._cond import prices
 from statefx._cond.conditional import Conditional
 from statefx._cost import work
 from statefx._jaxpr import analysis, arrays
-from statefx._lanes import control, memory, passes, shards, state_writes
+from statefx._lanes import shards
+from statefx._lanes.in_place import memory, write_order
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter
+from statefx._lanes.running import control, passes
 
 
 def emit(
@@ -42,7 +44,7 @@ def emit(
 
 def _run(cond: Conditional, branch: Jaxpr, pins_layout: bool, *operands: jax.Array) -> list[jax.Array]:
     aliases = cond.written_aliases()
-    outs = state_writes.run(state_writes.with_reads_first(branch, aliases), operands, aliases)
+    outs = write_order.run(write_order.with_reads_first(branch, aliases), operands, aliases)
     outs = arrays.conform_all(outs, cond.out_avals)
     if not pins_layout:
         return outs

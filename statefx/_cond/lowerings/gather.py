@@ -17,10 +17,12 @@ from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile, Schedule
 from statefx._jaxpr import analysis, arrays
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, control, levels, passes, profiles, runner, shards
+from statefx._lanes import shards
+from statefx._lanes.in_place import buffers
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter, Level
-from statefx._lanes.queue import Queue
+from statefx._lanes.running import control, levels, passes, profiles, runner
+from statefx._lanes.running.runner import Queue
 from statefx._mesh import exchanges
 from statefx._mesh.placement import MeshAxes
 
@@ -43,7 +45,7 @@ def _layout(cond: Conditional, level: Level, platform: Platform) -> _Layout:
     if filler is not None:
         aliases = [i if is_kept else None for i, is_kept in zip(aliases, buffers.kept(cond.branches[filler], aliases))]
     # The gradient of a loop has several of these trips, and each copy of one repeats all the loops within it.
-    has_copies = cond.is_nested or ("trip" in cond.role and analysis.contains(cond.branches[-1], [Kind.LOOP]))
+    has_copies = cond.is_nested or ("trip" in cond.steps and analysis.contains(cond.branches[-1], [Kind.LOOP]))
     schedules = {}
     for b, (cost, rate) in enumerate(zip(costs, cond.rates)):
         if b != filler:

@@ -9,9 +9,10 @@ import jax
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import cond as alone
 from statefx._jaxpr import arrays
-from statefx._lanes import control, levels, passes, shards
+from statefx._lanes import shards
 from statefx._lanes.lowering import Target
 from statefx._lanes.operation import Emitter
+from statefx._lanes.running import control, levels, passes
 from statefx._mesh import exchanges
 from statefx._mesh.placement import MeshAxes
 

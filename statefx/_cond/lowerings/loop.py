@@ -14,8 +14,9 @@ from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._jaxpr import arrays
-from statefx._lanes import control, levels, passes, shards
+from statefx._lanes import shards
 from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
+from statefx._lanes.running import control, levels, passes
 
 
 def price(cond: Conditional, target: Target) -> Price:

@@ -13,9 +13,11 @@ from statefx._cost.choice import Price
 from statefx._cost.platforms import Platform
 from statefx._cost.work import Work
 from statefx._jaxpr import analysis, arrays, jaxprs, table
-from statefx._lanes import buffers, levels, masks, passes, shards
+from statefx._lanes import shards
+from statefx._lanes.in_place import buffers, masks
 from statefx._lanes.lowering import NO_DEVICE, Lowering, Target
 from statefx._lanes.operation import Emitter
+from statefx._lanes.running import levels, passes
 from statefx._mesh import local_code
 
 

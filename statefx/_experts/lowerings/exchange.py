@@ -21,11 +21,13 @@ from statefx._experts import blocks, stacks
 from statefx._experts.dispatch import Dispatch
 from statefx._experts.lowerings import gather
 from statefx._jaxpr import arrays
-from statefx._lanes import control, levels, rows, shards, totals
-from statefx._lanes.control import Values
+from statefx._lanes import shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter, Level
-from statefx._lanes.queue import Queue
+from statefx._lanes.running import control, levels, rows
+from statefx._lanes.running.control import Values
+from statefx._lanes.running.runner import Queue
+from statefx._lanes.summing import totals
 from statefx._mesh import exchanges
 from statefx._mesh.placement import MeshAxes
 

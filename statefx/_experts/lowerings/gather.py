@@ -16,10 +16,11 @@ from statefx._cost.schedule import Profile, Schedule
 from statefx._experts import blocks, groups
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
-from statefx._lanes import levels, shards
+from statefx._lanes import shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter, Level
-from statefx._lanes.queue import Queue
+from statefx._lanes.running import levels
+from statefx._lanes.running.runner import Queue
 
 
 def _passes(op: Dispatch, level: Level, platform: Platform) -> tuple[Profile, Schedule]:

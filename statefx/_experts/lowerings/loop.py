@@ -7,8 +7,8 @@ from statefx._cond.lowerings import loop
 from statefx._cost.choice import Price
 from statefx._experts import groups
 from statefx._experts.dispatch import Dispatch
-from statefx._lanes import levels
 from statefx._lanes.lowering import Target
+from statefx._lanes.running import levels
 
 
 def price(op: Dispatch, target: Target) -> Price:

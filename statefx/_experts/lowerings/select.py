@@ -10,8 +10,8 @@ from statefx._cost.choice import Price
 from statefx._experts import groups
 from statefx._experts.dispatch import Dispatch
 from statefx._jaxpr import arrays
-from statefx._lanes import control, levels, profiles
 from statefx._lanes.lowering import Lowering, Target
+from statefx._lanes.running import control, levels, profiles
 
 
 def price(op: Dispatch, target: Target) -> Price:

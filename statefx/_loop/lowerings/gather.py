@@ -21,9 +21,10 @@ from statefx._cost import kernels, work
 from statefx._cost.choice import WAITS, Price
 from statefx._cost.platforms import Platform
 from statefx._jaxpr import arrays
-from statefx._lanes import levels, rows, shards
+from statefx._lanes import shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter, Nesting
+from statefx._lanes.running import levels, rows
 from statefx._loop import masked_trip, serial, trip_prices
 from statefx._loop.loop import Loop
 from statefx._loop.lowerings import select

@@ -1,9 +1,10 @@
 """`loop`: run one lane after another, each to its end. With no lanes this is `lax.while_loop`."""
 
 from statefx._cost.choice import WAITS, Price
-from statefx._lanes import levels, shards
+from statefx._lanes import shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter
+from statefx._lanes.running import levels
 from statefx._loop import serial, trip_prices
 from statefx._loop.loop import Loop
 from statefx._loop.lowerings import select

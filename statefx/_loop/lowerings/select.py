@@ -7,9 +7,10 @@ import jax
 from jax import lax
 
 from statefx._cost.choice import Price
-from statefx._lanes import levels, shards
+from statefx._lanes import shards
 from statefx._lanes.lowering import Lowering, Target
 from statefx._lanes.operation import Emitter
+from statefx._lanes.running import levels
 from statefx._loop import masked_trip, serial, trip_prices
 from statefx._loop.loop import Loop
 from statefx._mesh import exchanges

@@ -20,8 +20,8 @@ from jax import lax
 from statefx._compat.jax_core import Eqn, aval_of
 from statefx._cost import platforms
 from statefx._jaxpr import interpreter
-from statefx._lanes import cross_lane
 from statefx._lanes.operation import Axes
+from statefx._lanes.running import cross_lane
 from statefx._mesh import casts
 
 

@@ -16,7 +16,7 @@ from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._hlo import read_order
 from statefx._jaxpr import analysis, arrays, interpreter, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, write_order, writes
+from statefx._lanes.in_place import buffers, write_order, writes
 from statefx._mesh import casts
 
 

@@ -16,8 +16,9 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr
 from statefx._jaxpr import analysis, fragments, interpreter, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, totals, writes
-from statefx._lanes.totals import Total
+from statefx._lanes.in_place import buffers, writes
+from statefx._lanes.summing import totals
+from statefx._lanes.summing.totals import Total
 
 
 class Addition(NamedTuple):

@@ -12,7 +12,8 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Eqn
 from statefx._jaxpr import arrays, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import cross_lane, masks
+from statefx._lanes.in_place import masks
+from statefx._lanes.running import cross_lane
 from statefx._mesh import casts
 
 

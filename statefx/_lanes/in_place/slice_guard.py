@@ -16,7 +16,7 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._jaxpr import interpreter, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import writes
+from statefx._lanes.in_place import writes
 
 
 def guarded(jaxpr: Jaxpr, *, has_automatic_axes: bool) -> Jaxpr:

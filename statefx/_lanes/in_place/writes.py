@@ -16,7 +16,7 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn
 from statefx._jaxpr import table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import cross_lane
+from statefx._lanes.running import cross_lane
 from statefx._mesh import casts
 
 

@@ -15,8 +15,10 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost import platforms
 from statefx._jaxpr import analysis, arrays, jaxprs
-from statefx._lanes import buffers, lane_views, masks, rows, sums, totals
+from statefx._lanes.in_place import buffers, lane_views, masks
 from statefx._lanes.operation import LANES, Axes, Level
+from statefx._lanes.running import rows
+from statefx._lanes.summing import sums, totals
 
 
 @dataclasses.dataclass(frozen=True)

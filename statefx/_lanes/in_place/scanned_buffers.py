@@ -17,8 +17,8 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, lane_views
-from statefx._lanes.lane_views import View
+from statefx._lanes.in_place import buffers, lane_views
+from statefx._lanes.in_place.lane_views import View
 
 
 def carried(jaxpr: Jaxpr) -> Jaxpr:

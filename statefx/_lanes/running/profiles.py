@@ -15,8 +15,10 @@ from statefx._cost.schedule import Profile
 from statefx._cost.work import Work
 from statefx._jaxpr import analysis, arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, passes, totals
+from statefx._lanes.in_place import buffers
 from statefx._lanes.operation import Level
+from statefx._lanes.running import passes
+from statefx._lanes.summing import totals
 
 
 class _Counts(NamedTuple):

@@ -1,9 +1,16 @@
-"""Keeps large state in place when a trip or a branch both reads it and writes a part of it.
+"""Puts the writes to a buffer after the reads of it. If an old value were read later, XLA would copy the buffer.
 
-XLA copies a buffer, twice, unless each read of it must come before the write. So the write is moved behind the
-reads, and its index is made to depend on them.
+A transposed write is the usual case:
+
+    rest = dynamic_update_slice(g, zeros, i)           row = dynamic_slice(g, i)
+    row = dynamic_slice(g, i)                    ->    rest = dynamic_update_slice(g, zeros, i)
+
+XLA does not keep this order by itself. `_hlo/read_order.py` makes a write wait for the reads that stand before it,
+through its index.
 """
 
+import bisect
+import collections
 from collections.abc import Sequence
 
 import jax
@@ -16,8 +23,36 @@ from statefx._cost import work
 from statefx._hlo import read_order
 from statefx._jaxpr import arrays, fragments, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, write_order
+from statefx._lanes.in_place import buffers
 from statefx._mesh import casts
+
+
+def reads_first(jaxpr: Jaxpr, chained: set[Var]) -> Jaxpr:
+    """The jaxpr with each write in the `chained` values after all that can do without it."""
+    if not chained:
+        return jaxpr
+    eqns = jaxpr.eqns
+    versions = [chained.intersection(jaxprs.variables(eqn.invars)) for eqn in eqns]
+    users_left = collections.Counter(var for used in versions for var in used)
+    graph = jaxprs.sorter(eqns)
+    # Positions of the equations that could come next.
+    writes: list[int] = []
+    others: list[int] = []
+    order = []
+    while graph.is_active():
+        for i in graph.get_ready():
+            bisect.insort(writes if buffers.is_in_chain(eqns[i], chained) else others, i)
+        if others:
+            i = others.pop(0)
+        else:
+            # A read of one buffer may be waiting for the write to another.
+            last_users = (i for i in writes if all(users_left[var] == 1 for var in versions[i]))
+            i = next(last_users, writes[0])
+            writes.remove(i)
+        users_left.subtract(versions[i])
+        graph.done(i)
+        order.append(eqns[i])
+    return jax_core.with_body(jaxpr, eqns=order)
 
 
 def with_reads_first(jaxpr: Jaxpr, aliases: buffers.Aliases) -> Jaxpr:
@@ -25,7 +60,7 @@ def with_reads_first(jaxpr: Jaxpr, aliases: buffers.Aliases) -> Jaxpr:
     if not any(_is_large(jaxpr.jaxpr.invars[i]) for i in aliases if i is not None):
         return jaxpr
     jaxpr = fragments.inlined(jaxpr, lambda eqn: any(map(_is_large, eqn.invars)))
-    return write_order.reads_first(jaxpr, set(filter(_is_large, buffers.write_chains(jaxpr, aliases))))
+    return reads_first(jaxpr, set(filter(_is_large, buffers.write_chains(jaxpr, aliases))))
 
 
 def run(jaxpr: Jaxpr, operands: Sequence[jax.Array], aliases: buffers.Aliases) -> list[jax.Array]:

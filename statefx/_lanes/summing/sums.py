@@ -26,8 +26,9 @@ from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._jaxpr import analysis, arrays, fixed_points, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind, Linear
-from statefx._lanes import additions, totals, writes
-from statefx._lanes.totals import Total
+from statefx._lanes.in_place import writes
+from statefx._lanes.summing import additions, totals
+from statefx._lanes.summing.totals import Total
 
 # From an equation, `live`, its operands and which results are summed, to its results.
 Nested = Callable[[Eqn, jax.Array, Sequence[Any], Sequence[bool]], list[Any]]

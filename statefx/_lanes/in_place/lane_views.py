@@ -24,8 +24,9 @@ from statefx._cost import platforms
 from statefx._hlo import read_order
 from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, table
 from statefx._jaxpr.table import Kind
-from statefx._lanes import buffers, cross_lane, direct_reads, memory, write_order, writes
-from statefx._lanes.direct_reads import Unread
+from statefx._lanes.in_place import buffers, direct_reads, memory, write_order, writes
+from statefx._lanes.in_place.direct_reads import Unread
+from statefx._lanes.running import cross_lane
 from statefx._mesh import casts
 
 

@@ -1,0 +1,1 @@
+"""Runs one lane's code on several lanes at once, in passes."""
