@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx._api.initial_values import Initial, at_each_leaf, checked, filled, in_device_memory, initial_leaves
 from statefx._jaxpr import arrays
 from statefx._state import types
@@ -25,7 +26,7 @@ def reset_if(
     init: Any = None,
     *,
     axis: Any = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
@@ -71,7 +72,7 @@ def periodic_reset(
     *,
     every: ArrayLike,
     axis: Any = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
     name: str | None = None,
 ) -> Any:
     """`reset_if(step > 0 and step % every == 0, ...)`.
