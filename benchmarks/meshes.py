@@ -2,6 +2,8 @@
 
 By hand, 16 x 512 tokens take an MLP under `jnp.where`, and each of 16 experts has room for twice its share of 4,096
 tokens. The loop is a forward pass over 512 lanes, of which a few make 40 trips and most make two.
+
+The last row has eight devices: the batch, the sequence and the MLP's hidden width are each split in two.
 """
 
 import functools
@@ -17,11 +19,12 @@ from jax import P
 from lanes import compile_afresh
 
 TITLE = "Meshes"
-CPU_DEVICES = 4
+CPU_DEVICES = 8
+AUTO = jax.sharding.AxisType.Auto
 
 
 def rows(_: Any) -> Iterator[Row]:
-    mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AUTO,), devices=jax.devices()[:4])
     split = lambda *args: jax.device_put(args, jax.NamedSharding(mesh, P("d")))
     by_device = lambda form: jax.shard_map(form, mesh=mesh, in_specs=(P(), P("d"), P("d")), out_specs=P("d"))
 
@@ -47,3 +50,10 @@ def rows(_: Any) -> Iterator[Row]:
     yield ratio_row("Sharded experts", timed(named, *args), "by hand")
     compiles = {name: functools.partial(compile_afresh, form, *args) for name, form in named.items()}
     yield ratio_row("Sharded experts, time to trace and compile", best_of(compiles), "by hand")
+
+    mesh = jax.make_mesh((2, 2, 2), ("data", "context", "tensor"), axis_types=(AUTO,) * 3)
+    args = (normal(0, 256, 1024) / 16, normal(1, 1024, 256) / 32), normal(2, 16, 512, 256), normal(3, 16, 512) > 1.28
+    specs = (P("data", "tensor"), P("tensor", "data")), P("data", "context"), P("data", "context")
+    args = jax.device_put(args, jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs))
+    label = "A tenth of the tokens, on data, context and tensor axes"
+    yield ratio_row(label, timed(forms.gradients(forms.tokens()), *args), "by hand")

@@ -144,6 +144,9 @@ class Ours:
         is_explicit = axis in jax.sharding.get_abstract_mesh().explicit_axes
         return (jax.reshard if is_explicit else lax.with_sharding_constraint)(jnp.asarray(x), spec)
 
+    def largest(self, x, count):
+        return lax.top_k(x, count)[0]
+
     def cast(self, x, dtype):
         return x.astype(dtype)
 
@@ -288,6 +291,9 @@ class Oracle:
 
     def split(self, x, dim, axis):
         return x
+
+    def largest(self, x, count):
+        return -np.sort(-x)[:count]
 
     def when_each(self, mask, fun, x, **_):
         return np.where(mask[..., None], fun(x), x)

@@ -11,7 +11,7 @@ from frameworks import FRAMEWORKS
 from program_apis import POLICIES
 from program_blocks import Nest, statements
 from program_sizes import DEVICES
-from program_steps import COLLECTIVES, SELF_CONTAINED, Step
+from program_steps import ALONG_TENSOR_AXIS, COLLECTIVES, SELF_CONTAINED, Step
 from program_transforms import FLOATS, Derivative, Devices, Vmap, Wrap
 from program_types import DTYPES
 
@@ -161,6 +161,18 @@ def on_a_mesh(rng):
     return compiled_somehow(rng, [drawn], stack, may_be_eager=False, leaves=subset(rng, LEAVES), mesh=mesh)
 
 
+def beside_a_tensor_axis(rng):
+    """As `on_a_mesh`, with steps that make the compiler add collectives, and often with all the work on one device."""
+    mesh = (("d", 2, rng.choice(["auto", "explicit"])), ("t", 2, rng.choice(["auto", "auto", "explicit"])))
+    # JAX refuses the other steps along an explicit axis.
+    moves = ALONG_TENSOR_AXIS if mesh[1][2] == "auto" else ("gate",)
+    inner = lambda: among(rng, block(rng, 1, program_steps.KINDS + moves * 8), step(rng, moves))
+    drawn = nest(rng, rng.choice(["when", "cond", "while"]), inner)
+    lanes = Vmap(rng.choice([8, 24]), (0, 1, 2), (*FLOATS, "count", "rest"), rng.randrange(2), (), rng.random() < 0.6)
+    stack = [*[wrap(rng)] * (rng.random() < 0.3), lanes, *[derivative(rng)] * rng.randrange(2)]
+    return compiled_somehow(rng, [drawn], stack, may_be_eager=False, mesh=mesh)
+
+
 def is_beyond_jax(program):
     """With or without statefx, JAX 0.10 raises for a Ref under a second derivative, or in a recomputed scan."""
     kinds = {statement.kind for statement in statements([program.block])}
@@ -180,8 +192,8 @@ def seeds(share=1):
     return range(first, first + round(share * int(os.environ.get("STATEFX_PROGRAMS", "25"))))
 
 
-def draw(seed):
+def draw(seed, family=None):
     rng = random.Random(seed)
-    while is_beyond_jax(program := FAMILIES[seed % len(FAMILIES)](rng)):
+    while is_beyond_jax(program := (family or FAMILIES[seed % len(FAMILIES)])(rng)):
         pass
     return program

@@ -117,6 +117,8 @@ def changes(step, scope, state):
         case "top_k":
             choices, expert = (c * np.arange(2 * ROWS).reshape(-1, 2)) % 4, lambda own, rows: np_.tanh(rows @ own)
             return {"buffer": api.dispatch_each(choices, expert, experts, buffer[:, None], **options).mean(1)}
+        case "gate" | "flip" | "shift" | "largest":
+            return {"x": np_.sin(x + along_tensor_axis(step.kind, api, np_.concatenate([x @ w, y, w @ y, x * y])))}
         case "psum":
             return {"x": np_.sin(x + api.psum(y * x) / 4)}
         case "pmean":
@@ -125,6 +127,18 @@ def changes(step, scope, state):
             return {"x": np_.sin(api.identity_by_psum(x) @ w)}
         case _:
             return {"narrow": narrow, "weak": weak, "ruled": ruled, "cell": cell}[step.kind](step, scope, state)
+
+
+def along_tensor_axis(kind, api, hidden):
+    """Moves elements along a dimension that the mesh axis "t" splits, so that the compiler adds collectives."""
+    hidden, np_ = api.split(hidden, 0, "t"), api.np
+    if kind == "gate":
+        moved = np_.multiply(*np_.split(hidden, 2))
+    elif kind == "largest":
+        moved = api.largest(hidden, WIDTH)
+    else:
+        moved = np_.flip(hidden) if kind == "flip" else hidden[1:] - hidden[:-1]
+    return api.split(moved, None, "t")[:WIDTH]
 
 
 def next_leaf(api, name, leaf):
@@ -144,4 +158,5 @@ KINDS = (
 )
 TALLIED = ("narrow", "weak")  # A program that has one of these also has a "tally" and a "gain".
 SELF_CONTAINED = (*TALLIED, "ruled", "cell")  # Each holds a conditional or a loop of its own.
+ALONG_TENSOR_AXIS = ("gate", "flip", "shift", "largest")
 COLLECTIVES = ("psum", "pmean", "psum_in_rule")

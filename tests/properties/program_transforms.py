@@ -18,6 +18,7 @@ class Vmap(NamedTuple):
     axis: int = 0  # Of the lanes, in arrays of floats.
     # On a mesh, its axis "d" splits the lanes. These weights are split too, each over the axis given with it.
     split_weights: tuple | None = None
+    is_lopsided: bool = False  # Whether only the first three lanes differ from the others, so all on one device.
 
 
 class Devices(NamedTuple):
@@ -82,6 +83,7 @@ def _over_lanes(vmap, fun, scope, state, mapper=None):
     def varied(c):
         """The controls also decide whether no lane, a few or most differ from the others."""
         differs = rng.permutation(lanes) < (sum(scope.controls) % 4) ** 2 * lanes // 9 + sum(scope.controls) % 2
+        differs = np.arange(lanes) < 3 if vmap.is_lopsided else differs
         return c + differs * rng.integers(1, 4, lanes, np.int32)
 
     (weights, weight_axes), (states, state_axes) = batch(scope.weights), batch(state)

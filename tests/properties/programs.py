@@ -9,6 +9,7 @@ import numpy as np
 import program_models
 from frameworks import FRAMEWORKS, WIDTH
 from helpers import assert_close
+from mesh.device_paths import stranded
 from program_apis import Oracle, Ours
 from program_blocks import run_pure, statements
 from program_collectives import may_be_refused
@@ -86,7 +87,9 @@ def check(program):
         try:
             if program.lowering != "eager":
                 with on_mesh(program.mesh):
-                    ours = jax.jit(ours).lower(our_weights, all_controls[0], our_state).compile(COMPILER_OPTIONS)
+                    args = our_weights, all_controls[0], our_state
+                    ours = jax.jit(ours, keep_unused=bool(program.mesh)).lower(*args).compile(COMPILER_OPTIONS)
+                    assert not (program.mesh and stranded(ours, args)), "it might hang"
         except ValueError as error:
             if "wait for devices that never come" in str(error) and may_be_refused(program):
                 return False

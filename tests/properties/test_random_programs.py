@@ -2,7 +2,7 @@
 
 import jax
 import pytest
-from program_draws import draw, seeds
+from program_draws import beside_a_tensor_axis, draw, seeds
 from programs import check
 
 
@@ -13,6 +13,12 @@ def test_random_program(seed):
     check(program)
     if seed % 200 == 199:  # A long run would fill the memory.
         jax.clear_caches()
+
+
+@pytest.mark.parametrize("seed", seeds(share=0.2))
+def test_random_program_beside_a_tensor_axis(seed):
+    print(program := draw(seed, beside_a_tensor_axis))
+    check(program)
 
 
 # Programs that once found a fault, by what is special in them.

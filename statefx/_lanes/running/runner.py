@@ -122,12 +122,12 @@ def run(
     """`place` says where the live lanes begin in a queue, if they are sorted already.
 
     The `most` live lanes that a device has along the axes `in_step` decide the passes. A caller that is itself a
-    branch on that number passes it.
+    branch on that number passes it, and must write no buffer in place.
     """
     in_conditional, count = most is not None, live.sum(dtype=jnp.int32)
-    most = exchanges.greatest(count, in_step) if most is None else most
     for buffer in arrays.pick(outs, task.written):
-        most = jnp.where(read_order.once_read(buffer), most, 0)
+        count = jnp.where(read_order.once_read(buffer), count, 0)
+    most = exchanges.greatest(count, in_step) if most is None else most
 
     is_safe = not analysis.hazard(task.jaxpr)
 
