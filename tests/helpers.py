@@ -156,9 +156,9 @@ def python(*args, env=None, check=True, **options):
 
 
 @contextlib.contextmanager
-def lowered_as_for_a_gpu(slowdown=1):
+def lowered_as_for_a_gpu(slowdown=1, backend="cuda"):
     """Makes the CPU get the code that an H100 would. With a large `slowdown`, a tiny program counts as a large one."""
-    card = platforms.of("cuda", "H100", platforms.public("cuda", "H100"))
+    card = platforms.of(backend, "H100", platforms.public(backend, "H100"))
     rates = ("bytes_per_second", "flops_per_second", "half_flops_per_second")
     card = dataclasses.replace(card, **{name: getattr(card, name) / slowdown for name in rates})
     afresh = overrides(dataclasses.replace(overrides.value, recorder=Recorder()))

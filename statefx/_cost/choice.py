@@ -19,7 +19,7 @@ class Price(NamedTuple):
     note: str | None = None  # Why the price is what it is, where that would surprise.
     waits: float = 0  # How often a GPU would wait for the host, where a select would not.
     is_frugal: bool = False  # Whether it never holds the intermediate values of all lanes at once.
-    is_bulky: bool = False  # Whether it does, and they are so large that the step may not fit in memory.
+    is_bulky: bool = False  # Whether it does, and they are so large that memory matters more than a close price.
 
 
 def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platform) -> tuple[str, str]:
@@ -37,7 +37,8 @@ def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platfo
     plain = sound[baseline] if baseline and baseline in sound else Price(math.inf, math.inf)
     best, *others = sound
     for name in others:
-        if platform.margin * sound[name].usual >= sound[best].usual:
+        margin = 1 / platform.full_speed if sound[best].is_bulky and sound[name].is_frugal else platform.margin
+        if margin * sound[name].usual >= sound[best].usual:
             continue
         if sound[name].is_bulky and sound[best].is_frugal:
             continue

@@ -9,6 +9,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from statefx._api import arguments, resettable
+from statefx._api.arguments import Strategy
 from statefx.optax import _inner, _rare_update, _state_types
 from statefx.optax._state_types import is_float0
 
@@ -38,7 +39,7 @@ def multi_steps(
     should_skip_update_fn: ShouldSkip | None = None,
     accumulator_dtype: DTypeLike = jnp.float32,
     *,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
 ) -> Accumulating:
     """The updates and the state of `optax.MultiSteps`, with `opt` run only on every k-th step.
 

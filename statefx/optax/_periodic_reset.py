@@ -7,6 +7,7 @@ import jax
 import optax
 
 from statefx._api import arguments, conditionals, resets, resettable
+from statefx._api.arguments import Strategy
 from statefx._jaxpr import analysis
 from statefx._mesh import collectives
 from statefx.optax import _inner, _rare_update, _state_types
@@ -25,7 +26,7 @@ class PeriodicResetState(NamedTuple):
 
 
 def periodic_reset(
-    inner: optax.GradientTransformation, *, every: int, strategy: str = "auto"
+    inner: optax.GradientTransformation, *, every: int, strategy: Strategy = "auto"
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the state of `inner` to `inner.init(params)` before updates `every + 1`, `2 * every + 1`, ...
 

@@ -19,6 +19,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from statefx._api import conditionals
+from statefx._api.arguments import Strategy
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Aval
 from statefx._jaxpr import arrays
@@ -39,7 +40,7 @@ def update_when(
     gradients: optax.Updates,
     state: optax.OptState,
     *,
-    strategy: str,
+    strategy: Strategy,
     rate: float,
     name: str,
 ) -> Outcome:

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from statefx._api import arguments
+from statefx._api.arguments import Strategy
 from statefx.optax import _inner, _norm, _rare_update
 
 _FEWEST_NORMS = 8  # A deviation estimated from fewer would often make an ordinary step look like a spike.
@@ -51,7 +52,7 @@ def skip_spikes(
     sigmas: float = 6.0,
     patience: int = 8,
     axis_name: Hashable | None = None,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
 ) -> optax.GradientTransformationExtraArgs:
     """Skips a step whose gradient is not finite, or whose gradient norm or loss is far above the recent ones.
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from statefx._compat import jax_core
-from statefx._cond import prices
+from statefx._cond import prices, unit_axes
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import in_step, select
 from statefx._cost import schedule
@@ -100,7 +100,9 @@ def price(cond: Conditional, target: Target) -> Price:
     waits = 0 if all(own.is_bounded for own in schedules.values()) else 3 * len(schedules)
     price = prices.of_skipping(cond, target, seconds_at)
     is_frugal = all(own.whole_above is None for own in schedules.values())
-    return price._replace(waits=waits, drawback=price.drawback or _needless_copies(costs, target), is_frugal=is_frugal)
+    is_bulky = not is_frugal and any(cost.cached_alone for cost in costs)  # It would copy all lanes' large buffers.
+    drawback = price.drawback or _needless_copies(costs, target)
+    return price._replace(waits=waits, drawback=drawback, is_frugal=is_frugal, is_bulky=is_bulky)
 
 
 def _needless_copies(costs: Sequence[Profile], target: Target) -> str | None:
@@ -163,7 +165,9 @@ def _conformed(cond: Conditional, outs: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def emitter(_: Conditional, target: Target) -> Emitter:
-    all_levels = levels.nested(functools.partial(emit, target=target), in_step.one_lane(target.placement.in_step))
+    all_levels = levels.nested(
+        unit_axes.outside(functools.partial(emit, target=target)), in_step.one_lane(target.placement.in_step)
+    )
     return shards.each(all_levels, target.placement, diverges=False)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from statefx._cond import prices
+from statefx._cond import prices, unit_axes
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import cond as one_lane
 from statefx._cost import kernels
@@ -63,6 +63,6 @@ LOWERING = Lowering[Conditional](
     name="loop",
     applies=lambda cond: bool(cond.lanes),
     price=price,
-    emitter=lambda _, target: shards.each(levels.nested(emit, one_lane.emit), target.placement),
+    emitter=lambda _, target: shards.each(levels.nested(unit_axes.outside(emit), one_lane.emit), target.placement),
     vectorises=False,
 )

@@ -126,6 +126,8 @@ def emitter(cond: Conditional, target: Target, one_level: Emitter = emit) -> Emi
     all_levels = levels.nested(one_level, emit_one_lane, vectorised=True)
     # Automatic axes split the arrays as they would under plain vmap. No constraint may split one lane over them.
     automatic = set(target.placement.lane_axes).intersection(target.placement.automatic_axes)
+    if shards.has_narrow_sums(cond):
+        automatic = set()
     run = shards.each(all_levels, target.placement.without(automatic), diverges=False)
     return lambda cond, *args: run(cond.with_bodies(lambda body: local_code.without_axes(body, automatic)), *args)
 

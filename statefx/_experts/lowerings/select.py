@@ -1,10 +1,11 @@
-"""`select`: run every expert on every lane. Where an expert is a few numbers, each lane just looks up its own."""
+"""`select`: run every expert on every lane. Where an expert is small beside a lane, each lane looks up its own."""
 
 from collections.abc import Sequence
 
 import jax
 
 from statefx._compat import jax_core
+from statefx._cond import unit_axes
 from statefx._cond.lowerings import select
 from statefx._cost.choice import Price
 from statefx._experts import groups
@@ -28,7 +29,7 @@ def price(op: Dispatch, target: Target) -> Price:
 
 def emit(op: Dispatch, index: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     if op.has_tiny_experts:
-        return select.emit(op, index, operands)
+        return select.emit(op.with_bodies(unit_axes.not_summed), index, operands)
     task, outs = groups.start(op, operands)
 
     def one_expert(expert: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:

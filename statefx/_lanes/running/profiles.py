@@ -42,11 +42,12 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform)
         known[key] = _measure(jaxpr, level, aliases, platform.is_gpu)
     few, more, moved, moved_alone, replaced, held, is_unrolled = known[key]
     per_lane = max(more.seconds(platform) - few.seconds(platform), 0.0) / 2
-    copied = Work(bytes=2 * (moved_alone + _sliced_bytes(jaxpr, level)))
+    transposed = Work(bytes=0 if platform.is_accelerator else 2 * _transposed_bytes(jaxpr, level, platform))
+    copied = transposed + Work(bytes=2 * (moved_alone + _sliced_bytes(jaxpr, level)))
     is_large = copied.bytes >= 2 * platform.in_place_bytes  # Smaller copies stay in the caches in a pass too.
     return Profile(
         fixed=max(few.seconds(platform) - 2 * per_lane, 0.0),
-        per_lane=per_lane,
+        per_lane=per_lane + transposed.seconds(platform),
         fetching=Work(bytes=2 * moved).seconds(platform),
         fetching_alone=Work(bytes=2 * moved_alone).seconds(platform),
         cached_alone=is_large * (copied.seconds(platform) - copied.seconds(in_cache)),
@@ -66,6 +67,18 @@ def _sliced_bytes(jaxpr: Jaxpr, level: Level) -> int:
     return sum(
         arrays.nbytes(eqn.outvars[0].aval) for eqn in reads if own.intersection(jaxprs.variables(eqn.invars[:1]))
     )
+
+
+def _transposed_bytes(jaxpr: Jaxpr, level: Level, platform: Platform) -> int:
+    """XLA for a CPU copies a factor whose batch axes do not lead, as in a cache of [length, heads, width]."""
+    own, total = analysis.dependents(jaxpr, level.in_mapped), 0
+    for eqn in jaxpr.eqns:
+        for atom, paired in zip(eqn.invars, eqn.params["dimension_numbers"][1] if table.kind(eqn) is Kind.DOT else ()):
+            aval = jax_core.aval_of(atom)
+            is_paired = [d in paired for d, size in enumerate(aval.shape) if size != 1]
+            is_large = arrays.nbytes(aval) >= platform.in_place_bytes and own.intersection(jaxprs.variables([atom]))
+            total += arrays.nbytes(aval) if is_large and is_paired != sorted(is_paired, reverse=True) else 0
+    return total
 
 
 def _measure(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, reads_directly: bool) -> _Counts:
