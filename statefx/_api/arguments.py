@@ -35,11 +35,12 @@ def for_cond(
 ) -> Call:
     check_options(strategy, name)
     check_callable({"true_fun": true_fun, "false_fun": false_fun})
-    rate = 0.5 if rate is None else _share(rate, "rate")
+    share = 0.5 if rate is None else _share(rate, "rate")
     pred = predicate(pred, "pred")
     if true_fun is false_fun:
         return Call(_first_branch(pred), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0}))
-    return Call(pred, [false_fun, true_fun], ["false_fun", "true_fun"], [1, 0], (1 - rate, rate), strategy, name)
+    funs, labels = [false_fun, true_fun], ["false_fun", "true_fun"]
+    return Call(pred, funs, labels, [1, 0], (1 - share, share), strategy, name, is_hinted=rate is not None)
 
 
 def for_when(pred: ArrayLike, fun: Callable[..., PyTree], strategy: str, rate: float | None, name: str | None) -> Call:
@@ -74,7 +75,7 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     funs, labels = [branches[i] for i in firsts.values()], [f"branches[{i}]" for i in firsts.values()]
     repeated = frozenset(np.flatnonzero(np.bincount(table) > 1).tolist())
     index = index if len(funs) > 1 else _first_branch(index)
-    return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated)
+    return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated, is_hinted=rates is not None)
 
 
 def _first_branch(index: Any) -> Any:
@@ -94,7 +95,8 @@ def for_dispatch(
     """`index` is in range, or just past it for a lane that goes to no expert. `fields` are those of a `Dispatch`."""
     check_options(strategy, name)
     fields["largest_share"] = None if rates is None else max(_shares(rates, fields["experts"]))
-    return Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, operation=Dispatch, fields=fields, masking=masking)
+    call = Call(index, [fun], ["fun"], [0], (1.0,), strategy, name, is_hinted=rates is not None, masking=masking)
+    return dataclasses.replace(call, operation=Dispatch, fields=fields)
 
 
 def for_loop(

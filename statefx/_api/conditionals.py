@@ -16,7 +16,7 @@ def cond(
     false_fun: Callable[..., Any],
     *operands: Any,
     operand: Any = arguments.NO_OPERAND,
-    strategy: str = "auto",
+    strategy: arguments.Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:
@@ -71,7 +71,7 @@ def switch(
     branches: Sequence[Callable[..., Any]],
     *operands: Any,
     operand: Any = arguments.NO_OPERAND,
-    strategy: str = "auto",
+    strategy: arguments.Strategy = "auto",
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
@@ -108,7 +108,7 @@ def when(
     pred: ArrayLike,
     fun: Callable[..., Any],
     *operands: Any,
-    strategy: str = "auto",
+    strategy: arguments.Strategy = "auto",
     rate: float | None = None,
     name: str | None = None,
 ) -> Any:

@@ -29,7 +29,7 @@ def dispatch(
     *operands: Any,
     where: ArrayLike | None = None,
     axis_name: Hashable | None = None,
-    strategy: str = "auto",
+    strategy: arguments.Strategy = "auto",
     rates: Sequence[float] | None = None,
     name: str | None = None,
 ) -> Any:
@@ -99,7 +99,8 @@ def dispatch(
         if fields.get("expert_axes") or fields.get("manual_axes"):  # Even a known index has to go where its expert is.
             traced = lax.optimization_barrier(jnp.asarray(call.index))
             call = dataclasses.replace(call, index=arrays.vary(traced, expert_placement.tracked(manual_axes)))
-        return route(call, (stacked, *operands), Trusted() if masking else Pure())
+        own = expert_placement.distinct(stacked, is_sharded=bool(expert_axes or manual_axes))
+        return route(call, (own, *operands), Trusted() if masking else Pure())
 
     def one_lane(index: Any, fun: Fun, operands: Sequence[Any], masking: Masking | None = None) -> Any:
         blank = lambda: jax.tree.map(lambda leaf: arrays.zeros(masked_experts.expert_type(leaf, index)), stacked)

@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr
 
-VMAP_SCOPE = "vmap()"
+VMAP_SCOPE, JVP_SCOPE, TRANSPOSE_SCOPE = "vmap()", "jvp()", "transpose()"
 
 
 @contextlib.contextmanager

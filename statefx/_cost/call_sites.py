@@ -33,6 +33,7 @@ class CallSite:
     writes: tuple[str, ...] = ()
     settings: jax_settings.Settings = ()
     differs_along: frozenset[Hashable] = frozenset()  # The mesh axes along which devices may take different paths.
+    is_hinted: bool = False  # Whether the user gave the rates.
     masking: Masking | None = None
 
     def __repr__(self) -> str:

@@ -22,6 +22,12 @@ class Price(NamedTuple):
     is_bulky: bool = False  # Whether it does, and they are so large that memory matters more than a close price.
 
 
+def duration(seconds: float) -> str:
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.4g} s"
+
+
 def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platform) -> tuple[str, str]:
     """The winner and the reason. Prices are in the order of preference, and a later one must be clearly lower.
 
@@ -49,6 +55,6 @@ def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platfo
             best = name
     if baseline and best != baseline:  # Only what spoke against the usual form is of interest.
         remarks = [prices[baseline].drawback]
-    estimates = "estimated " + ", ".join(f"{name} {price.usual * 1e6:.3g} us" for name, price in sound.items())
+    estimates = "estimated " + ", ".join(f"{name} {duration(price.usual)}" for name, price in sound.items())
     shown = [sound[best].note or (estimates if len(sound) > 1 else None), *dict.fromkeys(remarks)]
     return best, "; ".join(filter(None, shown))

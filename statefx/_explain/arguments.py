@@ -15,15 +15,14 @@ from statefx._explain.findings import shape_of
 from statefx._explain.staged_step import Staged
 from statefx._hlo import copies as compiled_copies
 from statefx._hlo.program import Program
-from statefx._jaxpr import arrays
-from statefx._lanes.lowering_rule import Decision
+from statefx._jaxpr import analysis, arrays, table
 
 _ROUTE = "Write it with statefx.cond or statefx.reset_if, which keep it in place. "
 _ORDER = (
     "Finish reading the old value before the conditional, in the same function or loop body, and do not return it. "
     "If a branch both reads and overwrites it, read it before the conditional."
 )
-_SKIP = "Pass that conditional strategy='cond', or a low rate=."
+_SKIP = "Pass that conditional strategy='cond'."
 REMEDIES = {
     "round trip": (
         "Write straight to the whole array, with .at[] or lax.dynamic_update_slice, and return the result as it is."
@@ -73,7 +72,7 @@ def copies(
     program: Program | None,
     arguments: Sequence[LargeArgument],
     devices: Sequence[jax.Device],
-    decisions: Sequence[Decision],
+    staged: Staged,
 ) -> list[report.Copy] | None:
     # The text shows one device's share, which may be small though the argument is large.
     least = platforms.NOMINAL.large_bytes // len(devices)
@@ -81,7 +80,9 @@ def copies(
     if found is None:
         return None
     by_name = {argument.name: argument for argument in arguments}
+    decisions = staged.decisions
     has_lanes = any(decision.op.lanes for decision in decisions)
+    has_conditional = analysis.contains(staged.jaxpr, table.CONDITIONALS)
     routed = {(aval.shape, aval.dtype) for decision in decisions for aval in decision.op.result_avals()}
     listed = []
     for copy in found:
@@ -94,13 +95,14 @@ def copies(
         needs_donating = argument is not None and is_state and not argument.is_donated and copy.how == "copy"
         is_routed = argument is not None and (argument.aval.shape, argument.aval.dtype) in routed
         remedy = REMEDIES.get(copy.how) or ("" if is_routed else _ROUTE) + (_SKIP if copy.how == "select" else _ORDER)
+        helps = copy.how in (*REMEDIES, "select") or (has_conditional and argument is not None)
         listed.append(
             report.Copy(
                 path=argument.path if argument else copy.argument,
                 shape=copy.shape,
                 bytes=copy.bytes,
                 every_step=copy.every_step,
-                remedy=report.DONATE if needs_donating else remedy,
+                remedy=report.DONATE if needs_donating else remedy if helps else None,
                 how=copy.how,
                 is_waste=is_state and is_frequent,
             )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from statefx._compat import jax_lowering
+from statefx._cost import work
 from statefx._cost.overrides import overrides
 from statefx._explain import arguments, device_costs, findings, lane_copies, report, sites, skippable, staged_step
 from statefx._hlo import gpu_dump, program
@@ -25,7 +26,8 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     conditional or a loop is a site of its own.
 
     Args:
-        jitted: The result of `jax.jit` or `nnx.jit`. Any other function is jitted, and then donates nothing.
+        jitted: The result of `jax.jit` or `nnx.jit`. Any other function is jitted, and donates only what a
+            jitted function or a `pmap` inside it does.
         *args: The step's arguments, which are left as they are. Arrays may be `jax.ShapeDtypeStruct`s.
         **kwargs: The step's keyword arguments.
 
@@ -35,7 +37,7 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     Raises:
         TypeError: If `jitted` is not callable.
     """
-    jitted = staged_step.as_jitted(jitted)
+    jitted = staged_step.as_jitted(jitted, args, kwargs)
     staged = staged_step.stage(jitted, args, kwargs, plan=overrides.value.plan)
     devices = jax_lowering.devices_of(staged.lowered)
     is_gpu = devices[0].platform == "gpu"
@@ -46,10 +48,11 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     with_lanes = [decision for decision in staged.decisions if decision.op.lanes]
     vectorised = {decision.op.site for decision in with_lanes if decision.choice.lowering.vectorises}
     skipping = {decision.op.site for decision in staged.decisions if decision.choice.lowering.skips}
-    copies = arguments.copies(code, large, devices, staged.decisions)
+    copies = arguments.copies(code, large, devices, staged)
     if copies is not None:
         known = {copy.path for copy in copies if copy.is_waste}
         copies = [*(copy for copy in lane_copies.of(staged, large) if copy.path not in known), *copies]
+    flops = work.of_jaxpr(staged.jaxpr).flops
     return report.Report(
         sites=sites.describe(staged),
         selects=findings.selects(staged.jaxpr, vectorised),
@@ -59,9 +62,10 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
         dense_gradients=sites.dense_gradients(staged),
         residuals=findings.residuals(staged.jaxpr),
         temp_bytes=None if memory is None else int(memory.temp_size_in_bytes),
-        skippable=skippable.ranked(staged.jaxpr),
+        skippable=skippable.ranked(staged.jaxpr, flops),
         waits=device_costs.waits(code, dump),
         temporaries=device_costs.temporaries(code, dump),
         collectives=device_costs.collectives(code),
         sliced_weights=findings.sliced_weights(staged.jaxpr, skipping),
+        flops=flops,
     )

@@ -1,5 +1,6 @@
 """What `explain` found, and how it reads."""
 
+import collections
 import dataclasses
 import html
 from collections.abc import Sequence
@@ -8,7 +9,10 @@ from typing import Any, Protocol
 from statefx._cost.work import Work
 from statefx._explain import text
 
-_MOST = 4  # Of each kind of finding but conditionals and loops, in a terminal.
+_MOST_ADVICE, _MOST_SITES = 4, 6  # That a terminal shows.
+_LEAST_SHARE = 0.02  # Of a step's FLOPs, for a mask to be worth a change.
+_WORTH_CHANGING, _NOTHING = "Worth changing, the most first", "statefx finds nothing to gain in this step."
+_SITES = "statefx's conditionals and loops, the most expensive first"
 
 DONATE = "Donate it: jax.jit(step, donate_argnums=...), and use only the returned value afterwards."
 
@@ -66,16 +70,17 @@ class LoweredSite:
     stopped_by: str | None = None
 
     def __str__(self) -> str:
-        label = f"loop {self.key}" if self.kind == "loop" and self.name else self.key
-        lanes = "" if self.lanes is None else f" over {self.lanes} lanes"
+        return f"{self.outline()} The reason: {self.reason}."
+
+    def outline(self) -> str:
+        label = f"{self.kind} {self.name}" if self.name else self.kind
+        label += "" if self.role == "forward" else f", {self.role}"
+        lanes = "" if self.lanes is None else f" over {self.lanes:,} lanes"
         lanes += f" on {self.devices} devices" if self.devices > 1 else ""
-        has_state = self.role == "forward" and (self.reads or self.writes)
-        reads = "Writes" if self.kind == "loop" else f"Reads {text.some(self.reads)}; writes"
-        state = f" {reads} {text.some(self.writes)}." if has_state else ""
-        if self.row_wise_share is not None and self.role == "forward":
-            state += f" Lanes can skip {self.row_wise_share:.0%} of its FLOPs"
-            state += f"; {self.stopped_by} at {text.location(self.stopped_at)} stops more." if self.stopped_at else "."
-        return f"{text.location(self.source)}: {label}: {self.lowering}{lanes}; {self.reason}.{state}"
+        share = "" if self.row_wise_share is None else f" Lanes can skip {self.row_wise_share:.0%} of its FLOPs"
+        if self.stopped_at and self.row_wise_share is not None and self.row_wise_share < 1 - _LEAST_SHARE:
+            share += f"; {self.stopped_by} at {text.location(self.stopped_at)} stops more"
+        return f"{text.location(self.source)}: {label}: {self.lowering}{lanes}.{share}{'.' * bool(share)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,20 +102,21 @@ class Select:
     remedy: str = "Use statefx.cond or statefx.switch, which run a branch only on the lanes that take it."
 
     def __str__(self) -> str:
-        return f"{text.location(self.source)}: every branch runs on all {self.lanes} lanes, {self.flops:.3g} FLOPs"
+        return f"{text.location(self.source)}: every branch runs on all {self.lanes:,} lanes, {text.flops(self.flops)}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Skippable:
-    """A plain conditional, select or batched loop that computes what is then thrown away.
+    """Plain code that computes what is then thrown away.
 
     Attributes:
         source: Its file and line.
-        kind: "cond", "select" or "while".
+        kind: "cond", "select" or "while"; "mask", for row-wise work behind one; or "experts", if all run on all tokens.
         lanes: How many lanes batch its predicate; None without `vmap`.
         flops: The most that could be skipped; for a loop, in each trip.
         rewrite_is_outside_vmap: Whether `rewrite` was applied where it cannot help.
         remedy: What to do about it.
+        share: The most that could be skipped, over all the FLOPs of the step. A loop counts 16 trips.
     """
 
     source: str
@@ -119,14 +125,16 @@ class Skippable:
     flops: float
     rewrite_is_outside_vmap: bool
     remedy: str
+    share: float = 0.0
 
     def __str__(self) -> str:
-        if self.kind == "while":
-            waste = f"all {self.lanes} lanes run as many trips as the longest, {self.flops:.3g} FLOPs a trip"
-        else:
-            lanes = "" if self.lanes is None else f" on all {self.lanes} lanes"
-            waste = f"every side is computed{lanes}; up to {self.flops:.3g} FLOPs could be skipped"
-        return f"{text.location(self.source)}: {self.kind}: {waste}"
+        on_lanes = "" if self.lanes is None else f" on all {self.lanes:,} lanes"
+        waste = {
+            "while": f"a loop runs{on_lanes} until the last has finished, at {text.flops(self.flops)} a trip",
+            "mask": f"work is done{on_lanes} and then masked",
+            "experts": f"every expert runs{on_lanes}, and gates then pick a few",
+        }.get(self.kind, f"every side of a {'conditional' if self.kind == 'cond' else 'select'} is computed{on_lanes}")
+        return f"{text.location(self.source)}: {waste}. That is up to {self.share:.0%} of the step's FLOPs."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +146,7 @@ class Copy:
         shape: The type of what is moved at one time, on one device.
         bytes: Its size.
         every_step: Whether it happens even on a step that takes no branch.
-        remedy: How to avoid it.
+        remedy: How to avoid it, if statefx knows a way.
         how: "copy"; or the "select", "gather", "slice", "transpose", "conversion" or "concatenation" through which
             all of an argument passes on its way out; or "fetch", for lanes gathered for a branch to work on; or
             "round trip", for a part that is taken out, written to and put back.
@@ -149,7 +157,7 @@ class Copy:
     shape: str
     bytes: int
     every_step: bool
-    remedy: str
+    remedy: str | None
     how: str
     is_waste: bool
 
@@ -160,7 +168,7 @@ class Copy:
             "fetch": "fetched for each pass over the lanes",
             "round trip": "taken out, written to in part and put back",
         }.get(self.how, f"through a {self.how}, {when}")
-        return f"{self.path or 'an unknown or intermediate value'} {self.shape}, {text.size(self.bytes)}, {how}"
+        return f"{self.path or 'A temporary value'} {self.shape}, {text.size(self.bytes)}, {how}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -258,11 +266,14 @@ class Report:
         dense_gradients: Gradients as large as the state that a reset passes on.
         residuals: What loops save for their gradients, largest first.
         temp_bytes: The temporary memory that the step needs on one device; None if XLA does not say.
-        skippable: Plain conditionals, selects and batched loops, by the work that statefx could skip, most first.
+        skippable: Plain code whose work statefx could skip, the most first.
         waits: On a GPU, where the host waits for it; None if that could not be read.
         temporaries: On a GPU, the lines whose results take the most temporary memory.
         collectives: What devices exchange in statefx's conditionals and loops; None if the text could not be read.
         sliced_weights: Stacks of weights that a `lax.scan` slices even for the layers that it skips.
+        flops: A rough count for the whole step on one device, if no lane skips anything.
+
+    The classes of these records are attributes of this one, as in `statefx.Report.LoweredSite`.
     """
 
     sites: list[LoweredSite]
@@ -278,6 +289,7 @@ class Report:
     temporaries: list[LargeArray]
     collectives: list[Collective] | None
     sliced_weights: list[LargeArray]
+    flops: float
 
     def to_dict(self) -> dict[str, Any]:
         """Every finding, as values that JSON can hold."""
@@ -287,38 +299,63 @@ class Report:
 
         return dataclasses.asdict(self, dict_factory=plain)
 
-    def _sections(self) -> list[tuple[str, Sequence[Finding]]]:
-        ranked = {finding.source for finding in self.skippable}
-        sections: list[tuple[str, Sequence[Finding]]] = [
-            ("Conditionals and loops, most expensive first", most_expensive_first(self.sites)),
-            ("Work that could be skipped, most first", self.skippable),
-            ("Plain conditionals that vmap turned into selects", [x for x in self.selects if x.source not in ranked]),
-            ("Large copies", self.copies or []),
-            ("Weights that are sliced for layers that are skipped", self.sliced_weights),
-            ("State that is not donated", self.undonated),
-            ("Large constants", self.constants),
-            ("Dense gradients through resets", self.dense_gradients),
-            ("Largest residuals saved by loops", self.residuals),
-            ("Waits for the host", self.waits or []),
-            ("Largest temporary values", self.temporaries),
-            ("Collectives in conditionals and loops", self.collectives or []),
+    def _advice(self) -> list[tuple[str, str]]:
+        """What is worth changing, with its remedy, the most first. Findings of one kind and remedy count as one."""
+        ranked = {found.source for found in self.skippable}
+        skippable = [x for x in self.skippable if x.kind in ("cond", "select", "while") or x.share >= _LEAST_SHARE]
+        weighed: list[tuple[Work, str, Finding]] = [
+            *((Work(effort=x.share * self.flops), "", x) for x in skippable),
+            *((Work(effort=x.flops, bytes=x.bytes), "Every branch runs at ", x) for x in self.sites if x.wastes_work),
+            *((Work(effort=x.flops), "", x) for x in self.selects if x.wastes_work and x.source not in ranked),
+            *((Work(), "The host waits for the GPU at ", x) for x in self.waits or []),
         ]
-        return [(title, findings) for title, findings in sections if findings]
+        by_size: dict[str, Sequence[Any]] = {
+            "State is copied: ": [x for x in self.copies or [] if x.is_waste and x.remedy != DONATE],
+            "State is not donated: ": self.undonated,
+            "A large constant is compiled in at ": self.constants,
+            "A reset has a dense gradient at ": self.dense_gradients,
+            "Weights are sliced for layers that are skipped, at ": self.sliced_weights,
+        }
+        weighed += [(Work(bytes=2 * x.bytes), lead, x) for lead, findings in by_size.items() for x in findings]
+        groups: dict[tuple[str, str, str], list[tuple[float, Finding]]] = collections.defaultdict(list)
+        for weight, lead, finding in sorted(weighed, key=lambda each: -each[0].rank):
+            if finding.remedy:
+                groups[lead, finding.remedy, "" if lead else str(finding)].append((weight.rank, finding))
+
+        def said(lead: str, group: list[tuple[float, Finding]]) -> str:
+            others = f" So it is for {len(group) - 1} more." if len(group) > 1 else ""
+            return f"{lead}{str(group[0][1]).removesuffix('.')}.{others}"
+
+        by_weight = sorted(groups.items(), key=lambda item: -sum(weight for weight, _ in item[1]))
+        return [(said(lead, group), remedy) for (lead, remedy, _), group in by_weight]
 
     def _summary(self) -> str:
         memory = "unknown" if self.temp_bytes is None else text.size(self.temp_bytes)
         copies = "unknown" if self.copies is None else len(self.copies) or "none"
-        return f"Temporary memory: {memory}. Large copies: {copies}."
+        return f"Work: {text.flops(self.flops)}. Temporary memory: {memory}. Large copies: {copies}."
 
     def __repr__(self) -> str:
-        return "\n".join([*(section(*pair) for pair in self._sections()), self._summary()])
+        advice = self._advice()
+        lines = [_WORTH_CHANGING if advice else _NOTHING]
+        for finding, remedy in advice[:_MOST_ADVICE]:
+            lines += [text.paragraph(finding, 2), text.paragraph(remedy, 4)]
+        lines += _and_more(len(advice) - _MOST_ADVICE)
+        # A derivative has the lanes and the share of its call, so one line serves both.
+        calls = {site.key.partition(":")[0]: site for site in reversed(self.sites)}
+        if sites := most_expensive_first(list(calls.values())):
+            lines += ["", _SITES, *(text.paragraph(site.outline(), 2) for site in sites[:_MOST_SITES])]
+            lines += _and_more(len(sites) - _MOST_SITES)
+        return "\n".join([*lines, "", self._summary()])
 
     def _repr_html_(self) -> str:
-        tables = (
-            f"<h4>{title}</h4>" + text.html_table(["finding", "remedy"], [(str(x), x.remedy or "") for x in findings])
-            for title, findings in self._sections()
-        )
-        return f"<div>{''.join(tables)}<p>{html.escape(self._summary())}</p></div>"
+        advice, sites = self._advice(), [(site.outline(), site.reason) for site in most_expensive_first(self.sites)]
+        parts = [f"<h4>{_WORTH_CHANGING}</h4>" + text.html_table(["finding", "remedy"], advice) if advice else _NOTHING]
+        parts += [f"<h4>{_SITES}</h4>" + text.html_table(["site", "reason"], sites)] * bool(sites)
+        return f"<div>{''.join(parts)}<p>{html.escape(self._summary())}</p></div>"
+
+
+for _record in LoweredSite, Select, Skippable, Copy, Undonated, LargeArray, Wait, Collective:
+    setattr(Report, _record.__name__, _record)
 
 
 def most_expensive_first(sites: Sequence[LoweredSite]) -> list[LoweredSite]:
@@ -326,9 +363,12 @@ def most_expensive_first(sites: Sequence[LoweredSite]) -> list[LoweredSite]:
 
 
 def section(title: str, findings: Sequence[Finding]) -> str:
-    shown = findings if isinstance(findings[0], LoweredSite | Select | Skippable) else findings[:_MOST]
-    lines = [title, *(text.paragraph(str(finding), 2) for finding in shown)]
-    if len(shown) < len(findings):
-        lines.append(f"  and {len(findings) - len(shown)} more; see to_dict()")
+    """Findings of one kind, for a failed assertion."""
+    shown = findings[:_MOST_SITES]
+    lines = [title, *(text.paragraph(str(finding), 2) for finding in shown), *_and_more(len(findings) - len(shown))]
     remedies = dict.fromkeys(finding.remedy for finding in shown if finding.remedy)
     return "\n".join([*lines, *(text.paragraph(f"Remedy: {remedy}", 2) for remedy in remedies)])
+
+
+def _and_more(count: int) -> list[str]:
+    return [f"  And {count} more, in the report's fields."] if count > 0 else []

@@ -18,6 +18,7 @@ _SKIP = (
     "Pass strategy='cond', or say how rarely the branch is taken (rate=, or rates= to switch and dispatch), or let "
     "statefx.tune decide."
 )
+_SKIP_HINTED = "Pass strategy='cond', or let statefx.tune decide."
 _SKIP_REWRITTEN = "Pass strategy='cond' to statefx.rewrite, or let statefx.tune decide."
 _IF_RARE = "Skipping pays here only if the branch is rare. If it is, say so (rate=, or rates= to switch and dispatch)."
 _IF_RARE_REWRITTEN = "Skipping pays here only if the branch is rare. If it is, statefx.tune will find that."
@@ -81,9 +82,10 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
 def _remedy(decision: Decision) -> str | None:
     """None if a select is the cheapest at the rate that the user gave."""
     is_rewritten = rewriter.is_rewritten(decision.op.site)
+    is_hinted = decision.op.site.is_hinted or decision.op.has_uneven_rates
     if not decision.choice.is_cheapest:
-        return _SKIP_REWRITTEN if is_rewritten else _SKIP
-    if decision.op.has_uneven_rates:
+        return _SKIP_REWRITTEN if is_rewritten else _SKIP_HINTED if is_hinted else _SKIP
+    if is_hinted:
         return None
     return _IF_RARE_REWRITTEN if is_rewritten else _IF_RARE
 

@@ -1,4 +1,4 @@
-"""Ranks the plain conditionals, selects and batched loops of a step by the work that could be skipped.
+"""Ranks the plain conditionals, selects, masks, experts and batched loops of a step by the work that could be skipped.
 
 By now `vmap` has done its work. A `lax.cond` or a `jnp.where` on one lane's scalar is a select whose predicate has
 one element for each lane, and a `lax.while_loop` has a test with one result for each lane.
@@ -6,9 +6,12 @@ one element for each lane, and a `lax.while_loop` has a test with one result for
 
 import collections
 import dataclasses
+import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import Var
 
 from statefx._compat import jax_binding, jax_core
@@ -16,12 +19,19 @@ from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._cost import platforms, work
 from statefx._cost.call_sites import site_of
 from statefx._cost.work import Work
-from statefx._explain import report, text
+from statefx._explain import dense_experts, forward, report, text
 from statefx._jaxpr import arrays, fragments, jaxprs, source, table
 from statefx._jaxpr.table import Kind
-from statefx._rewrite import equinox_loops, needs, predicates, rewriter, survey, wrapper
+from statefx._rewrite import equinox_loops, masked_work, needs, predicates, products, rewriter, survey, wrapper
 
 _USE = "Use statefx.{}. If the code is not yours, wrap the function in statefx.rewrite, inside any vmap."
+_REWRITE_LOSS = (
+    "Put statefx.rewrite around the function that applies the mask, inside any grad: grad(statefx.rewrite(loss))."
+)
+_REWRITE_STEP = (
+    "Put statefx.rewrite around the function that holds both that work and this line, inside any vmap or grad."
+)
+_DISPATCH = "Run only the chosen experts: statefx.dispatch(choices, expert, stacked_weights, x[..., None, :])."
 _MOVE = (
     "statefx.rewrite is outside the vmap that batches this, where it can gain nothing. Put it inside: "
     "jax.vmap(statefx.rewrite(fun))."
@@ -46,6 +56,7 @@ class _Context:
     repeats: float = 1
     lines: tuple[str, ...] = ()  # The user's calls that lead here, innermost first.
     package_vmap: str | None = None  # The line in a package that calls the nearest `vmap`.
+    is_backward: bool = False
     closed_by: str | None = None  # The nearest primitive that `rewrite` does not open.
 
     def at(self, eqn: Eqn) -> "_Context":
@@ -66,6 +77,7 @@ class _Context:
             vmaps=here.vmaps - len(eqn.params.get("lanes", ())),  # statefx's own bodies are written for one lane.
             vmaps_in_rewrite=0 if eqn.params.get("name") == wrapper.JIT_NAME else here.vmaps_in_rewrite,
             repeats=self.repeats * work.repeats(eqn),
+            is_backward=self.is_backward or forward.is_backward(eqn),
             closed_by=self.closed_by if rewriter.reachable(eqn) or site_of(eqn) else eqn.primitive.name,
         )
 
@@ -73,22 +85,28 @@ class _Context:
 class _Found(NamedTuple):
     finding: report.Skippable
     effort: float
+    flops: float  # In the whole step.
     lines: tuple[str, ...]
 
 
-def ranked(jaxpr: Jaxpr) -> list[report.Skippable]:
+def ranked(jaxpr: Jaxpr, step_flops: float) -> list[report.Skippable]:
     """The most work first. The sites of one kind that the same calls lead to count as one."""
     by_calls: dict[tuple[Any, ...], list[_Found]] = collections.defaultdict(list)
-    for found in _search(jaxpr, _Context(), survey.Survey()):
+    for found in _search(
+        jaxpr, [True] * len(jaxpr.out_avals), _Context(), survey.Survey(), forward.GradientCosts(jaxpr)
+    ):
         # A user who edits the line fixes it for all its callers. A package's helper may serve quite different loops.
         callers = found.lines if source.is_installed(found.finding.source) else ()
         by_calls[found.finding.source, found.finding.kind, callers].append(found)
     groups = sorted(by_calls.values(), key=lambda group: -sum(found.effort for found in group))
     firsts = [group[0] for group in groups]
-    return [
-        dataclasses.replace(first.finding, source=_own_line(first, firsts), flops=sum(f.finding.flops for f in group))
-        for first, group in zip(firsts, groups)
-    ]
+
+    def merged(first: _Found, group: Sequence[_Found]) -> report.Skippable:
+        flops = (max if first.finding.kind == "while" else sum)(each.finding.flops for each in group)
+        share = min(sum(each.flops for each in group) / max(step_flops, 1), 1.0)
+        return dataclasses.replace(first.finding, source=_own_line(first, firsts), flops=flops, share=share)
+
+    return list(map(merged, firsts, groups))
 
 
 def _own_line(found: _Found, everything: Sequence[_Found]) -> str:
@@ -98,26 +116,61 @@ def _own_line(found: _Found, everything: Sequence[_Found]) -> str:
     return next((line for line in found.lines if line not in shared), found.finding.source)
 
 
-def _search(jaxpr: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_Found]:
-    calls = _package_vmaps(jaxpr, facts)
+def _search(
+    jaxpr: Jaxpr, wanted: Sequence[bool], context: _Context, facts: survey.Survey, gradients: forward.GradientCosts
+) -> Iterator[_Found]:
+    """The outputs that are not `wanted` are only saved for a backward pass."""
+    calls = _package_vmaps(jaxpr)
     context = dataclasses.replace(context, package_vmap=next(calls, context.package_vmap))
-    flat = fragments.spliced(jaxpr, facts.should_inline)
-    yield from _selects(flat, context, facts)
+    flat = fragments.spliced(jaxpr, jax_binding.only_calls)
+    written = forward.part(flat, wanted)
+    if not context.is_backward:
+        yield from _selects(products.with_selects(written), context, facts)
+        yield from _masks(written, context, gradients)
+        yield from _experts(written, context, gradients)
+    read = set(jaxprs.variables([*written.jaxpr.outvars, *(atom for eqn in written.eqns for atom in eqn.invars)]))
+    producers = jaxprs.producers(flat)
     for eqn in flat.eqns:
         if table.kind(eqn) is Kind.WHILE:
             yield from _loop(eqn, context)
         for body in _bodies(eqn):
-            yield from _search(body, context.within(eqn), facts)
+            own = forward.wanted_outputs(eqn, body, read)
+            yield from _search(
+                forward.with_broadcasts(eqn, body, producers), own, context.within(eqn), facts, gradients
+            )
 
 
-def _package_vmaps(jaxpr: Jaxpr, facts: survey.Survey) -> Iterator[str]:
+def _masks(flat: Jaxpr, context: _Context, gradients: forward.GradientCosts) -> Iterator[_Found]:
+    """Just what `rewrite` would skip, so that its remedy is true."""
+    for found in masked_work.as_sites(flat, context.vmaps)[1]:
+        here = context.at(found.applied_by)
+        if here.vmaps_in_rewrite is None and not source.is_ours(found.applied_by):
+            flops = here.repeats * sum(own * gradients.factor(eqn) for eqn, own in masked_work.heavy_eqns(found.split))
+            remedy = _UNREACHED.format(here.closed_by) if here.closed_by else _REWRITE_LOSS
+            finding = report.Skippable(
+                _line(found.applied_by, here), "mask", math.prod(found.lanes), flops, False, remedy
+            )
+            yield _Found(finding, flops, flops, here.lines)
+
+
+def _experts(flat: Jaxpr, context: _Context, gradients: forward.GradientCosts) -> Iterator[_Found]:
+    for found in dense_experts.search(flat):
+        here = context.at(found.gated_by)
+        dense = sum(work.of_eqn(eqn).flops * gradients.factor(eqn) for eqn in found.products)
+        flops = here.repeats * found.unused_share * dense
+        if flops >= platforms.NOMINAL.expensive_flops:
+            finding = report.Skippable(_line(found.gated_by, here), "experts", found.tokens, flops, False, _DISPATCH)
+            yield _Found(finding, flops, flops, here.lines)
+
+
+def _package_vmaps(jaxpr: Jaxpr) -> Iterator[str]:
     """The lines in packages that call a `vmap` here."""
     for eqn in jaxpr.eqns:
         if jax_binding.VMAP_SCOPE in jax_binding.scopes(eqn):
             line = source.first_outside_libraries(jax_binding.frames_around_vmap(eqn))
             yield from [line] if line and source.is_installed(line) else []
-        elif facts.should_inline(eqn):
-            yield from _package_vmaps(jaxprs.children(eqn)[0], facts)
+        elif jax_binding.only_calls(eqn):
+            yield from _package_vmaps(jaxprs.children(eqn)[0])
 
 
 def _bodies(eqn: Eqn) -> list[Jaxpr]:
@@ -152,7 +205,7 @@ def _selects(flat: Jaxpr, context: _Context, facts: survey.Survey) -> Iterator[_
         if here.vmaps_in_rewrite == 0 and not survey.is_worth_skipping(skippable * (1 / lanes)):
             continue  # `rewrite` saw it, and found it too cheap.
         kind = "cond" if jax_core.made_in_lax_cond(eqn) else "select"
-        yield _Found(_finding(eqn, here, kind, lanes, total.flops), total.effort, here.lines)
+        yield _Found(_finding(eqn, here, kind, lanes, total.flops), total.effort, total.flops, here.lines)
 
 
 def _cost(eqn: Eqn) -> Work:
@@ -164,9 +217,9 @@ def _loop(eqn: Eqn, context: _Context) -> Iterator[_Found]:
     test = eqn.params["cond_jaxpr"]
     lanes = max(arrays.size(test.out_avals[0]), equinox_loops.lanes_tied(test))
     if lanes > 1 and not source.is_ours(eqn):
-        trip = work.of_jaxpr(eqn.params["body_jaxpr"]) * context.repeats
-        finding = _finding(eqn, context.at(eqn), "while", lanes, trip.flops)
-        yield _Found(finding, trip.effort * work.repeats(eqn), context.at(eqn).lines)
+        trip = work.of_jaxpr(eqn.params["body_jaxpr"])
+        total, here = trip * context.repeats * work.repeats(eqn), context.at(eqn)
+        yield _Found(_finding(eqn, here, "while", lanes, trip.flops), total.effort, total.flops, here.lines)
 
 
 def _finding(eqn: Eqn, here: _Context, kind: str, lanes: int, flops: float) -> report.Skippable:
@@ -177,8 +230,19 @@ def _finding(eqn: Eqn, here: _Context, kind: str, lanes: int, flops: float) -> r
         remedy = _IN_PACKAGE.format(text.location(here.package_vmap))
     elif misplaced:
         remedy = _MOVE
+    elif lanes == 1 and kind == "select" and here.vmaps_in_rewrite is None and _is_in_library(eqn):
+        remedy = _REWRITE_STEP
     else:
         remedy = (_USE if here.vmaps_in_rewrite is None else _LEFT).format(function)
+    return report.Skippable(_line(eqn, here), kind, lanes if lanes > 1 else None, flops, misplaced, remedy)
+
+
+def _is_in_library(eqn: Eqn) -> bool:
+    """Whether a package's code, such as that of an optimizer, called JAX here."""
+    files = (file for file, _ in jax_core.frames(eqn) if not file.startswith(os.path.dirname(jax.__file__) + os.sep))
+    return source.is_installed(next(files, ""))
+
+
+def _line(eqn: Eqn, here: _Context) -> str:
     in_library = (f"{file}:{line}" for file, line in jax_core.frames(eqn))
-    line = here.lines[0] if here.lines else next(in_library, "unknown")
-    return report.Skippable(line, kind, lanes if lanes > 1 else None, flops, misplaced, remedy)
+    return here.lines[0] if here.lines else next(in_library, "unknown")

@@ -10,6 +10,7 @@ from statefx._compat.jax_core import Jaxpr
 from statefx._cost.call_sites import AnyPlan
 from statefx._cost.overrides import Recorder, overrides
 from statefx._lanes.lowering_rule import Decision
+from statefx._state import purity
 
 
 class Staged(NamedTuple):
@@ -18,10 +19,21 @@ class Staged(NamedTuple):
     decisions: list[Decision]  # One for each key, in the order of the program.
 
 
-def as_jitted(fun: Callable[..., Any]) -> Any:
+def as_jitted(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A function that is not jitted gets the `jit` of its framework, and donates what the calls inside it donate."""
     if not callable(fun):
         raise TypeError(f"Expected a jitted function and then its arguments, but got {type(fun).__name__} first.")
-    return fun if hasattr(fun, "trace") and hasattr(fun, "lower") else jax.jit(fun)
+    if hasattr(fun, "trace") and hasattr(fun, "lower"):
+        return fun
+    if (objects := purity.modules_in(None, (args, kwargs))) is not None:
+        return objects.jit(lambda *args, **kwargs: fun(*args, **kwargs))
+    jitted = jax.jit(fun)
+    jaxpr = jitted.trace(*args, **kwargs).jaxpr
+    flags = (zip(eqn.invars, eqn.params.get("donated_invars", ())) for eqn in jaxpr.eqns)
+    donated = {id(atom) for pairs in flags for atom, flag in pairs if flag}
+    inputs = iter(jaxpr.jaxpr.invars)
+    leaves = [[id(next(inputs)) in donated for _ in jax.tree.leaves(arg)] for arg in args]
+    return jax.jit(fun, donate_argnums=[i for i, own in enumerate(leaves) if any(own)]) if donated else jitted
 
 
 def stage(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, plan: AnyPlan | None) -> Staged:

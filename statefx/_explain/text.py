@@ -20,10 +20,12 @@ def size(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def seconds(value: float) -> str:
-    if value < 1e-3:
-        return f"{value * 1e6:.3g} us"
-    return f"{value * 1e3:.3g} ms" if value < 1 else f"{value:.3g} s"
+def flops(count: float) -> str:
+    for prefix in "", "k", "M", "G", "T":
+        if count < 999.5:
+            return f"{count:.3g} {prefix}FLOPs"
+        count /= 1000
+    return f"{count:,.0f} PFLOPs"
 
 
 def location(source: str) -> str:

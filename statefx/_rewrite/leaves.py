@@ -10,7 +10,7 @@ import numpy as np
 from statefx._jaxpr import arrays
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUMm"  # JAX has no objects, text or dates.
     return isinstance(leaf, jax.Array | jax.Ref | jax.core.Tracer)
@@ -49,9 +49,9 @@ class ArraysAndRest:
     @classmethod
     def of(cls, tree: Any) -> "ArraysAndRest":
         leaves, treedef = jax.tree.flatten(tree)
-        is_array = tuple(map(_is_array, leaves))
-        others = [leaf for leaf, flag in zip(leaves, is_array) if not flag]
-        return cls(arrays.pick(leaves, is_array), _Rest(treedef, is_array, tuple(map(_identity, others)), others))
+        flags = tuple(map(is_array, leaves))
+        others = [leaf for leaf, flag in zip(leaves, flags) if not flag]
+        return cls(arrays.pick(leaves, flags), _Rest(treedef, flags, tuple(map(_identity, others)), others))
 
     def joined(self) -> Any:
         own, others = iter(self.arrays), iter(self.rest.others)

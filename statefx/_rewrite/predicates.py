@@ -73,7 +73,7 @@ def _origins(jaxpr: Jaxpr) -> dict[Var, _Origin | None]:
             origins[out] = inner and _Origin(inner.var, not inner.negated)
         elif table.of(eqn).repeatable and not jaxprs.children(eqn):
             key = eqn.primitive, tuple(eqn.params.items()), *map(identity, eqn.invars)
-            origins[out] = _Origin(computed.setdefault(key, out))
+            origins[out] = _Origin(computed.setdefault(key, out)) if any(map(origin, eqn.invars)) else None
     return origins
 
 

@@ -17,10 +17,11 @@ from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, scan_guard, so
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
 from statefx._loop.builder import Options
-from statefx._rewrite import axes, equinox_loops, lineax_solves, selects
+from statefx._rewrite import axes, equinox_loops, lineax_solves, masked_work, selects
 from statefx._rewrite.leaves import ArraysAndRest
 from statefx._rewrite.survey import Survey
-from statefx._state import pure_loops
+from statefx._state import lane_sites, pure_loops
+from statefx._state.call import Call
 from statefx._state.purity import Trusted
 from statefx._state.router import route
 
@@ -78,16 +79,17 @@ class Rewriter:
         return jaxpr.jaxpr, depth, *map(id, jaxpr.consts)
 
     def _prepare(self, jaxpr: Jaxpr, depth: int) -> Jaxpr | None:
-        """The jaxpr with its selects grouped, or None if nothing in it is to change."""
+        """The jaxpr with its selects grouped and its masked work set apart, or None if nothing in it is to change."""
         key = self._key(jaxpr, depth)
         if key not in self._prepared:
             grouped = selects.as_conditionals(jaxpr, self._survey) if depth < _DEEPEST else jaxpr
+            grouped, _ = masked_work.as_sites(grouped)
             changes = any(self._is_site(eqn) or self._holds_site(eqn, depth) for eqn in grouped.eqns)
             self._prepared[key] = grouped if changes else None
         return self._prepared[key]
 
     def _is_site(self, eqn: Eqn) -> bool:
-        if eqn.primitive is selects.selected_p or equinox_loops.is_mask(eqn):
+        if eqn.primitive in (selects.selected_p, masked_work.masked_p) or equinox_loops.is_mask(eqn):
             return True
         kind = table.kind(eqn)
         if kind not in (Kind.COND, Kind.WHILE) or not interpreter.can_open(eqn) or interpreter.is_batched_loop(eqn):
@@ -111,6 +113,8 @@ class Rewriter:
         around = around._replace(line=source.of(eqn, around.line))
         if not is_site:
             results = self._reopened(eqn, values, around)
+        elif eqn.primitive is masked_work.masked_p:
+            results = _masked(eqn, values, around)
         elif equinox_loops.is_mask(eqn):
             results = equinox_loops.plain_mask(eqn, values)
         elif table.kind(eqn) is Kind.WHILE:
@@ -172,6 +176,16 @@ class Rewriter:
         return route(dataclasses.replace(call, source=around.line), (), Trusted())
 
 
+def _masked(eqn: Eqn, values: Values, around: Around) -> Values:
+    found: masked_work.Found = eqn.params["found"]
+    has_hazard = any(table.of(inner).hazard for step in found.split.steps for inner in jaxprs.with_inner(step))
+    strategy = "cond" if around.strategy == "select" and has_hazard else around.strategy
+    call = Call(
+        None, (), ["skipping", "the masked work"], (), (0.5, 0.5), strategy, _name(eqn, "mask"), source=around.line
+    )
+    return eqn.params["run"](lane_sites.for_branch(call, 1, [found.split]), found.live(values[0]), values[1:])
+
+
 def _name(eqn: Eqn, kind: str) -> str:
     """Such as "Env.step/select". It has no line number, so a plan outlasts edits elsewhere in the file."""
     nested = (jax_binding.function_at(eqn, source.of(eqn)) or "").split(".<locals>.")
@@ -181,4 +195,4 @@ def _name(eqn: Eqn, kind: str) -> str:
 
 def is_rewritten(site: CallSite) -> bool:
     """Whether a site has a name that `_name` gives."""
-    return (site.name or "").endswith(("/cond", "/select", "/while"))
+    return (site.name or "").endswith(("/cond", "/mask", "/select", "/while"))

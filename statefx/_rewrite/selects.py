@@ -19,7 +19,7 @@ from statefx._compat import jax_binding
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.work import Work
 from statefx._jaxpr import fragments, jaxprs
-from statefx._rewrite import needs, predicates, select_groups
+from statefx._rewrite import needs, predicates, products, select_groups
 from statefx._rewrite.select_groups import Group
 from statefx._rewrite.survey import Survey, is_worth_skipping
 
@@ -33,9 +33,7 @@ _Owner = tuple[int, int] | None
 
 def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     """The jaxpr with a `selected_p` for each group of selects that is worth it. Itself if none is."""
-    if not survey.has_selects(jaxpr):
-        return jaxpr
-    flat = fragments.spliced(jaxpr, survey.should_inline)
+    flat = products.with_selects(fragments.spliced(jaxpr, survey.should_inline))
     selects = predicates.scalar_selects(flat)
     skippable = needs.one_sided_work(flat, selects, survey.can_skip, survey.cost)
     worthy = {side.predicate for side, work in skippable.items() if is_worth_skipping(work)}
@@ -47,8 +45,7 @@ def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     eqns = _assembled(order, _owners(order, flat.jaxpr.outvars, survey), survey)
     if not any(eqn.primitive is selected_p for eqn in eqns):
         return jaxpr
-    consts = dict(zip(flat.jaxpr.constvars, flat.consts))
-    return jax_binding.assemble(flat.jaxpr.invars, eqns, flat.jaxpr.outvars, consts)
+    return products.with_eqns(flat, eqns)
 
 
 def _owners(order: Sequence[Eqn | Group], outvars: Sequence[Any], survey: Survey) -> dict[int, _Owner]:

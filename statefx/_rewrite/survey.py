@@ -34,9 +34,6 @@ class Survey:
         self._contents: dict[Hashable, _Contents] = {}
         self._costs: dict[Hashable, Work] = {}
 
-    def has_selects(self, jaxpr: Jaxpr) -> bool:
-        return self._in_jaxpr(jaxpr).selects
-
     def should_inline(self, eqn: Eqn) -> bool:
         """A call is opened if it may hide a select, or make one result for each side of one."""
         return jax_binding.only_calls(eqn) and (len(eqn.outvars) > 1 or self._in_eqn(eqn).selects)

@@ -5,22 +5,27 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from statefx._api import arguments as checks
 from statefx._jaxpr import source
-from statefx._rewrite.leaves import ArraysAndRest
-from statefx._rewrite.rewriter import Around, call_rewritten
+from statefx._rewrite.leaves import ArraysAndRest, is_array
+from statefx._rewrite.rewriter import Around, Rewriter, call_rewritten
+from statefx._state import purity, traces
 from statefx._state.caller import Caller
 from statefx._state.purity import Pure
+from statefx._state.store import Store
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # The name of the `jit` around a rewritten function, by which `explain` knows it.
 JIT_NAME = "statefx_rewrite"
+_LABEL = "The function given to rewrite"
 
 
-def rewrite(fun: Callable[P, T], *, strategy: str = "auto") -> Callable[P, T]:
+def rewrite(fun: Callable[P, T], *, strategy: checks.Strategy = "auto") -> Callable[P, T]:
     """`fun`, with statefx's conditionals and loops in place of JAX's. It is for code that you cannot edit.
 
     >>> import jax, jax.numpy as jnp, statefx
@@ -33,15 +38,17 @@ def rewrite(fun: Callable[P, T], *, strategy: str = "auto") -> Callable[P, T]:
 
     `lax.cond`, `lax.switch` and `lax.while_loop` become statefx's, at any depth. The selects on one scalar
     predicate (`jnp.where`, `lax.select`) become one conditional over the pure work that only one side needs.
+    Row-wise work that is only used behind a mask, as a head is in `(losses * has_label).sum()`, runs on the live lanes.
     A site that would gain nothing stays as it is, and so does whatever statefx does not understand.
 
-    Put it inside the `vmap`, where a lane then pays only for its own branches and trips. Outside, the
-    conditionals are already gone. Under `grad`, a rewritten loop works in reverse mode too, the untaken side of a
+    Put it around the loss, inside `grad`, and inside any `vmap`, where a lane then pays only for its own branches and
+    trips. Under `grad`, a rewritten loop works in reverse mode too, the untaken side of a
     rewritten site adds nothing, and custom derivative rules keep their meaning and are rewritten too.
 
     As with `jax.jit`, `fun` must be pure, and is traced once for each kind of call. Arrays among its arguments are
     traced. Every other leaf, a Python number too, reaches it as it is, and a new value traces it again. It gets
-    copies of the containers, which it may edit.
+    copies of the containers, which it may edit. NNX modules and optimizers are the exception: `fun` gets those
+    themselves and may update them, and is then traced on each call, so put `nnx.jit` around the step.
 
     Args:
         fun: A function of any pytrees, by position or keyword, such as an environment's `step` or a model's `apply`.
@@ -53,8 +60,8 @@ def rewrite(fun: Callable[P, T], *, strategy: str = "auto") -> Callable[P, T]:
 
     Raises:
         TypeError: If `fun` is not callable.
-        ValueError: If `strategy` is unknown. On a call, if `fun` changes a framework's state, unless that is an
-            argument that it returns.
+        ValueError: If `strategy` is unknown. On a call, if `fun` changes a framework's state other than
+            that of NNX modules among its arguments.
     """
     if not callable(fun):
         raise TypeError(
@@ -72,6 +79,11 @@ def rewrite(fun: Callable[P, T], *, strategy: str = "auto") -> Callable[P, T]:
     # Not `fun.__dict__`: the `lower` and `trace` of a jitted function would lead past the rewriting.
     @functools.wraps(fun, updated=())
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
+        # `jit` would copy the modules of a framework such as NNX, and untie the Variables that they share.
+        if (objects := purity.modules_in(fun, (args, kwargs))) is not None:
+            store = objects.carry({"arguments": (args, kwargs), "fun": fun})
+            store.always_runs = True
+            return store.attempt(lambda: _on_models(store, fun, (args, kwargs), strategy))
         arguments = ArraysAndRest.of((args, kwargs))
         arguments.rest.given.extend((args, kwargs))
         try:
@@ -82,9 +94,31 @@ def rewrite(fun: Callable[P, T], *, strategy: str = "auto") -> Callable[P, T]:
     return rewritten
 
 
+def _on_models(store: Store, fun: Callable[..., T], given: tuple[Any, Any], strategy: str) -> T:
+    """Runs the function on the modules themselves, and carries what it changes out of the trace."""
+    caller = Caller(store, {_LABEL: lambda args, kwargs: fun(*args, **kwargs)}, given)
+
+    def body() -> dict[Any, Any]:
+        with store.branch() as updates:
+            copies = jax.tree.map(
+                lambda x: jnp.asarray(x) if is_array(x) and isinstance(x, np.ndarray) else x,
+                given,
+                is_leaf=store.is_object,
+            )
+            output = jax.tree.map(lambda x: x, caller.call(_LABEL, *copies), is_leaf=store.is_object)
+        return {("output", None): output} | traces.keyed(updates)
+
+    traced = traces.trace(body, store.is_object, "a rewritten function")
+    with jax.named_scope(f"jit({JIT_NAME})"):
+        results = traced.replay(lambda jaxpr, *args: Rewriter().run(jaxpr, Around(source.caller(), strategy), *args))
+    for key in traced.keys(traces.WRITTEN):
+        store.write(key, results[traces.WRITTEN, key])
+    return results["output", None]
+
+
 def _rewritten(fun: Callable[..., Any], arguments: ArraysAndRest, strategy: str) -> ArraysAndRest:
     pure = Pure(repeats=True)
-    funs = {"The function given to rewrite": lambda args, kwargs: fun(*args, **kwargs)}
+    funs = {_LABEL: lambda args, kwargs: fun(*args, **kwargs)}
     (checked,) = Caller(pure, funs, arguments.rest.given).checked()
 
     def purely(args: Any, kwargs: Any) -> Any:

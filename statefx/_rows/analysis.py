@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from statefx._compat import jax_binding, jax_core, jax_hijax
+from statefx._compat import jax_core, jax_hijax
 from statefx._compat.jax_core import Aval, Eqn, Jaxpr, aval_of
 from statefx._jaxpr import analysis, arrays, fragments, interpreter, jaxprs, table
 from statefx._jaxpr.interpreter import Values
@@ -37,9 +37,9 @@ class Analysis:
         self._codes: dict[Hashable, Code | None] = {}
 
     def flat(self, jaxpr: Jaxpr) -> Jaxpr:
-        """The jaxpr with its calls of jitted functions opened. The shardings of a call become constraints."""
+        """The jaxpr with its calls of jitted functions opened."""
         if jaxpr not in self._flat:
-            self._flat[jaxpr] = fragments.inlined(fragments.spliced(jaxpr, jax_binding.only_calls), lambda _: True)
+            self._flat[jaxpr] = fragments.spliced(jaxpr, lambda eqn: table.kind(eqn) is Kind.CALL)
         return self._flat[jaxpr]
 
     def setting(self, jaxpr: Jaxpr, args: Sequence[Any] = ()) -> Setting:

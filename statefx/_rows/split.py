@@ -236,6 +236,18 @@ class Split:
 
         return parts.giving(outputs, self.jaxpr.eqns, step_of)
 
+    def stage_part(self, stage: int, eqns: Sequence[Eqn]) -> Part:
+        """It gives all that is returned, or read outside the stage's row-wise work."""
+        returned = set(jaxprs.variables(self.jaxpr.jaxpr.outvars))
+        is_outside = lambda reader: reader not in self.steps or self.stage_of[reader] != stage
+        outputs = [
+            Rows(var, layout)
+            for eqn in filter(self.steps.__contains__, eqns)
+            for var, layout in zip(eqn.outvars, self.steps[eqn].outs)
+            if layout is not None and (var in returned or any(map(is_outside, self._readers[var])))
+        ]
+        return self.part(stage, outputs)
+
     def last_part(self) -> Part:
         """It gives the outputs that are not needed whole."""
         pairs = zip(self.jaxpr.jaxpr.outvars, self.needs)
@@ -272,18 +284,9 @@ class Split:
                 batch.run(eqn)
 
     def run_rows(self, stage: int, eqns: Sequence[Eqn], batch: "Batch", site: Site, live: Any) -> None:
-        returned = set(jaxprs.variables(self.jaxpr.jaxpr.outvars))
-        is_outside = lambda reader: reader not in self.steps or self.stage_of[reader] != stage
-        outputs = [
-            Rows(var, layout)
-            for eqn in filter(self.steps.__contains__, eqns)
-            for var, layout in zip(eqn.outvars, self.steps[eqn].outs)
-            if layout is not None and (var in returned or any(map(is_outside, self._readers[var])))
-        ]
-        if outputs:
-            part = self.part(stage, outputs)
+        if (part := self.stage_part(stage, eqns)).outputs:
             results = site(live, part, [batch[rows.atom] for rows in part.inputs])
-            batch.update(zip((rows.atom for rows in outputs), results))
+            batch.update(zip((rows.atom for rows in part.outputs), results))
 
     def in_full(self, batch: "Batch", atoms: Sequence[Atom]) -> Values:
         """Further values, on all lanes. This repeats row-wise work, which the compiler drops if nothing reads them."""

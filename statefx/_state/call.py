@@ -23,6 +23,7 @@ class Call:
     source: str | None = None  # The user's line, if that is not the caller's.
     operation: type[Conditional] = Conditional
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Further ones of that operation.
+    is_hinted: bool = False  # Whether the user gave the rates.
     masking: Masking | None = None
 
 

@@ -91,6 +91,7 @@ def join(
             overrides.value.plan,
             settings=jax_settings.current(lambda: any(map(analysis.has_64_bits, joined))),
             differs_along=differing,
+            is_hinted=call.is_hinted,
             masking=call.masking,
         )
         cond = call.operation(branches=tuple(joined), site=site, **call.fields)

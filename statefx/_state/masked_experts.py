@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from statefx._compat import jax_binding, jax_core
+from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, aval_of
 from statefx._cost.call_sites import Masking
 from statefx._jaxpr import analysis, arrays, fragments, jaxprs, source, table
 from statefx._jaxpr.interpreter import Values
-from statefx._jaxpr.table import Kind
 from statefx._mesh import devices
 from statefx._rows import batching, layouts
 from statefx._rows.analysis import Analysis
@@ -37,8 +36,8 @@ def run(index: Any, fun: Callable[..., Any], stacked: Any, operands: tuple[Any, 
     with lanes.explaining_shapes():
         jaxpr, args, output = _traced(index, fun, stacked, operands, given)
     # The gradient of a dispatch recomputes all of its code, so a checkpoint in it has nothing left to do.
-    jaxpr = fragments.spliced(jaxpr, lambda eqn: jax_binding.only_calls(eqn) or table.kind(eqn) is Kind.CHECKPOINT)
-    jaxpr, is_array = rows.flat(jaxpr), list(map(types.is_array, output.leaves))
+    jaxpr = fragments.spliced(jaxpr, lambda eqn: table.kind(eqn) in table.CALLS)
+    is_array = list(map(types.is_array, output.leaves))
     weights = jaxpr.jaxpr.invars[len(args) :]
 
     labels = lambda: arrays.pick(output.labels("output"), is_array)

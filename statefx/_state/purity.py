@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from statefx._state.store import Store, Updates
 
 
@@ -14,6 +16,9 @@ class Objects(NamedTuple):
     kinds: tuple[type, ...]  # The core copies such an argument, so a write reaches only the copy.
     extract: type  # The framework extracts their state into this type, such as `nnx.State`.
     watch: Callable[[dict[str, Any]], Store]  # Reports and undoes changes to those that some named values lead to.
+    carry: Callable[[dict[str, Any]], Store]  # Lets a function make such changes, and carries them out of its trace.
+    module: type  # The kind that a model or an optimizer is.
+    jit: Callable[..., Any]  # The framework's own, which keeps what a function does to those.
 
 
 class Framework(NamedTuple):
@@ -54,6 +59,15 @@ class Trusted(Store):
 def loaded() -> list[Framework]:
     """Only a framework that the program has imported can have state."""
     return [framework for framework in FRAMEWORKS if framework.module in sys.modules]
+
+
+def modules_in(fun: Callable[..., Any] | None, arguments: Any) -> Objects | None:
+    """The framework whose modules a call is on, if any."""
+    for objects in filter(None, (framework.objects() for framework in loaded())):
+        is_module = lambda x: isinstance(x, objects.module)  # noqa: B023
+        if any(map(is_module, [fun, getattr(fun, "__self__", None), *jax.tree.leaves(arguments, is_module)])):
+            return objects
+    return None
 
 
 @contextlib.contextmanager

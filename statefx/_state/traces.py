@@ -84,9 +84,9 @@ class Traced:
         outs = iter(jaxprs.run(self.part(kind, keys), *self.consts))
         return {key: _built(self.trees[kind, key], lambda _: next(outs)) for key in keys}
 
-    def replay(self) -> dict[Key, PyTree]:
+    def replay(self, run: Callable[..., list[Any]] = jaxprs.run) -> dict[Key, PyTree]:
         """Computes all of the results here."""
-        outs = jaxprs.run(self.jaxpr, *self.consts)
+        outs = run(self.jaxpr, *self.consts)
         return {key: _built(flat, lambda leaf: outs[leaf.position]) for key, flat in self.trees.items()}
 
 

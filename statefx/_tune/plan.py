@@ -14,6 +14,7 @@ from typing import Any
 
 from statefx._cost import files
 from statefx._cost.call_sites import Occurrence, outline
+from statefx._cost.choice import duration
 from statefx._cost.overrides import overrides
 from statefx._explain import text
 from statefx._lanes import lowering
@@ -189,7 +190,7 @@ class Plan:
 
     def _table(self) -> tuple[list[str], text.Rows]:
         def times(entry: Entry) -> str:
-            return ", ".join(f"{name} {text.seconds(s)}" for name, s in entry.seconds.items()) or "not timed"
+            return ", ".join(f"{name} {duration(s)}" for name, s in entry.seconds.items()) or "not timed"
 
         rows = [(key, entry.lowering, entry.automatic, times(entry)) for key, entry in self.entries.items()]
         return ["site", "lowering", "auto", "step time"], rows

@@ -80,7 +80,7 @@ def tune(
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
         raise TypeError("tune runs the step, so it needs real arrays. statefx.explain takes shapes.")
     deadline = time.monotonic() + time_budget
-    search = _Tuner(Step(staged_step.as_jitted(jitted), args, kwargs, deadline), memory_limit)
+    search = _Tuner(Step(staged_step.as_jitted(jitted, args, kwargs), args, kwargs, deadline), memory_limit)
 
     if search.undecided and time_budget:
         stand_ins.check(search.jaxpr)

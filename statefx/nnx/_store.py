@@ -97,9 +97,6 @@ class Watch(Store):
         return self._search.has_found(container) and self._snapshot.is_state(container)
 
 
-OBJECTS = purity.Objects((nnx.Pytree, nnx.Variable), nnx.State, Watch)
-
-
 class NnxStore(Watch):
     """Lets a branch change the objects, and carries the changes that can depend on a predicate."""
 
@@ -192,6 +189,9 @@ class NnxStore(Watch):
         keys = [holder.key.get_raw_value() for holder in holders if isinstance(holder, nnx.RngStream)]
         furthest = functools.reduce(jnp.maximum, [each.stream_after() for each in draws], count.get_raw_value())
         return streams.keep_shared(index, [count.get_raw_value(), *keys], stream, furthest, counts=True)
+
+
+OBJECTS = purity.Objects((nnx.Pytree, nnx.Variable), nnx.State, Watch, NnxStore, nnx.Pytree, nnx.jit)
 
 
 def _only_data_differs(change: Change) -> bool:

@@ -196,7 +196,7 @@ def test_text_html_and_dict():
     report = statefx.explain(step, True, {"<i>": spec(*SHAPE)})
     lines, page = str(report).splitlines(), report._repr_html_()
     assert max(map(len, lines)) <= 100
-    assert "&lt;b&gt;#30" in page and "<b>" not in page and "<i>" not in page
+    assert page.count("conditional &lt;b&gt;") >= 30 and "<b>" not in page and "<i>" not in page
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
 
 

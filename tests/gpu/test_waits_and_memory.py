@@ -145,7 +145,7 @@ def test_explain_reports_each_wait_with_its_line():
     first = waiting.__code__.co_firstlineno
     lines = f"{__file__}:{first + 1}", f"{__file__}:{first + 2}"
     assert [(wait.source, wait.kind) for wait in report.waits] == list(zip(lines, ["conditional", "loop"]))
-    assert "Waits for the host" in str(report) and json.dumps(report.to_dict())
+    assert "The host waits for the GPU" in str(report) and json.dumps(report.to_dict())
 
 
 @with_graphs

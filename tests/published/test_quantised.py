@@ -57,9 +57,10 @@ def test_an_nnx_model_that_qwix_converts(provider):
     def run(when):
         options = {"rngs": nnx.Rngs(1)} if provider == "adapters" else {}
         model = qwix.quantize_model(Mlp(when), PROVIDERS[provider](), X, **options)
-        has_integer_weights = provider in ("after training", "adapters")
-        grad = nnx.grad(lambda model, x: jnp.sin(model(x)).sum(), argnums=1 if has_integer_weights else (0, 1))
-        return model(X), grad(model, X), nnx.jit(grad)(model, X), nnx.state(model)
+        outputs = model(X), nnx.jit(lambda model, x: model(x))(model, X)
+        grad = nnx.grad(lambda model, x: jnp.sin(model(x)).sum(), argnums=(0, 1))
+        grads = None if provider in ("after training", "adapters") else (grad(model, X), nnx.jit(grad)(model, X))
+        return outputs, grads, nnx.state(model)
 
     assert_close(run(functools.partial(statefx.nnx.when, strategy="gather")), run(where), 1e-3)
 
