@@ -58,3 +58,9 @@ def test_imports_point_down_and_private_ones_stay_in_one_place():
             else:
                 assert "._" not in name or "_compat" in (own, path.stem), (path, name)
                 assert own not in LAYERS or package not in ("haiku", "flax", "optax"), (path, name)
+
+
+def test_the_source_reads_no_heap_or_frame_locals_and_listens_to_nothing():
+    for path in SOURCES:
+        assert not {"gc", "jax.monitoring"} & set(imports(path)), path
+        assert not re.search(r"\bf_locals\b|\bmonitoring\b|\bgetrefcount\b", path.read_text()), path

@@ -49,6 +49,11 @@ def restored(settings: Settings) -> Iterator[None]:
         yield
 
 
+def concrete_mesh() -> Any:
+    """`jax.sharding.get_mesh()`, which JAX refuses under a `vmap` with an axis name, even outside `jit`."""
+    return mesh.get_concrete_mesh()
+
+
 @contextlib.contextmanager
 def without_mesh() -> Iterator[None]:
     """`jax.set_mesh(None)`, which JAX refuses while it traces."""

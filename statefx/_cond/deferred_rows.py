@@ -56,7 +56,7 @@ def _is_large(row: Aval) -> bool:
 def waiting_rows(scan: Eqn) -> dict[int, Eqn]:
     """The positions of a scan's large inputs whose rows only one conditional needs, each with that conditional."""
     (body,), first = jaxprs.children(scan), sum(jax_core.scan_counts(scan))
-    return only_in_branches(body, range(first, len(scan.invars))) if scan.params["length"] else {}
+    return only_in_branches(body, range(first, len(scan.invars))) if scan.params["length"] != 0 else {}
 
 
 def only_in_branches(body: Jaxpr, positions: Sequence[int]) -> dict[int, Eqn]:
@@ -162,8 +162,10 @@ def in_scan(scan: Callable[[], T]) -> T:
     def rule(eqn: Eqn, values: Values) -> Values | None:
         if table.kind(eqn) is not Kind.SCAN or not (rows := waiting_rows(eqn)):
             return None
-        options = tuple((name, eqn.params[name]) for name in ("length", "reverse", "unroll"))
-        return _deferring(eqn.params["jaxpr"], jax_core.scan_counts(eqn), tuple(rows), options)(*values)
+        options = tuple((name, eqn.params[name]) for name in ("reverse", "unroll"))
+        # A derivative rule in the body may close over a tracer, which the leak checker would find in the cache.
+        build = _deferring.__wrapped__ if jax.config.jax_check_tracer_leaks else _deferring
+        return build(eqn.params["jaxpr"], jax_core.scan_counts(eqn), tuple(rows), options)(*values)
 
     jaxpr, consts = jax_core.trace_open(flat, (), "scan")
     return trees[0].unflatten(map(jax.numpy.asarray, interpreter.run(jaxpr, consts, rule)))
@@ -182,7 +184,7 @@ def _deferring(
             results = run(body, [*values[:fixed], *carry, *x[1]], stacks, x[0])
             return results[:carried], results[carried:]
 
-        xs = lax.iota("int32", dict(options)["length"]), list(values[fixed + carried :])
+        xs = lax.iota("int32", values[rows[0]].shape[0]), list(values[fixed + carried :])
         carry, ys = jax_core.scan(step, list(values[fixed : fixed + carried]), xs, **dict(options))
         return [*carry, *ys]
 

@@ -67,7 +67,9 @@ def emit_reusing(
         return emit(cond, operands)
     positions = [next((i for i, y in enumerate(forward.operands) if y == x), None) for x in operands]
     varying = jax_core.varying(jax_lowering.operand_avals(ctx)[0])
-    split = _split(forward.cond, cond, positions, varying, target.platform if target.is_gpu else platforms.NOMINAL)
+    # A CPU goes by nominal figures, so that a forced strategy measures nothing.
+    platform = platforms.NOMINAL if target.hardware.backend in ("cpu", "") else target.platform
+    split = _split(forward.cond, cond, positions, varying, platform)
     if split is None:
         return emit(cond, operands)
     saving = split.first.replace(saved=len(split.first.out_avals) - len(forward.cond.out_avals))

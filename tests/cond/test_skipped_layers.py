@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_close, normal, python_if, spec, temp_bytes
+from helpers import assert_close, counting_compiles, normal, python_if, spec, temp_bytes
 from jax import lax
 
 import statefx
@@ -152,3 +152,48 @@ def test_explain_names_the_remedy_for_lax_scan_and_the_remedy_silences_it(transf
     assert "statefx.scan" in str(report)
     for mended in scanned, statefx.rewrite(plain):
         assert not statefx.explain(transform(mended), *args).sliced_weights
+
+
+def test_a_layer_that_a_mask_skips_for_every_token_is_not_sliced():
+    def run(choose, weights, masks):
+        step = lambda x, at: (choose(at[0], lambda x: jnp.tanh(x @ at[1]["w"]) @ at[1]["v"], x), None)
+        return statefx.scan(step, X, (masks, weights))[0]
+
+    masked = functools.partial(run, functools.partial(statefx.when, strategy="gather"))
+    plain = functools.partial(run, lambda mask, f, x: jnp.where(mask[:, None], f(x), x))
+    masks = jnp.array([[True, False, True], [False] * 3, [True] * 3, [False, True, False]])
+    assert slices_outside_branches(masked, WEIGHTS, masks) == 0
+    got, want = (jax.jit(jax.value_and_grad(lambda w, f=f: f(w, masks).sum()))(WEIGHTS) for f in (masked, plain))
+    assert_close(got, want, 1e-3)
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_the_gradient_on_a_mesh(is_manual):
+    mesh, runs, xs = jax.make_mesh((2,), ("d",)), [True, False, False, True], normal(3, 4, WIDTH)
+    want = jax.grad(lambda weights: unrolled(python_if, weights, xs, runs).sum())(WEIGHTS)
+    layers, weights = lambda weights, x: scanned(weights, x, jnp.array(runs)), WEIGHTS
+    with jax.set_mesh(mesh):
+        if is_manual:
+            layers = jax.shard_map(layers, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+        xs, weights = jax.device_put(xs, jax.P("d")), jax.device_put(weights, jax.P())
+        assert_close(jax.jit(jax.grad(lambda weights, xs: layers(weights, xs).sum()))(weights, xs), want, 1e-3)
+
+
+def test_a_number_of_layers_that_an_export_leaves_open():
+    (n,) = jax.export.symbolic_shape("n")
+    specs = dict.fromkeys("wv", spec(n, WIDTH, WIDTH)), X, jax.ShapeDtypeStruct((n,), bool)
+    runs = [True, False, False, True]
+    got = jax.export.export(jax.jit(scanned))(*specs).call(WEIGHTS, X, jnp.array(runs))
+    assert_close(got, unrolled(python_if, WEIGHTS, X, runs), 1e-4)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the guard of custom rules builds the scan anew")
+def test_a_second_call_outside_jit_compiles_nothing():
+    def step(x, at):
+        return block(skipping, *at, x), None
+
+    run = functools.partial(statefx.scan, step, X, (jnp.ones(LAYERS, bool), WEIGHTS))
+    run()
+    with counting_compiles() as compiled:
+        run()
+    assert not compiled
