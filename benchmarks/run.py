@@ -26,6 +26,8 @@ GROUPS = [
     "lanes",
     "caches",
     "masks",
+    "layers",
+    "trainers",
     "meshes",
     "sweep",
     "switches",

@@ -1,17 +1,19 @@
-"""Fine-tunes GPT-2 on pairs of a prompt and a reply, beside the plain masked form. Needs the extra `gpt2`.
+"""Fine-tunes GPT-2 on pairs of a prompt and a reply, with its dropout, in three forms. Needs the extra `gpt2`.
 
-Padding skips the MLPs, and tokens with no loss skip the head: each is one `statefx.nnx` call with a mask, around the
-layer as it is. By default the pairs are signatures and docstrings from Python's own library.
+The plain form masks with `jnp.where`. In the second, padding skips the MLPs and tokens with no loss skip the head: each
+is one `statefx.nnx` call around the layer as it is. The third is the plain form, unedited, under `statefx.rewrite`.
+By default the pairs are signatures and docstrings from Python's own library.
 """
 
 import argparse
+import functools
 import importlib
 import inspect
 import json
 import pathlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gpt2
@@ -22,12 +24,14 @@ import optax
 import tqdm
 from flax import nnx
 
+import statefx
 import statefx.nnx
 
 MODULES = """argparse ast base64 calendar codecs copy csv difflib fnmatch fractions functools gettext glob gzip heapq
     inspect ipaddress json logging mimetypes os.path pathlib pprint random re shlex shutil statistics string tarfile
     tempfile textwrap tokenize traceback urllib.parse uuid warnings zipfile"""
-TOLERANCE = 0.01  # Of a loss of about 4. The two forms round differently.
+TOLERANCE = 0.01  # Of a loss of about 4. The forms round differently.
+DROPOUT = 0.1  # Where a config names no rate.
 
 
 class Batch(NamedTuple):
@@ -40,30 +44,41 @@ class Batch(NamedTuple):
 
 
 class Block(gpt2.Block):
-    def attend(self, x: jax.Array) -> jax.Array:
+    def __init__(self, weights: gpt2.Weights, name: str, config: gpt2.Config) -> None:
+        super().__init__(weights, name, config)
+        self.attention_dropout = nnx.Dropout(config.get("attn_pdrop", DROPOUT))
+        self.dropout = nnx.Dropout(config.get("resid_pdrop", DROPOUT))
+
+    def attend(self, x: jax.Array, rngs: nnx.Rngs) -> jax.Array:
         """Padding comes last, so a causal mask hides it."""
         parts = jnp.split(self.query_key_value(self.attention_norm(x)), 3, -1)
-        heads = (part.reshape(*x.shape[:2], self.heads, -1) for part in parts)
-        return self.attention_out(jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape))
+        query, key, value = (part.reshape(*x.shape[:2], self.heads, -1) for part in parts)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
+        shares = jax.nn.softmax(scores, where=jnp.tri(x.shape[1], dtype=bool))
+        attended = jnp.einsum("bhqk,bkhd->bqhd", self.attention_dropout(shares, rngs=rngs), value)
+        return self.attention_out(attended.reshape(x.shape))
 
-    def __call__(self, x: jax.Array, is_token: jax.Array, skips: bool) -> jax.Array:
-        x += self.attend(x)
+    def __call__(self, x: jax.Array, is_token: jax.Array, rngs: nnx.Rngs, skips: bool) -> jax.Array:
+        x += self.dropout(self.attend(x, rngs), rngs=rngs)
+        refined = lambda x: x + self.dropout(self.mlp(x), rngs=rngs)
         if skips:
-            return statefx.nnx.when(is_token, lambda x: x + self.mlp(x), x, name="mlp")
-        return jnp.where(is_token[..., None], x + self.mlp(x), x)
+            return statefx.nnx.when(is_token, refined, x, name="mlp")
+        return jnp.where(is_token[..., None], refined(x), x)
 
 
 class Gpt2(gpt2.Gpt2):
     def __init__(self, weights: gpt2.Weights, config: gpt2.Config) -> None:
         super().__init__(weights, config, lambda name: Block(weights, name, config))
+        self.dropout = nnx.Dropout(config.get("embd_pdrop", DROPOUT))
 
     def token_losses(self, x: jax.Array, targets: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(self.logits(x), targets)
 
-    def loss(self, batch: Batch, skips: bool) -> jax.Array:
-        x = self.embeddings[batch.tokens] + self.positions[None, : batch.tokens.shape[1]]
+    def loss(self, batch: Batch, key: jax.Array, skips: bool = False) -> jax.Array:
+        rngs = nnx.Rngs(dropout=key)
+        x = self.dropout(self.embeddings[batch.tokens] + self.positions[None, : batch.tokens.shape[1]], rngs=rngs)
         for block in self.blocks:
-            x = block(x, batch.is_token, skips)
+            x = block(x, batch.is_token, rngs, skips)
         if skips:
             losses = statefx.nnx.cond(batch.has_loss, self.token_losses, lambda *_: 0.0, x, batch.targets, name="head")
         else:
@@ -71,26 +86,35 @@ class Gpt2(gpt2.Gpt2):
         return losses.sum() / batch.has_loss.sum()
 
 
+Loss = Callable[[Gpt2, Batch, jax.Array], jax.Array]
+LOSSES: dict[str, Loss] = {
+    "plain": Gpt2.loss,
+    "masks": functools.partial(Gpt2.loss, skips=True),
+    "rewrite": statefx.rewrite(Gpt2.loss),
+}
+
+
 class Trainer:
     """One form of the training step, with weights of its own."""
 
-    def __init__(self, model: Gpt2, learning_rate: float, example: Batch, *, skips: bool) -> None:
+    def __init__(self, model: Gpt2, loss_of: Loss, learning_rate: float, example: Batch) -> None:
         graphdef, params = nnx.split(model)
         optimizer = optax.adamw(learning_rate)
 
-        def step(state: Any, batch: Batch) -> tuple[Any, jax.Array]:
-            loss, grads = jax.value_and_grad(lambda params: nnx.merge(graphdef, params).loss(batch, skips))(state[0])
+        def step(state: Any, batch: Batch, number: jax.Array) -> tuple[Any, jax.Array]:
+            key = jax.random.key(number)
+            loss, grads = jax.value_and_grad(lambda params: loss_of(nnx.merge(graphdef, params), batch, key))(state[0])
             updates, optimizer_state = optimizer.update(grads, state[1], state[0])
             return (optax.apply_updates(state[0], updates), optimizer_state), loss
 
         self.state = jax.tree.map(jnp.copy, params), optimizer.init(params)
-        self.step = jax.jit(step, donate_argnums=0).lower(self.state, example).compile()
+        self.step = jax.jit(step, donate_argnums=0).lower(self.state, example, 0).compile()
         self.losses: list[float] = []
         self.seconds: list[float] = []
 
     def train(self, batch: Batch) -> None:
         start = time.perf_counter()
-        self.state, loss = jax.block_until_ready(self.step(self.state, batch))
+        self.state, loss = jax.block_until_ready(self.step(self.state, batch, len(self.losses)))
         self.seconds.append(time.perf_counter() - start)
         self.losses.append(float(loss))
 
@@ -167,11 +191,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Trainer]:
     order = np.resize(np.random.default_rng(0).permutation(len(pairs)), (flags.steps, flags.batch))
     batches = [Batch(*(x[rows] for x in data)) for rows in order]
     model = Gpt2(weights, config)
-    forms = {
-        name: Trainer(model, flags.learning_rate, batches[0], skips=name == "statefx") for name in ("statefx", "masked")
-    }
+    forms = {name: Trainer(model, loss, flags.learning_rate, batches[0]) for name, loss in LOSSES.items()}
     for batch in (bar := tqdm.tqdm(batches, unit="step")):
-        for form in forms.values():  # They take turns, so that a busy machine slows both alike.
+        for form in forms.values():  # They take turns, so that a busy machine slows all alike.
             form.train(batch)
         bar.set_postfix_str(", ".join(f"{name} loss {form.losses[-1]:.4f}" for name, form in forms.items()))
 
@@ -181,11 +203,14 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Trainer]:
             f"{name:8} loss {form.losses[0]:.4f} -> {form.losses[-1]:.4f}, {np.median(form.seconds):.3f} s a step, "
             f"{memory:,.0f} MiB of temporary memory"
         )
-    ours, masked = forms.values()
-    print(f"statefx takes {np.median(ours.seconds) / np.median(masked.seconds):.2f} of the time.")
-    if not np.allclose(ours.losses, masked.losses, rtol=0, atol=TOLERANCE):
-        sys.exit(f"error: the losses of the two forms differ by more than {TOLERANCE}")
-    print(f"The losses match: they differ by at most {np.abs(np.subtract(ours.losses, masked.losses)).max():.1e}.")
+    plain = forms["plain"]
+    for name in "masks", "rewrite":
+        share = np.median(forms[name].seconds) / np.median(plain.seconds)
+        print(f"With {name}, a step takes {share:.2f} of the plain form's time.")
+    difference = max(np.abs(np.subtract(form.losses, plain.losses)).max() for form in forms.values())
+    if not all(np.allclose(form.losses, plain.losses, rtol=0, atol=TOLERANCE) for form in forms.values()):
+        sys.exit(f"error: the losses of the forms differ by more than {TOLERANCE}")
+    print(f"The losses match: they differ by at most {difference:.1e}.")
     return forms
 
 

@@ -137,7 +137,10 @@ def test_a_prompt_that_does_not_fit_is_refused(folder, prompt):
         serve_gpt2.main(["--model", str(folder), "--tokens", "4", "--prompt", prompt])
 
 
-def test_fine_tuning_starts_at_numpys_loss_on_the_replies_and_lowers_it(weights, folder, capsys):
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_fine_tuning_starts_at_numpys_loss_but_for_dropout_and_lowers_it(weights, folder, capsys, dropout):
+    rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], dropout)
+    (folder / "config.json").write_text(json.dumps(CONFIG | rates))
     pairs, losses = [([3, 1, 4], [1, 5]), ([9], [2]), ([6, 5], [35, 8, 9, 7])], []
     for prompt, reply in pairs:
         for i, target in enumerate([*reply, END]):
@@ -146,8 +149,8 @@ def test_fine_tuning_starts_at_numpys_loss_on_the_replies_and_lowers_it(weights,
     lines = (json.dumps({"prompt": text(prompt), "reply": text(reply)}) for prompt, reply in pairs)
     (data := folder / "pairs.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
     forms = finetune_gpt2.main(f"--model {folder} --data {data} --batch 3 --length 8 --learning-rate 0.01".split())
-    ours = forms["statefx"].losses
-    assert ours[0] == pytest.approx(np.mean(losses), rel=1e-4) and ours[-1] < 0.7 * ours[0]
+    ours = forms["masks"].losses
+    assert (ours[0] == pytest.approx(np.mean(losses), rel=1e-4)) == (not dropout) and ours[-1] < 0.7 * ours[0]
     assert "The losses match" in capsys.readouterr().out
 
 
