@@ -115,6 +115,19 @@ def lower_unchecked(ctx: mlir.LoweringRuleContext, *args: Any, fun: Callable[...
         return mlir.lower_fun(fun, multiple_results=False)(inner, *args)
 
 
+def traced_at(eqn: Eqn, fun: Callable[..., Sequence[Any]]) -> Jaxpr:
+    """A function of an equation's operands, traced as if it stood there, which may be in an inner `shard_map`."""
+    is_checked = jax_core.checks_varying() or any(jax_core.varying(aval_of(x)) for x in (*eqn.invars, *eqn.outvars))
+    with jax_core.surroundings(eqn), config._check_vma(is_checked):
+        return jax_core.trace(fun, list(map(aval_of, eqn.invars)))
+
+
+def in_place_of(eqn: Eqn, fun: Callable[..., Sequence[Any]]) -> Eqn:
+    """A call of `fun` on an equation's operands, which gives its results."""
+    (call,) = traced_at(eqn, jax.jit(fun)).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
 def counted_flops(eqn: Eqn) -> float:
     """The FLOPs of one equation by XLA's cost analysis, or 0 if it cannot tell."""
     if eqn.effects:

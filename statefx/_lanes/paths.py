@@ -7,16 +7,16 @@ of the program, so one that makes fewer passes than another would hang the step.
 1. No axis is left to the compiler. Nothing can wait, so each device takes its own path.
 2. The devices go *in step*. Each makes as many passes as the fullest, and masks what it has no lanes for. That costs
    one scalar all-reduce, and no time, since a step waits for its fullest device in any case.
-3. The code has a hazard, so it must not run on a device that has no live lane. Then all lanes form one batch of
+3. The code has a hazard, so it must not run on a device that has no live lane. Then the remaining axes are taken from
+   the compiler. Each device gets the operands whole along them, and takes its own path.
+4. With a hazard, that may be impossible, or move large weights for a few lanes. Then all lanes form one batch of
    ordinary sharded code, with one count.
-4. That is impossible, because the devices have their own experts or lie in the user's `shard_map`. Then the remaining
-   axes are taken from the compiler, and each device has the operands whole.
 """
 
 import dataclasses
 from collections.abc import Hashable
 
-from statefx._jaxpr import analysis
+from statefx._jaxpr import analysis, arrays
 from statefx._jaxpr.table import Kind
 from statefx._lanes.operation import Operation
 from statefx._mesh import local_code
@@ -54,10 +54,16 @@ def apart(op: Operation, where: Placement) -> Placement:
             f"{index} the same on those devices with jax.lax.pmax(..., {given[0]!r})."
         )
     # With whole operands, each device along an axis would fire a callback.
-    if given or (where.expert_axes and not is_shared and not op.calls_out()):
+    if given or (not is_shared and not op.calls_out() and (where.expert_axes or _lanes_outweigh_weights(op))):
         return dataclasses.replace(where, whole_axes=(*where.whole_axes, *left))
     obstacle = f"lanes would move between devices, which cannot keep in step through {op.obstacle_to_step()}"
     return dataclasses.replace(where.without(where.lane_axes), expert_axes=(), obstacle=obstacle)
+
+
+def _lanes_outweigh_weights(op: Operation) -> bool:
+    is_own = [any(level.in_mapped[i] for level in op.lanes) for i in range(len(op.in_avals))]
+    sizes = list(map(arrays.nbytes, op.operand_avals()))
+    return 2 * sum(arrays.pick(sizes, is_own)) >= sum(sizes)
 
 
 def _given_axes(op: Operation, where: Placement) -> MeshAxes:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from statefx._compat import jax_attention, jax_core
+from statefx._compat import jax_attention, jax_lowering
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._jaxpr import arrays, interpreter, table
 from statefx._jaxpr.table import Kind
@@ -23,14 +23,9 @@ def split_by_head(jaxpr: Jaxpr) -> Jaxpr:
     def edit(eqn: Eqn) -> list[Eqn]:
         if table.kind(eqn) is not Kind.ATTENTION or not jax_attention.is_plain(eqn):
             return [eqn]
-        with jax_core.surroundings(eqn):
+        with eqn.ctx.manager:
             mesh = jax.sharding.get_abstract_mesh()
-            if mesh.are_all_axes_manual:
-                return [eqn]
-            (call,) = jax_core.trace(
-                jax.jit(lambda *args: _split(eqn, mesh, args)), list(map(aval_of, eqn.invars))
-            ).eqns
-        return [call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)]
+        return [eqn if mesh.are_all_axes_manual else jax_lowering.in_place_of(eqn, lambda *xs: _split(eqn, mesh, xs))]
 
     return interpreter.edit(jaxpr, edit)
 

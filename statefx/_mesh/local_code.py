@@ -70,8 +70,10 @@ def _with_shardings(
         aval = aval.update(sharding=new)
         if not isinstance(x, Literal):
             return done.setdefault(x, Var(aval))
-        # A literal's value may carry a type too.
-        return Literal(type(x.val)(x.val, aval) if jax_core.is_literal_array(x.val) else x.val, aval)
+        if not jax_core.is_literal_array(x.val):
+            return Literal(x.val, aval)
+        own = x.val.aval  # The value carries a type too.
+        return Literal(type(x.val)(x.val, own.update(sharding=sharding(own.sharding))), aval)
 
     def param(value: Any) -> Any:
         if isinstance(value, tuple) and any(map(operator.is_not, items := list(map(param, value)), value)):

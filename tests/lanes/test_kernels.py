@@ -124,6 +124,20 @@ def test_values_on_a_mesh(kernel, sizes, site):
 
 
 @SITES
+@pytest.mark.parametrize("kernel", ["pallas", "linear_call"])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_kernel_in_a_shard_map_over_the_tensor_axis(kind, kernel, site):
+    x = normal(1, 8, 4, 4)
+    want = np.asarray(in_python(jax.jit(KERNELS[kernel]))(LIVE, x))
+    with on_mesh(2, 2, kind):
+        split = lambda x: jax.shard_map(
+            KERNELS[kernel], in_specs=P("t"), out_specs=P("t"), check_vma=kernel != "pallas"
+        )(x)
+        args = jax.device_put((LIVE, x), (P("d"), P("d", "t")))
+        assert_close(np.asarray(compiled_safely(under_vmap(site, split), *args)(*args)), want)
+
+
+@SITES
 @FORMS
 def test_a_tpu_kernel_with_a_semaphore_lowers(form, site):
     copy = lambda x, out, semaphore: tpu.async_copy(x, out, semaphore).wait()

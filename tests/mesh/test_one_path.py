@@ -120,6 +120,23 @@ def test_lanes_as_a_gpu_gets_them(form):
         check(jax.vmap(functools.partial(form, True, gated, strategy="gather"), (None, 0, 0)), want)
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("form", FORMS)
+def test_few_lanes_with_a_hazard(form, kind):
+    """They are smaller than the weights, so they are what moves."""
+    want = expected(form, with_a_loop, tuple(range(16)))
+    with on_mesh(d=(2, kind), t=(2, kind)):
+        step = jax.vmap(functools.partial(form, True, with_a_loop), (None, 0, 0))
+        check(step, want, X[:16], TRIPS[:16])
+
+
+def test_many_lanes_with_a_hazard_stay_on_their_devices():
+    with on_mesh(d=(2, "auto"), t=(2, "auto")):
+        step = jax.vmap(functools.partial(conditional, True, with_a_loop), (None, 0, 0))
+        report = statefx.explain(step, put(W, None, "t"), put(X, "d"), put(TRIPS, "d"))
+    assert report.sites[0].devices == 2 and [each.bytes for each in report.collectives] == [W.nbytes]
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_one_lane_on_each_device(form):
     want = expected(form, gated, (0, 1))

@@ -6,13 +6,10 @@ for one lane. The inner slice is a window that the code takes, or a device's sha
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-import jax
 from jax import lax
 
-from statefx._compat import jax_core
+from statefx._compat import jax_core, jax_lowering
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._jaxpr import interpreter, table
 from statefx._jaxpr.table import Kind
@@ -22,9 +19,9 @@ from statefx._lanes.in_place import writes
 def guarded(jaxpr: Jaxpr, *, has_automatic_axes: bool) -> Jaxpr:
     def edit(eqn: Eqn) -> list[Eqn]:
         if _takes_window(eqn):
-            return [_replaced(eqn, lambda *args: lax.optimization_barrier(interpreter.bind(eqn, args)))]
+            return [jax_lowering.in_place_of(eqn, lambda *args: lax.optimization_barrier(interpreter.bind(eqn, args)))]
         if has_automatic_axes and _scatters_once(eqn):  # A `Write` never becomes a slice.
-            return [_replaced(eqn, lambda buffer, *rest: [writes.of(eqn, rest).apply(buffer)])]
+            return [jax_lowering.in_place_of(eqn, lambda buffer, *rest: [writes.of(eqn, rest).apply(buffer)])]
         return [eqn]
 
     return interpreter.edit(jaxpr, edit) if jax_core.SLICES_MERGE_UNCLAMPED else jaxpr
@@ -39,9 +36,3 @@ def _takes_window(eqn: Eqn) -> bool:
 
 def _scatters_once(eqn: Eqn) -> bool:
     return table.kind(eqn) in (Kind.SCATTER, Kind.SCATTER_ADD) and math.prod(aval_of(eqn.invars[1]).shape[:-1]) == 1
-
-
-def _replaced(eqn: Eqn, fun: Callable[..., list[Any]]) -> Eqn:
-    with eqn.ctx.manager:
-        (call,) = jax_core.trace(jax.jit(fun), list(map(aval_of, eqn.invars))).eqns
-    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)

@@ -45,8 +45,7 @@ def guarded(op: Op) -> Op:
     def guard(eqn: Eqn) -> Eqn:
         if (trust := _trust(eqn, op.has_sums)) is None:
             return eqn if eqn.primitive is _each_lane_p else interpreter.with_bodies(eqn, visit)
-        with jax_core.surroundings(eqn):
-            body = jax_core.trace(lambda *args: interpreter.bind(eqn, args), list(map(jax_core.aval_of, eqn.invars)))
+        body = jax_lowering.traced_at(eqn, lambda *args: interpreter.bind(eqn, args))
         return eqn.replace(primitive=_each_lane_p, params={"body": body, "trust": trust})
 
     return op.with_bodies(visit)

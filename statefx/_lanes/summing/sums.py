@@ -139,6 +139,8 @@ class _Summation:
             return self._into_scan(eqn, mapped, summed)
         if kind is Kind.COND and not mapped[0] and interpreter.can_open(eqn):
             return self._into_cond(eqn, mapped, summed)
+        if kind is Kind.SHARD_MAP:
+            return self._into_shard_map(eqn, mapped, summed)
         if eqn.primitive in _NESTED and _GAINS[eqn.primitive](eqn, summed):
             return self._into_nested(eqn, summed)
         if not self.by_lane.isdisjoint(eqn.outvars):
@@ -178,6 +180,16 @@ class _Summation:
                 return lambda *args: _dense(plan.run(live, args))
 
             return _as_totals(interpreter.reopen(eqn, values, opened), summed)
+
+        return _Move([False] * len(mapped), run)
+
+    def _into_shard_map(self, eqn: Eqn, mapped: list[bool], summed: list[bool]) -> _Move:
+        plan = _Summation(jaxprs.children(eqn)[0], mapped, summed, hazardous=self.hazardous)
+        with_live = eqn.replace(params=eqn.params | {"in_specs": (jax.P(), *eqn.params["in_specs"])})
+
+        def run(live: jax.Array, values: list[Any]) -> list[Any]:
+            body = lambda live, *args: _dense(plan.run(live, args))
+            return _as_totals(interpreter.reopen(with_live, [live, *values], lambda _: body), summed)
 
         return _Move([False] * len(mapped), run)
 
