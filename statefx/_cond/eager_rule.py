@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from statefx._compat import jax_settings
 from statefx._cond.conditional import Conditional
 from statefx._cond.lowerings import loop
 from statefx._jaxpr import arrays, jaxprs
@@ -19,7 +20,7 @@ def evaluate(cond: Conditional, index: Any, *operands: Any, lanes: Emitter) -> l
         return _evaluate(cond, index, operands, lanes)
     # JAX batches a product by calling `lax.dot_general`. Qwix replaces that function for the thread that calls a model,
     # and so would quantise the branch's products a second time.
-    mesh, device = jax.sharding.get_mesh(), jax.config.jax_default_device
+    mesh, device = jax_settings.concrete_mesh(), jax.config.jax_default_device
 
     def in_fresh_thread() -> list[Any]:
         with jax.set_mesh(mesh), jax.default_device(device), cond.call_context():
