@@ -69,7 +69,7 @@ class Platform(Constants):
     lane_move_flops: float = 1 << 12  # Moving a lane to where it can be skipped.
     shared_work_flops: float = 1e4  # More work on shared values is done once, before the passes.
     reuse_gain: float = 2  # A product is saved if computing it takes this many times as long as writing it.
-    reuse_growth: float = 8  # And if a lane saves at most this many times the size of its operands and results.
+    reuse_growth: float = 6  # And if a lane saves at most this many times the size of its operands and results.
 
     # The choice.
     margin: float = 1.2  # Prices are rough, so a lowering must be this many times faster than an earlier one.
@@ -108,7 +108,9 @@ class Platform(Constants):
     held_bytes: int = 4 * MIB  # With a larger intermediate value for all lanes, they run in several passes
     full_speed: float = 1.08  # if that takes at most this many times as long as one.
     tile_bytes: int = 512 * MIB  # A pass holds no larger intermediate value than this,
-    tile_slowdown: float = 1.5  # unless passes would take this many times as long as one, by their cautious price.
+    tile_lanes: int = 1024  # and no more lanes than this, which keep an H100 busy,
+    tile_growth: float = 6  # if that value is this many times a lane's operands and results,
+    tile_slowdown: float = 1.75  # unless passes would take this many times as long as one, by their cautious price.
     rare_rate: float = 0.2  # A rarer branch gets no pass over all lanes: it would be compiled and hardly ever run.
     group_headroom: float = 1.4  # The pass for the busiest expert holds this many times its mean number of lanes.
     imbalance: float = 0.1  # The deviation of an expert's lanes beyond chance, as a share of their mean.

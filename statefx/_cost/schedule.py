@@ -85,23 +85,20 @@ def for_branch(cost: Profile, lanes: int, platform: Platform, *, share: float | 
     if share is None or share >= platform.rare_rate:
         return blind
     live = share * lanes
-    if blind.is_crowded(live):  # Only the share says that passes will pay.
+    if one_size or blind.is_crowded(live):  # Only the share says which passes will pay.
         return make(cost, lanes, platform, (share / 2, share, 2 * share), True)
-    room = min(size for size in _sizes(lanes) if size >= min(live + _deviation(live), lanes))
-    used = [each for each in blind.passes if each.above < live]
-    if used[0].size > 2 * room:
+    most = live + 2 * math.sqrt(max(live - 1, 0))  # Chance seldom makes more lanes live than this.
+    room = min(size for size in _sizes(lanes) if size >= min(most, lanes))
+    used = [each for each in blind.passes if each.above < most]
+    if blind.passes[-1].size > 2 * room:
         used = [Pass(room, 0)]
-    elif blind.whole_above == blind.passes[0].size:  # Of a ladder, one rung is enough.
-        used = [Pass(used[0].size, 0)]
+    elif blind.whole_above == blind.passes[0].size:  # Of a ladder, the rungs that hold the usual lanes are enough.
+        *larger, last = (each for each in used if each.size >= live)
+        used = [*larger, Pass(last.size, 0)]
     hinted = blind._replace(passes=tuple(used), whole_above=None)
     if hinted.is_bounded and hinted.seconds(live, lanes, cost, platform) > blind.seconds(live, lanes, cost, platform):
         return blind  # With no pass over all lanes, a bounded loop needs more trips.
     return hinted
-
-
-def _deviation(live: float) -> float:
-    """Of the number of live lanes, if each is live by chance."""
-    return math.sqrt(max(live - 1, 0))
 
 
 def _repeating(cost: Profile, lanes: int, platform: Platform, shares: Sequence[float], one_size: bool) -> Schedule:
@@ -156,12 +153,14 @@ def _at_full_speed(cost: Profile, lanes: int, platform: Platform) -> list[int]:
     # The choice would refuse passes that lose more than `worst_case` to a select, after sorting and storing the lanes.
     allowed = platform.worst_case * cost.over_all(lanes) - lanes * (platform.sort_seconds + cost.fetching / 2)
     fast, bearable = within(min(platform.full_speed * whole, allowed)), within(platform.tile_slowdown * whole)
-    is_tile = lambda size: size * cost.held_bytes <= platform.tile_bytes
-    if is_tile(lanes):
+    if lanes * cost.held_bytes <= platform.tile_bytes:
         return fast
-    # Memory now decides whether the step runs at all, as with the logits of a language model. That is worth some time.
-    tiles = list(filter(is_tile, bearable))
-    return list(filter(is_tile, fast)) or tiles[-1:] or bearable[:1]
+    # Memory now decides whether the step runs at all, which is worth some time. It is worth most where a lane's values
+    # swell on the way, as the logits of a language model do.
+    own_bytes = cost.fetching * platform.uncached().bytes_per_second / 2
+    most = platform.tile_lanes if cost.held_bytes > platform.tile_growth * own_bytes else lanes
+    is_tile = lambda size: size * cost.held_bytes <= platform.tile_bytes and size <= most
+    return list(filter(is_tile, fast)) or list(filter(is_tile, bearable))[-1:] or bearable[:1]
 
 
 def _in_two_sizes(cost: Profile, small: int, large: int, platform: Platform, caution: float = 1) -> Schedule:

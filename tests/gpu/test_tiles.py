@@ -11,7 +11,9 @@ import statefx
 pytestmark = needs_compiler
 
 
-@pytest.mark.parametrize(("words", "width", "tokens"), [(128256, 4096, 8192), (151936, 1024, 32768)])
+@pytest.mark.parametrize(
+    ("words", "width", "tokens"), [(128256, 4096, 8192), (151936, 1024, 32768), (32000, 4096, 16384)]
+)
 def test_a_head_needs_no_more_than_tiles_and_one_float32_total(words, width, tokens):
     loss = lambda w, x: jax.nn.logsumexp((x @ w.T).astype(jnp.float32), -1)
     tiled = lambda w, x, live: jnp.where(live, lax.map(jax.checkpoint(lambda x: loss(w, x)), x), 0)

@@ -51,7 +51,9 @@ def _layout(cond: Conditional, level: Level, platform: Platform) -> _Layout:
         if b != filler:
             share = max(rate, 1 / level.size) if cond.has_uneven_rates or len(costs) > _MANY else None
             # In the passes of an outer conditional it gets a single size, or the sizes would multiply.
-            schedules[b] = schedule.for_branch(cost, level.size, platform, share=share, one_size=has_copies)
+            schedules[b] = schedule.for_branch(
+                cost, level.size, platform, share=share, one_size=has_copies or len(costs) > _MANY
+            )
     if filler is not None and len(schedules) == 1:
         ((b, own),) = schedules.items()
         if own.whole_above is not None and not own.is_bounded and _may_rewrite(cond, level.size, costs[b], platform):
