@@ -10,12 +10,13 @@ from jax.interpreters import batching, mlir
 
 from statefx._compat import jax_lowering
 from statefx._jaxpr import arrays
+from statefx._mesh import casts
 from statefx._mesh.placement import MeshAxes
 
 
 def position(like: jax.Array, axes: MeshAxes) -> jax.Array:
     """This device's number along the axes, in the type of an integer scalar `like`."""
-    return _apply(lambda _: lax.axis_index(axes).astype(like.dtype), like)
+    return casts.retype(lax.axis_index(axes), jax.typeof(like)).astype(like.dtype)
 
 
 def greatest(x: jax.Array, axes: MeshAxes) -> jax.Array:

@@ -157,6 +157,17 @@ def test_the_users_own_shard_map_over_the_data_axis(form, layer, lanes, check_vm
         check(jax.shard_map(device, axis_names={"d"}, check_vma=check_vma, **specs), want, X[:count], TRIPS[:count])
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_sharded_experts_where_every_device_has_all_tokens(kind, dtype):
+    w, x = normal(2, 4, WIDTH, 2 * WIDTH).astype(dtype) / 4, X.astype(dtype)
+    want = np.asarray(jax.vmap(gated)(w[TRIPS], x))
+    with on_mesh(e=(2, kind), t=(2, kind)):
+        step = jax.vmap(lambda w, i, x: statefx.dispatch(i, gated, w, x, axis_name="e"), (None, 0, 0))
+        args = put(w, "e", None, "t"), put(TRIPS), put(x)
+        assert_close(np.asarray(compiled_safely(step, *args)(*args)), want, 1e-4 if dtype == jnp.float32 else 5e-2)
+
+
 def shifted(layer):
     """A `ppermute` along the other axis waits for every device too."""
 
