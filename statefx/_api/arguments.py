@@ -37,8 +37,8 @@ def for_cond(
     check_callable({"true_fun": true_fun, "false_fun": false_fun})
     share = 0.5 if rate is None else _share(rate, "rate")
     pred = predicate(pred, "pred")
-    if true_fun is false_fun:
-        return Call(_first_branch(pred), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0}))
+    if true_fun is false_fun and not pred.ndim:
+        return Call(np.zeros((), np.int32), [true_fun], ["true_fun"], [0], (1.0,), strategy, name, frozenset({0}))
     funs, labels = [false_fun, true_fun], ["false_fun", "true_fun"]
     return Call(pred, funs, labels, [1, 0], (1 - share, share), strategy, name, is_hinted=rate is not None)
 
@@ -59,11 +59,13 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     check_callable({f"branches[{i}]": fun for i, fun in enumerate(branches)})
     shares = _shares(rates, len(branches))
     index = clamped(index, len(branches))
+    # A function that is listed twice becomes one branch. Under a mask it is called twice, as in the plain form.
+    keys = range(len(branches)) if np.ndim(index) else list(map(id, branches))
     firsts: dict[int, int] = {}
-    for i, fun in enumerate(branches):
-        firsts.setdefault(id(fun), i)
+    for i, key in enumerate(keys):
+        firsts.setdefault(key, i)
     slots = {key: slot for slot, key in enumerate(firsts)}
-    table = np.array([slots[id(fun)] for fun in branches], np.int32)
+    table = np.array([slots[key] for key in keys], np.int32)
     if len(firsts) < len(branches):
         # JAX refuses to look up an index that an explicit mesh axis splits, so this selects.
         index = (
@@ -74,13 +76,8 @@ def for_switch(index: Any, branches: Any, strategy: str, rates: Sequence[float] 
     merged = tuple(map(float, np.bincount(table, shares)))
     funs, labels = [branches[i] for i in firsts.values()], [f"branches[{i}]" for i in firsts.values()]
     repeated = frozenset(np.flatnonzero(np.bincount(table) > 1).tolist())
-    index = index if len(funs) > 1 else _first_branch(index)
+    index = index if len(funs) > 1 or np.ndim(index) else np.zeros((), np.int32)
     return Call(index, funs, labels, range(len(funs)), merged, strategy, name, repeated, is_hinted=rates is not None)
-
-
-def _first_branch(index: Any) -> Any:
-    """A scalar is made concrete, so that no conditional is needed."""
-    return jnp.zeros_like(index, jnp.int32) if np.ndim(index) else np.zeros((), np.int32)
 
 
 def for_dispatch(

@@ -43,7 +43,7 @@ def cond(
     `statefx.haiku.cond`, `statefx.linen.cond` or `statefx.nnx.cond`.
 
     Args:
-        pred: A scalar, or an array of lanes. Numbers count as true unless zero.
+        pred: A scalar, or a mask. Numbers count as true unless zero.
         true_fun: Traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
         *operands: Pytrees passed to the branch. Python numbers in them become arrays.
@@ -123,7 +123,7 @@ def when(
     it is `cond`: only the lanes whose `pred` is true run `fun`, and the others pass their gradient through.
 
     Args:
-        pred: A scalar, or an array of lanes. Numbers count as true unless zero.
+        pred: A scalar, or a mask. Numbers count as true unless zero.
         fun: A pure function that returns new operands of the same types. It is traced once, whatever `pred` is.
         *operands: Pytrees passed to `fun`.
         strategy: As for `cond`.

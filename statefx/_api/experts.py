@@ -57,7 +57,8 @@ def dispatch(
         *operands: Pytrees passed to `fun`.
         where: A mask whose axes lead those of `index`. Where it is false, a lane goes to no expert and gets zeros.
         axis_name: The automatic or manual mesh axis that splits the experts, or a tuple of them. An explicit axis is
-            read from the type of `stacked`. Under a manual one, `stacked` is this device's share, and `index` counts
+            read from the type of `stacked`, and an automatic one is inferred from its sharding if this is left out.
+            Under a manual one, `stacked` is this device's share, and `index` counts
             the experts of all devices.
         strategy: As for `cond`. "select" runs every expert on every lane.
         rates: Each expert's share of the calls. It sizes the passes and never changes a result.
@@ -74,7 +75,6 @@ def dispatch(
     arguments.check_callable({"fun": fun})
     count = _count_experts(stacked)
     expert_axes, manual_axes = expert_placement.axes(stacked, axis_name, count)
-    bytes_each = sum(arrays.nbytes(types.type_of(leaf)) for leaf in jax.tree.leaves(stacked)) // count
 
     def take(leaf: jax.Array, index: jax.Array) -> jax.Array:
         aval = jax.typeof(leaf)
@@ -86,13 +86,16 @@ def dispatch(
     total = count * math.prod(lax.axis_size(axis) for axis in manual_axes)
     index = _with_idle_lanes(arguments.clamped(index, total), where, total)
 
-    def on_device(index: Any, fun: Fun, operands: Sequence[Any], masking: Masking | None, **fields: Any) -> Any:
+    def on_device(
+        index: Any, fun: Fun, stacked: Any, operands: Sequence[Any], masking: Masking | None, **fields: Any
+    ) -> Any:
         def one_expert(stacked: Any, *operands: Any) -> Any:
             weights = jax.tree.map(lambda leaf: take(leaf, call.index), stacked)
             output = on_copies("fun", lambda one: fun(one, *operands), (stacked,), (weights,), Pure())
             # An operand that came out as it went in would pass the conditional by, and get no zeros.
             return output if where is None else jax.tree.map(_copied, output)
 
+        bytes_each = sum(arrays.nbytes(types.type_of(leaf)) for leaf in jax.tree.leaves(stacked)) // count
         fields |= {"expert_bytes": bytes_each, "is_clamped": where is None}
         shares = rates if fields["experts"] == total else None
         call = arguments.for_dispatch(index, one_expert, strategy, shares, name, masking, **fields)
@@ -102,14 +105,14 @@ def dispatch(
         own = expert_placement.distinct(stacked, is_sharded=bool(expert_axes or manual_axes))
         return route(call, (own, *operands), Trusted() if masking else Pure())
 
-    def one_lane(index: Any, fun: Fun, operands: Sequence[Any], masking: Masking | None = None) -> Any:
+    def one_lane(index: Any, fun: Fun, stacked: Any, operands: Sequence[Any], masking: Masking | None = None) -> Any:
         blank = lambda: jax.tree.map(lambda leaf: arrays.zeros(masked_experts.expert_type(leaf, index)), stacked)
         results = expert_placement.if_alike(lambda: fun(blank(), *operands), index, manual_axes)
         if results is None:
             axes = {"expert_axes": expert_axes, "manual_axes": manual_axes}
-            return on_device(index, fun, operands, masking, experts=total, **axes)
+            return on_device(index, fun, stacked, operands, masking, experts=total, **axes)
         # Every device has this lane. The one with its expert runs it, and a sum tells the others.
-        here = lambda: on_device(index % count, fun, operands, masking, experts=count)
+        here = lambda: on_device(index % count, fun, stacked, operands, masking, experts=count)
         nothing = lambda: jax.tree.map(arrays.zeros, results)
         own = conditionals.cond(
             index // count == lax.axis_index(manual_axes), here, nothing, strategy="cond", rate=count / total
@@ -118,7 +121,7 @@ def dispatch(
 
     if np.ndim(index):
         return masked_experts.run(index, fun, stacked, operands, one_lane)
-    return one_lane(index, fun, operands)
+    return one_lane(index, fun, stacked, operands)
 
 
 def _with_idle_lanes(index: Any, where: ArrayLike | None, experts: int) -> Any:

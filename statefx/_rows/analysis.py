@@ -49,7 +49,9 @@ class Analysis:
         """None if the equation is not row-wise for results of these layouts, or would gain nothing by it."""
         if (nest := nests.of(eqn)) is None:
             step = steps.of_primitive(eqn, outs, setting)
-            return None if step is None or _fetches_much(eqn, step) else step
+            return (
+                None if step is None or _fetches_much(eqn, step, setting) or _rounds_terms(eqn, step, setting) else step
+            )
         if any(layout is not None and SUM in layout for layout in outs) or not is_pure(eqn):
             return None
         if table.kind(eqn) is Kind.SHARD_MAP:
@@ -113,20 +115,34 @@ def is_pure(eqn: Eqn) -> bool:
     return not has_refs and not any(map(analysis.calls_out, jaxprs.children(eqn)))
 
 
-def _fetches_much(eqn: Eqn, step: Step) -> bool:
-    """Whether each lane would fetch a large operand that only some lanes share, such as its sequence's keys."""
-    axes_and_sizes = [
-        (len(layouts.places(layout)), arrays.size(layouts.lane_aval(aval_of(atom), layout)))
+def _fetches_much(eqn: Eqn, step: Step, setting: Setting) -> bool:
+    """Whether each lane would fetch a large operand that only some lanes share, such as its sequence's keys.
+
+    An equation that is pinned to the lanes has no choice, unless each lane would also have to compute that operand.
+    """
+    own = [
+        (atom, len(layouts.places(layout)), arrays.size(layouts.lane_aval(aval_of(atom), layout)))
         for atom, layout in zip([*eqn.invars, *eqn.outvars], [*step.ins, *step.outs])
         if layout is not None and not layouts.is_shared(layout)
     ]
-    most = max((axes for axes, _ in axes_and_sizes), default=0)
-    others = max((size for axes, size in axes_and_sizes if axes in (0, most)), default=0)
-    return any(0 < axes < most and size > others for axes, size in axes_and_sizes)
+    most = max((axes for _, axes, _ in own), default=0)
+    others = max((size for _, axes, size in own if axes in (0, most)), default=0)
+    large = [atom for atom, axes, size in own if 0 < axes < most and size > others]
+    return any(var in setting.pinned for var in jaxprs.variables(large)) if setting.pins(eqn) else bool(large)
+
+
+def _rounds_terms(eqn: Eqn, step: Step, setting: Setting) -> bool:
+    """Whether each lane would round its term of a shared gradient to 8 bits, where the plain form rounds their sum."""
+    is_shared = any(layout is not None and not layouts.is_full(layout) for layout in step.outs)
+    return is_shared and derivatives.is_narrow_cast(eqn) and not setting.pins(eqn)
 
 
 class _Levels(NamedTuple):
-    """The axes of the lanes that lie along the levels of an operation of statefx's, and so outside its bodies."""
+    """The axes of the lanes that lie along the levels of an operation of statefx's, and so outside its bodies.
+
+    With a mask `[B, T]` around an inner mask `[B]`, the first axis is the inner one's level, and the second lies in
+    its branches. For one lane of the outer mask, that level has size 1.
+    """
 
     eqn: Eqn
     found: dict[int, Place]  # By axis. Its `dim` counts the levels.

@@ -49,6 +49,16 @@ def run_bare(part: Part, values: Sequence[Any]) -> Values:
     return [given[rows.key] if rows.key in given else bare(x, rows) for x, rows in zip(outs, part.outputs)]
 
 
+def own_part(x: jax.Array, layout: Layout, positions: Sequence[jax.Array]) -> jax.Array:
+    """The bare part of an array that a lane holds whole, given the lane's position along each axis."""
+    shape, dims = _factors(x.shape, layout)
+    own = [(dim, at + place.start) for dim, at, place in zip(dims, positions, layout) if isinstance(place, Place)]
+    x = x.reshape(shape)
+    for dim, at in sorted(own, key=lambda each: each[0] or 0, reverse=True):
+        x = arrays.row(x, at, dim or 0)
+    return x
+
+
 def for_part(x: Any, rows: Rows) -> Any:
     if not layouts.places(rows.layout):
         return x
@@ -84,7 +94,10 @@ def _reshaped(x: jax.Array, aval: Aval) -> jax.Array:
 
 
 def _factors(shape: layouts.Shape, layout: Layout) -> tuple[list[Any], list[int | None]]:
-    """A shape in which each axis of the lanes is a dimension of its own, and which that is."""
+    """A shape in which each axis of the lanes is a dimension of its own, and which that is.
+
+    For `[B * T, D]` with both axes in its first dimension, that is `[B, T, D]` and `[0, 1]`.
+    """
     sizes: list[Any] = []
     dims: list[int | None] = [None] * len(layout)
     for d, size in enumerate(shape):

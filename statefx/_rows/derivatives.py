@@ -4,6 +4,9 @@ The rule is Python that was written for the batch, and may close over its shape.
 into code for one lane like any other jaxpr. A backward rule has two more things to prove. The cotangent of a shared
 weight must be a plain sum over the lanes, and not one that is then clipped or scaled by a maximum. And a lane whose
 cotangent is zero must add nothing, since a lane that is skipped cannot.
+
+    dw = einsum("btd,bte->de", x, g)        `dw` is wanted as (SUM, SUM), so `x` and `g` are as (Place(0), Place(1))
+    dw = clip(einsum(...), -1, 1)           `clip` is not linear, and so has no step for a result that is a sum
 """
 
 import functools
@@ -15,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from statefx._compat import jax_core
 from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
-from statefx._jaxpr import analysis, arrays, interpreter, source, table
+from statefx._jaxpr import analysis, arrays, interpreter, jaxprs, source, table
 from statefx._jaxpr.arrays import pick, place
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
@@ -39,6 +42,17 @@ def with_rule(eqn: Eqn, primal: Code, rows: "Analysis", proves_now: bool) -> Ste
     elif rule.code(rule.inexact) is None:
         return None
     return Step(rule.ins, primal.outs, lambda values: list(rule.function()(*values)))
+
+
+def is_narrow_cast(eqn: Eqn) -> bool:
+    """Whether an equation casts to or from a float of 8 bits or fewer, and so rounds a cotangent coarsely."""
+    avals = map(aval_of, [*eqn.invars, *eqn.outvars]) if table.kind(eqn) is Kind.CONVERT else ()
+    return any(arrays.is_inexact(aval) and aval.dtype.itemsize < 2 for aval in avals)
+
+
+def may_run_twice(eqn: Eqn) -> bool:
+    """Whether the gradients through two copies of an equation add up to the gradient through one."""
+    return not any(table.kind(each) is Kind.CUSTOM_VJP or is_narrow_cast(each) for each in jaxprs.with_inner(eqn))
 
 
 class _Rule:

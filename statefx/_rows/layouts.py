@@ -39,7 +39,7 @@ WHOLE: Literal[Mark.WHOLE] = Mark.WHOLE
 
 # An entry for each axis of the lanes. None if the lanes along that axis share the array.
 Layout: TypeAlias = tuple[Place | Literal[Mark.SUM] | None, ...]
-# How much of an array must be right. None if nothing reads it.
+# How much of an array must be right. None if no part of it must.
 Need: TypeAlias = Layout | Literal[Mark.WHOLE] | None
 
 
@@ -82,7 +82,10 @@ def lane_aval(aval: Aval, layout: Layout) -> Aval:
 
 
 def reshaped(place: Place, shape: Shape, other: Shape) -> Place | None:
-    """The place in a reshaped array. None if the factor is spread over two of its dimensions."""
+    """The place in a reshaped array. None if the factor is spread over two of its dimensions.
+
+    From `[B, T, D]` to `[B * T, D]`, `Place(0, B)` becomes `Place(0, B, stride=T)`: its elements are `T * D` apart.
+    """
     stride = place.stride * math.prod(shape[place.dim + 1 :])
     for dim, size in enumerate(other):
         later = math.prod(other[dim + 1 :])

@@ -83,6 +83,13 @@ def _leading(eqn: Eqn) -> Iterator[Link]:
     return _along(eqn, range(min(_rank(eqn), aval_of(eqn.invars[0]).ndim)))
 
 
+def _triangular_solve(eqn: Eqn) -> Iterator[Link]:
+    """Each right-hand side is solved for by itself."""
+    yield from _batched(2)(eqn)
+    side = _rank(eqn) - (1 if eqn.params["left_side"] else 2)
+    yield Link([None, side], [side])
+
+
 def _fft(eqn: Eqn) -> Iterator[Link]:
     return _along(eqn, range(_rank(eqn) - len(eqn.params["fft_lengths"])))
 
@@ -226,7 +233,8 @@ _ROWS: list[tuple[Rule, str]] = [
     (_convolution, "conv_general_dilated"),
     (_window, "reduce_window reduce_window_max reduce_window_min reduce_window_sum"),
     (_fft, "fft"),
-    (_batched(2), "cholesky eig eigh householder_product lu qr svd triangular_solve"),
+    (_batched(2), "cholesky eig eigh householder_product lu qr svd"),
+    (_triangular_solve, "triangular_solve"),
     (_batched(1), "lu_pivots_to_permutation tridiagonal_solve"),
     (_fused_attention, f"dot_product_attention_fwd_wrapper {FUSED_ATTENTION_BACKWARD}"),
     # `steps.py` follows a reshape by strides, since a factor may move to another dimension.

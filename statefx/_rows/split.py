@@ -9,7 +9,13 @@ and its rule allows that. Any other equation needs its operands whole, and so do
     z = y + keep * mlp(y)                       row-wise
 
 A scan, a checkpoint or a `shard_map` that is only partly row-wise is *opened*: it runs on the batch, and its body is
-split in turn. Row-wise work before such an equation forms an earlier stage. A caller runs each stage under its `Site`.
+split in turn. Row-wise work before such an equation forms an earlier stage, which is a conditional of its own:
+
+    h = mlp(x)                                  stage 1, row-wise; its dead lanes get zeros
+    h = scan(layer_with_dropout, h)             stage 0, opened
+    y = x + h                                   stage 0, row-wise
+
+Work that lanes share stays on the batch. Only inside an equation that is row-wise as a whole does it go with the lanes.
 """
 
 import collections
@@ -26,8 +32,8 @@ from statefx._jaxpr import analysis as dataflow
 from statefx._jaxpr import arrays, interpreter, jaxprs, table
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
-from statefx._rows import analysis, layouts, nests, parts, shards
-from statefx._rows.analysis import Analysis
+from statefx._rows import layouts, nests, parts, shards
+from statefx._rows.analysis import Analysis, is_pure
 from statefx._rows.layouts import WHOLE, Layout, Need
 from statefx._rows.parts import Part, Rows
 from statefx._rows.steps import Layouts, Step
@@ -51,19 +57,19 @@ class Split:
     """How each equation of one jaxpr runs: in `steps` for one lane, `opened`, or `whole`.
 
     Args:
-        rows: The analysis for the lanes.
+        analysis: That for the lanes.
         jaxpr: Has no calls of jitted functions left.
         needs: For each output, how much of it must be right.
         args: The inputs, if they are known. Constants among them can show that an index counts the rows.
-        pinned: Inputs that exist only inside a lane, as an expert's weights do. What reads them is all row-wise,
-            or else it is `stuck`.
-        zero: Values that are zero on the lanes that are not live, so that their live rows give all of them.
-        guards: Equations that are known to read only the live rows of some operands.
+        pinned: For `dispatch`: inputs that exist only inside a lane, as an expert's weights do. What reads them is all
+            row-wise, or else it is `stuck`.
+        zero: For `rewrite`: values that are zero on the dead lanes, so that their live rows give all of them.
+        guards: For `rewrite`: equations that are known to read only the live rows of some operands.
     """
 
     def __init__(
         self,
-        rows: Analysis,
+        analysis: Analysis,
         jaxpr: Jaxpr,
         needs: Sequence[Need],
         args: Sequence[Any] = (),
@@ -72,9 +78,10 @@ class Split:
         zero: Mapping[Var, Layout] = {},
         guards: Mapping[Eqn, Sequence[Need]] = {},
     ) -> None:
-        self.rows, self.jaxpr, self.needs = rows, jaxpr, needs
-        self._step = functools.partial(rows.step, rows.setting(jaxpr, args))
-        self._pinned = dataflow.dependents(jaxpr, [var in pinned for var in jaxpr.jaxpr.invars]) if pinned else set()
+        self.analysis, self.jaxpr, self.needs = analysis, jaxpr, needs
+        reached = dataflow.dependents(jaxpr, [var in pinned for var in jaxpr.jaxpr.invars]) if pinned else ()
+        self._setting = analysis.setting(jaxpr, args)._replace(pinned=reached)
+        self._step = functools.partial(analysis.step, self._setting)
         self._zero, self._guards = zero, guards
         self.steps: dict[Eqn, Step] = {}
         self.opened: dict[Eqn, Opened] = {}
@@ -99,7 +106,9 @@ class Split:
             ins = self._decide(eqn, outs)
             self._want(eqn.invars, ins)
             readers = (reader for var in eqn.outvars for reader in self._readers[var])
-            stages = (self.stage_of[each] + (eqn in self.steps and each not in self.steps) for each in readers)
+            # Row-wise work comes last in a stage, so a reader on the batch puts it in the stage before.
+            is_later = lambda reader: eqn in self.steps and reader not in self.steps  # noqa: B023
+            stages = (self.stage_of[each] + 1 if is_later(each) else self.stage_of[each] for each in readers)
             self.stage_of[eqn] = max(stages, default=0)
             if has_effects:
                 self.stage_of[eqn] = next_effect = max(self.stage_of[eqn], next_effect)
@@ -116,7 +125,7 @@ class Split:
 
     def _decide(self, eqn: Eqn, outs: list[Need]) -> Sequence[Need]:
         """Records how the equation runs, and returns what it needs of its operands."""
-        is_pinned = not self._pinned.isdisjoint(jaxprs.variables(eqn.invars))
+        is_pinned = self._setting.pins(eqn)
         wanted = [need for need in outs if need is not None]
         # Work that several lanes share is done once, on the batch, unless it cannot be.
         is_own = [need is not WHOLE and (is_pinned or layouts.is_full(need)) for need in wanted]
@@ -128,7 +137,7 @@ class Split:
             self.stuck = self.stuck or eqn
         elif eqn in self._guards:
             self.opened[eqn] = Opened(self._guards[eqn], lambda values, **_: interpreter.bind(eqn, values))
-        elif any(is_own) and not self._pinned and (opened := self._open(eqn, outs)):
+        elif any(is_own) and not self._setting.pinned and (opened := self._open(eqn, outs)):
             self.opened[eqn] = opened
         if eqn in self.opened:
             return self.opened[eqn].ins
@@ -156,10 +165,10 @@ class Split:
 
     def _open(self, eqn: Eqn, outs: Sequence[Need]) -> Opened | None:
         nest, kind = nests.of(eqn), table.kind(eqn)
-        if nest is None or eqn.params.get("lanes") or not interpreter.can_open(eqn) or not analysis.is_pure(eqn):
+        if nest is None or eqn.params.get("lanes") or not interpreter.can_open(eqn) or not is_pure(eqn):
             return None
         if jax_core.checks_varying() and any(
-            need not in (None, WHOLE) and not self.rows.differs_along <= jax_core.varying(aval_of(var))
+            need not in (None, WHOLE) and not self.analysis.differs_along <= jax_core.varying(aval_of(var))
             for var, need in zip(eqn.outvars, outs)
         ):
             return None  # Each device would fill other rows of a value that all are to agree on.
@@ -178,7 +187,7 @@ class Split:
 
         def inputs_for(body: Jaxpr, wanted: list[Need]) -> Sequence[Need]:
             if body.jaxpr not in bodies or bodies[body.jaxpr].needs != wanted:
-                bodies[body.jaxpr] = Split(self.rows, self.rows.flat(body), wanted)
+                bodies[body.jaxpr] = Split(self.analysis, self.analysis.flat(body), wanted)
             return bodies[body.jaxpr].input_needs()
 
         def outside(end: nests.End) -> Need:
@@ -194,18 +203,18 @@ class Split:
 
     def _open_shards(self, eqn: Eqn, outs: Sequence[Need]) -> Opened | None:
         by_rows = {j: need for j, need in enumerate(outs) if need is not None and need is not WHOLE}
-        shares = shards.Shares.of(eqn, self.rows.lanes, *next(iter(by_rows.items())))
+        shares = shards.Shares.of(eqn, self.analysis.lanes, *next(iter(by_rows.items())))
         if shares is None:
             return None
         fits = lambda spec, atom, layout: shares.fits(spec, aval_of(atom).shape, layout)
-        local = {j: shares.local(x) for j, x in by_rows.items() if fits(eqn.params["out_specs"][j], eqn.outvars[j], x)}
+        inside = {j: shares.local(x) for j, x in by_rows.items() if fits(eqn.params["out_specs"][j], eqn.outvars[j], x)}
         splitting = (name for names in shares.axes for name in names)
         # Without types that tell, any axis of the `shard_map` has to be taken for one along which devices differ.
         differing = splitting if eqn.params["check_vma"] else eqn.params["newly_manual_axes"]
-        rows = Analysis(shares.local_lanes, self.rows.differs_along.union(differing))
+        local = Analysis(shares.local_lanes, self.analysis.differs_along.union(differing))
         with shards.inside(eqn):
-            needs = [local.get(j, None if need is None else WHOLE) for j, need in enumerate(outs)]
-            body = Split(rows, rows.flat(jaxprs.children(eqn)[0]), needs)
+            needs = [inside.get(j, None if need is None else WHOLE) for j, need in enumerate(outs)]
+            body = Split(local, local.flat(jaxprs.children(eqn)[0]), needs)
 
         def outside(spec: jax.P, atom: Atom, need: Need) -> Need:
             if need is None or need is WHOLE:
@@ -231,7 +240,7 @@ class Split:
         def step_of(eqn: Eqn, outs: Layouts) -> Step | None:
             if eqn in self.steps:
                 return self.steps[eqn] if self.stage_of[eqn] == stage else None
-            is_free = table.kind(eqn) in _RELABELS or (table.kind(eqn) is Kind.SLICE and outs == [self.rows.shared])
+            is_free = table.kind(eqn) in _RELABELS or (table.kind(eqn) is Kind.SLICE and outs == [self.analysis.shared])
             return self._step(eqn, outs) if is_free and not _is_sharding(eqn) else None
 
         return parts.giving(outputs, self.jaxpr.eqns, step_of)

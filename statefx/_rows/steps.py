@@ -37,6 +37,10 @@ class Setting(NamedTuple):
     differs_along: frozenset[Hashable]  # The manual mesh axes along which devices may run different lanes.
     constants: Constants
     cotangents: Collection[Var] = ()  # In a backward rule, the values that depend on a cotangent.
+    pinned: Collection[Var] = ()  # The values that exist only inside a lane. See `Split`.
+
+    def pins(self, eqn: Eqn) -> bool:
+        return any(var in self.pinned for var in jaxprs.variables(eqn.invars))
 
 
 def placeholder(aval: Aval, kept: Sequence[int] = ()) -> jax.Array:
@@ -92,7 +96,7 @@ def _can_run_alone(eqn: Eqn, setting: Setting) -> bool:
 def _operand_entries(
     eqn: Eqn, links: Sequence[Link], outs: Layouts, axis: int, summed: Sequence[Place | None] | None, setting: Setting
 ) -> Sequence[Any] | None:
-    """For one axis of the lanes, its entry in the layout of each operand."""
+    """For one axis of the lanes, its entry in the layout of each operand. No list if the equation mixes that axis."""
     wanted = {j: layout[axis] for j, layout in enumerate(outs) if layout is not None}
     j, entry = next(iter(wanted.items()))
     if not isinstance(entry, Place):
@@ -116,7 +120,10 @@ def _operand_entries(
 def _summed_places(
     eqn: Eqn, links: Sequence[Link], outs: Layouts, lanes: Sequence[int]
 ) -> dict[int, list[Place | None]]:
-    """Guesses where in its operands an equation finds the lanes that it sums over. A wrong guess fails further back."""
+    """Guesses, from their sizes, where in its operands an equation finds the lanes that it sums over.
+
+    A wrong guess asks for an input of the rule in another layout than it has, and `derivatives.py` refuses that.
+    """
     waiting = [k for k, entry in enumerate(outs[0] or ()) if entry is SUM]
     found = {}
     for link in (link for link in links if link.is_summed and waiting):

@@ -78,9 +78,9 @@ class Lanes:
 
     def misfit(self, label: str, function: str, shape: Shape) -> ValueError:
         return ValueError(
-            f"The predicate has shape {self.shape}, so {function} sees the whole batch, and each result must begin "
-            f"with those axes. But {label} has shape {tuple(shape)}. Keep the axes, as in x.sum(-1) for x.sum(). "
-            + _USE_VMAP
+            f"The predicate has shape {self.shape}, so {function} sees the whole batch, and a result made from it must "
+            f"begin with those axes, at full size. But {label} has shape {tuple(shape)}. Work along later axes, as "
+            "x.sum(-1) does, or call jnp.broadcast_to. " + _USE_VMAP
         )
 
     def widened(self, x: Any, rows: Rows, aval: Aval) -> Any:

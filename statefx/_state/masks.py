@@ -20,11 +20,11 @@ import numpy as np
 from jax.extend.core import Var
 
 from statefx._compat import jax_core
-from statefx._compat.jax_core import Aval
+from statefx._compat.jax_core import Atom, Aval, Jaxpr
 from statefx._jaxpr import arrays, jaxprs, source
 from statefx._jaxpr.interpreter import Values
 from statefx._mesh import devices
-from statefx._rows import batching
+from statefx._rows import batching, derivatives
 from statefx._rows.analysis import Analysis
 from statefx._rows.layouts import WHOLE, Need
 from statefx._rows.parts import Part
@@ -51,7 +51,7 @@ class Masked:
         self._call = dataclasses.replace(call, source=call.source or source.caller())
         self._operands, self._names = operands, names
         self.lanes = Lanes(np.shape(call.index))
-        self._rows = Analysis(self.lanes.sizes, devices.differing_axes(call.index))
+        self._analysis = Analysis(self.lanes.sizes, devices.differing_axes(call.index))
         self._branches: dict[int, _Branch] = {}
         self._splits: list[Split] = []
 
@@ -59,20 +59,14 @@ class Masked:
         """Runs a function's work on the batch, and returns the state that it writes. `before` has the old values."""
         leaves = [*output.leaves, *(x for key in before for x in traced.trees[WRITTEN, key].leaves)]
         jaxpr, args = _giving(traced, list(filter(types.is_array, leaves)))
-        jaxpr, given = self._rows.flat(jaxpr), list(map(types.is_array, output.leaves))
+        jaxpr, given = self._analysis.flat(jaxpr), list(map(types.is_array, output.leaves))
         labels = lambda: arrays.pick(self._names or output.labels("output"), given)
         results = jaxpr.jaxpr.outvars[: sum(given)]
         self.lanes.check_results(jaxpr, args, results, self._operands, labels, self._call.labels[b])
         needs: list[Need] = [self.lanes.layout(jax_core.aval_of(atom).shape) for atom in results]
 
-        # State that is only added to, such as a sown value, is often dropped later. So it holds back no skipping.
-        read = {id(x) for x, is_read in zip(traced.consts, jaxprs.narrowed(traced.jaxpr)[1]) if is_read}
-        for key, old in before.items():
-            new = traced.trees[WRITTEN, key]
-            is_carried = new.treedef == old.treedef and not read.isdisjoint(map(id, old.leaves))
-            needs += [WHOLE if is_carried else None] * sum(map(types.is_array, new.leaves))
-
-        split = Split(self._rows, jaxpr, needs, args)
+        needs += _needs_of_state(traced, before, jaxpr, jaxpr.jaxpr.outvars[len(results) :])
+        split = Split(self._analysis, jaxpr, needs, args)
         self._splits.append(split)
         site = lane_sites.for_branch(self._call, b, [split])
         batch = split.before_last_part(site, self._live(b) if split.opened else None, args)
@@ -101,30 +95,42 @@ class Masked:
         for i in arrays.positions(flag and not chosen for flag, chosen in zip(is_array, is_chosen)):
             self._refuse_differing(leaves[i], entry.label(i))
 
-        inputs = {(id(x), rows.layout): x for each in branches for x, rows in zip(each.inputs, each.part.inputs)}
+        labels = arrays.pick(entry.labels(), is_chosen)
+        chosen = self._conditional(branches, arrays.pick(is_chosen, is_array), avals, labels, names)
+        return Flat(arrays.place(chosen, is_chosen, outputs[0].leaves), outputs[0].treedef)
+
+    def _conditional(
+        self,
+        branches: Sequence[_Branch],
+        is_result: Sequence[bool],
+        avals: Sequence[Aval],
+        labels: Sequence[str],
+        names: Callable[[], Iterator[tuple[str, Any]]],
+    ) -> Values:
+        """Binds the parts as the branches of one conditional, whose results are some of their outputs."""
+        # An array that several branches read is one operand, so that a result can reuse its buffer.
+        operands = {(id(x), rows.layout): x for each in branches for x, rows in zip(each.inputs, each.part.inputs)}
+
+        def run(branch: _Branch, given: Mapping[Any, Any]) -> Values:
+            own = [given[id(x), rows.layout] for x, rows in zip(branch.inputs, branch.part.inputs)]
+            results = arrays.pick(zip(batching.run_bare(branch.part, own), branch.part.outputs), is_result)
+            return [self.lanes.widened(x, rows, aval) for (x, rows), aval in zip(results, avals)]
+
+        def lane_names(given: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+            known = {id(x): name for name, x in names()}
+            return ((known[key], x) for (key, _), x in given.items() if key in known)
 
         def one_lane(index: jax.Array, values: Values) -> Values:
-            given = dict(zip(inputs, values))
-
-            def run(branch: _Branch) -> Values:
-                own = [given[id(x), rows.layout] for x, rows in zip(branch.inputs, branch.part.inputs)]
-                pairs = zip(batching.run_bare(branch.part, own), branch.part.outputs)
-                results = arrays.pick(pairs, arrays.pick(is_chosen, is_array))
-                return [self.lanes.widened(x, rows, aval) for (x, rows), aval in zip(results, avals)]
-
-            def lane_names() -> Iterator[tuple[str, Any]]:
-                known = {id(x): name for name, x in names()}
-                return ((known[key], x) for (key, _), x in given.items() if key in known)
-
+            given = dict(zip(operands, values))
             call = dataclasses.replace(self._call, index=index, masking=lane_sites.masking(self._splits))
-            traced = [lane_sites.branch(functools.partial(run, x), label) for x, label in zip(branches, call.labels)]
-            return lane_sites.join(call, traced, arrays.pick(entry.labels(), is_chosen), lane_names)
+            funs = (functools.partial(run, branch, given) for branch in branches)
+            traced = list(map(lane_sites.branch, funs, call.labels))
+            return lane_sites.join(call, traced, labels, functools.partial(lane_names, given))
 
         index = jnp.reshape(self._call.index, self.lanes.sizes)
-        pairs = [(x, layout) for (_, layout), x in inputs.items()]
+        pairs = [(x, layout) for (_, layout), x in operands.items()]
         results = batching.each_lane(one_lane, index, pairs, [branch.part for branch in branches])
-        chosen = map(self.lanes.as_result, results, avals)
-        return Flat(arrays.place(chosen, is_chosen, outputs[0].leaves), outputs[0].treedef)
+        return list(map(self.lanes.as_result, results, avals))
 
     def _joined_type(self, values: Sequence[Any], label: Callable[[], str]) -> Aval:
         """That of `jnp.where`, which promotes dtypes and broadcasts sizes of 1."""
@@ -148,7 +154,24 @@ class Masked:
                 raise self.lanes.misfit(label, branch, aval.shape)
 
 
-def _giving(traced: Traced, leaves: Sequence[Any]) -> tuple[jax_core.Jaxpr, Values]:
+def _needs_of_state(traced: Traced, before: Mapping[Key, Flat], jaxpr: Jaxpr, written: Sequence[Atom]) -> list[Need]:
+    """State that a function reads and updates is needed whole.
+
+    State that it only writes, such as a sown value, is often dropped later, and so must hold back no skipping. The
+    split is told that it needs none of that, and `Split.in_full` computes it apart.
+    """
+    read = {id(x) for x, is_read in zip(traced.consts, jaxprs.narrowed(traced.jaxpr)[1]) if is_read}
+    is_carried = [
+        traced.trees[WRITTEN, key].treedef == old.treedef and not read.isdisjoint(map(id, old.leaves))
+        for key, old in before.items()
+        for _ in filter(types.is_array, traced.trees[WRITTEN, key].leaves)
+    ]
+    logs = arrays.pick(written, [not flag for flag in is_carried])
+    can_repeat = all(map(derivatives.may_run_twice, jaxprs.needed_eqns(jaxpr, logs)))
+    return [None if can_repeat and not flag else WHOLE for flag in is_carried]
+
+
+def _giving(traced: Traced, leaves: Sequence[Any]) -> tuple[Jaxpr, Values]:
     """A jaxpr with these leaves for its outputs, and its arguments. A leaf from outside the trace is one of those."""
     args = {id(x): x for x in [*traced.consts, *(x for x in leaves if not isinstance(x, Computed))]}
     body = traced.jaxpr.jaxpr

@@ -161,7 +161,9 @@ def join(values: Sequence[Any], before: Any, branches: Sequence[str], label: Cal
 def promoted(values: Sequence[Any], branches: Sequence[str], label: Callable[[], str]) -> tuple[Any, bool]:
     """The dtype that `jnp.where` gives these values, and whether it is weak."""
     avals = list(map(type_of, values))
-    dtype = avals[0].dtype if all(aval.dtype == avals[0].dtype for aval in avals) else jnp.result_type(*avals)
+    # `result_type` takes only a Python number for weak, and not a type that says so.
+    kinds = [np.zeros((), aval.dtype).item() if aval.weak_type else aval.dtype for aval in avals]
+    dtype = avals[0].dtype if all(aval.dtype == avals[0].dtype for aval in avals) else jnp.result_type(*kinds)
     for x, branch in zip(values, branches):
         if is_scalar(x) and not holds(dtype, x):
             raise TypeError(f"{branch} gives {label()} the value {x!r}, which {dtype} cannot hold. Cast the others.")

@@ -34,7 +34,8 @@ def cond(
     Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
 
     Args:
-        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
+        pred: A scalar, where numbers count as true unless zero. Or a mask as for `statefx.cond`: then all functions
+            run, and write their state, whichever lanes are live.
         true_fun: Called with the operands. It is traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
         *operands: Pytrees.
@@ -76,7 +77,7 @@ def switch(
     times and builds an unnamed layer.
 
     Args:
-        index: An integer, clamped into range, or an array of lanes as for `statefx.cond`.
+        index: An integer, clamped into range, or an array of them as for a mask in `cond`.
         branches: Called with the operands. Each function is traced once, and all must return the same types.
         *operands: Pytrees.
         strategy: As for `statefx.cond`.
@@ -113,7 +114,8 @@ def when(
     All that `cond` says holds here, under `vmap` and `grad` too.
 
     Args:
-        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
+        pred: A scalar, where numbers count as true unless zero. Or a mask as for `statefx.cond`: then all functions
+            run, and write their state, whichever lanes are live.
         fun: Called with the operands. It returns new operands of the same types, or None if it only changes state.
         *operands: Pytrees.
         strategy: As for `statefx.cond`.

@@ -45,7 +45,8 @@ def cond(
     Under `vmap` and `grad` it is `statefx.cond`. With a batched predicate, what a branch writes needs a batch axis.
 
     Args:
-        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
+        pred: A scalar, where numbers count as true unless zero. Or a mask as for `statefx.cond`: then all functions
+            run, and write their state, whichever lanes are live.
         true_fun: Called with `mdl` and the operands. It is traced once, whatever `pred` is.
         false_fun: Likewise, and must return the same types.
         mdl: A bound module, usually `self`.
@@ -92,7 +93,7 @@ def switch(
     times and builds an unnamed layer.
 
     Args:
-        index: An integer, clamped into range, or an array of lanes as for `statefx.cond`.
+        index: An integer, clamped into range, or an array of them as for a mask in `cond`.
         branches: Called with `mdl` and the operands. Each function is traced once, and all must return the same types.
         mdl: A bound module, usually `self`.
         *operands: Pytrees.
@@ -139,7 +140,8 @@ def when(
     All that `cond` says holds here, under `vmap` and `grad` too.
 
     Args:
-        pred: A scalar, or an array of lanes as for `statefx.cond`. Numbers count as true unless zero.
+        pred: A scalar, where numbers count as true unless zero. Or a mask as for `statefx.cond`: then all functions
+            run, and write their state, whichever lanes are live.
         fun: Called with `mdl` and the operands. It returns new operands of the same types, or None if it
             only changes state.
         mdl: A bound module, usually `self`.

@@ -236,9 +236,37 @@ def by_switch(index, fun, stacked, x, where=None):
     return chosen if where is None else jnp.where(jnp.expand_dims(where, range(where.ndim, chosen.ndim)), chosen, 0)
 
 
-@pytest.mark.parametrize("name", IN_EXPERTS)
+def clipping(w):
+    identity = jax.custom_vjp(lambda w: w)
+    identity.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-0.5, 0.5),))
+    return identity(w)
+
+
+in_fp8 = lambda w: w.astype(jnp.float8_e4m3fn).astype(w.dtype)
+EXPERT_FUNS = {name: CASES[name][1] for name in IN_EXPERTS} | {
+    "a table of positions": lambda w, x: mlp(w, x + w[1 : T + 1]),
+    "weights with a clipped gradient": lambda w, x: mlp(clipping(w), x),
+    "weights with no rule": lambda w, x: mlp(jax.device_put(w), x),
+    "weights in fp8": lambda w, x: x @ in_fp8(w),
+    "keys that experts share": lambda w, x: jnp.einsum("btd,bsd->bts", x @ w, jnp.tile(X, (1, 2, 1))),
+}
+
+
+def test_a_shared_operand_as_long_as_the_tokens():
+    x, index = X.reshape(-1, D)[:D], IDS.ravel()[:D] % 3
+    got = statefx.dispatch(index, lambda w, x, shared: x @ w @ shared, EXPERTS, x, W)
+    assert_close(got, by_switch(index, lambda w, x: x @ w @ W, EXPERTS, x), 1e-4)
+
+
+def test_a_weights_gradient_is_rounded_to_fp8_once(lowering):
+    x = jnp.full((B, T, D), 5e-4)  # One token's share would round to zero.
+    grad = lambda when: jax.jit(jax.grad(lambda w: when(TOKENS, jax.checkpoint(lambda x: x @ in_fp8(w)), x).sum()))(W)
+    assert_close(grad(statefx.when), grad(where), 1e-7)
+
+
+@pytest.mark.parametrize("name", EXPERT_FUNS)
 def test_an_expert_sees_the_batch(name):
-    total = lambda dispatch: lambda w, x: jnp.sin(dispatch(IDS % 3, CASES[name][1], w, x)).sum()
+    total = lambda dispatch: lambda w, x: jnp.sin(dispatch(IDS % 3, EXPERT_FUNS[name], w, x)).sum()
     run = lambda dispatch: jax.jit(jax.value_and_grad(total(dispatch), (0, 1)))(EXPERTS, X)
     assert_close(run(functools.partial(statefx.dispatch, strategy="gather")), run(by_switch), 2e-4)
 

@@ -143,7 +143,7 @@ CASES = {
         for name in ("cholesky", "eig", "eigh", "lu", "qr", "svd")
     },
     "householder_product": on(lambda _, x: linalg.householder_product(x, x[..., 0]), Draw.squares),
-    "triangular_solve": on(lambda _, x: linalg.triangular_solve(x, x + 1), Draw.squares),
+    "triangular_solve": on(lambda _, x: linalg.triangular_solve(x, x + 1, left_side=x.shape[0] > 2), Draw.squares),
     "lu_pivots_to_permutation": on(lambda _, x: linalg.lu_pivots_to_permutation(x, 4), Draw.ints),
     "tridiagonal_solve": on(lambda _, x, b: linalg.tridiagonal_solve(x, 9 + x, x, b[..., None]), *TWO),
 }

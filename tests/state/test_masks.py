@@ -52,10 +52,11 @@ def test_cond_equals_where(transform, lowering):
         (lambda x, s: s, lambda x, s: x[..., :1]),
         (lambda x, s: x.astype(jnp.bfloat16), lambda x, s: x),
         (lambda x, s: x.astype(int), lambda *_: 0.5),
+        (lambda x, s: (x.astype(jnp.bfloat16), x.astype(jnp.uint8)), lambda x, s: (jnp.where(x > 0, 1.0, 0.5), 3)),
         (lambda *_: (1, W.sum()), lambda *_: (2, 3.0)),
         (lambda *_: X, lambda *_: np.ones((1, 3, 4), np.float32)),
     ],
-    ids=["scalar", "int", "sizes of 1", "dtypes", "kinds", "no arrays", "closure"],
+    ids=["scalar", "int", "sizes of 1", "dtypes", "kinds", "weak and narrow", "no arrays", "closure"],
 )
 def test_results_broadcast_and_promote(taken, other):
     args = MASK, X, normal(2, 2, 1, 4)
@@ -243,6 +244,30 @@ def test_a_sown_value_that_is_dropped_holds_back_no_skipping():
     graphdef, state = nnx.split(nnx.Linear(128, 8192, rngs=nnx.Rngs(0)))
     args = state, jax.ShapeDtypeStruct((16, 128), bool), spec(16, 128, 128)
     assert temp_bytes(lambda state, *args: step(nnx.merge(graphdef, state), *args), *args) < 16 * 128 * 8192
+
+
+def test_a_sown_value_and_the_result_share_one_backward_rule():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (g.clip(-1, 1),))
+
+    def loss(cond, x):
+        def layer(x):
+            hk.set_state("total", (y := clipped(2 * x)).sum())
+            return y
+
+        y, state = hk.transform_with_state(lambda: cond(MASK, layer, jnp.sin, x)).apply({}, {}, None)
+        return y.sum() + state["~"]["total"]
+
+    assert_close(*(jax.grad(loss, 1)(cond, X) for cond in (statefx.haiku.cond, where)))
+
+
+def test_a_function_that_is_listed_twice_is_called_twice():
+    def run(cond):
+        drop = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        return cond(MASK, drop, drop, X), nnx.state(drop)
+
+    switch = lambda mask, *args: statefx.nnx.switch(~mask, args[:2], args[2])
+    assert_close([run(statefx.nnx.cond), run(switch)], [run(where)] * 2)
 
 
 def test_a_variable_as_an_operand():
