@@ -9,6 +9,8 @@ nav:
   - Start:
       - Overview: index.md
       - tutorial.md
+      - decoder.md
+      - recipes.md
       - Moving to statefx: migrating.md
       - examples.md
   - Guides:

@@ -48,6 +48,7 @@ OPTIONAL = [
     "hints",
     "rewrite_sweep",
     "growth",
+    "decoder_guide",
     "loop_gradients",
     "craftax_reset",
     "diffrax_sweep",

@@ -22,6 +22,8 @@ def programs():
 @pytest.mark.parametrize("code", list(programs()))
 def test_the_code_in_the_manual_runs(code, tmp_path, monkeypatch):
     assert "assert" in code, "A page's code should check what the page claims."
+    if "tunix" in code:
+        pytest.importorskip("tunix")
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "page.py").write_text(code)
     with jax.numpy_rank_promotion("allow"):

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from statefx._compat import jax_core
+from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Aval, Jaxpr
 from statefx._cost import platforms, work
-from statefx._explain import lineage, report
+from statefx._explain import forward, lineage, report
 from statefx._explain.findings import shape_of
 from statefx._explain.staged_step import Staged
 from statefx._hlo import copies as compiled_copies
 from statefx._hlo.program import Program
-from statefx._jaxpr import analysis, arrays, table
+from statefx._jaxpr import analysis, arrays, fragments, table
 
 _ROUTE = "Write it with statefx.cond or statefx.reset_if, which keep it in place. "
 _ORDER = (
@@ -139,7 +139,11 @@ def _returned(jaxpr: Jaxpr, positions: Sequence[int], donated: set[int]) -> dict
 
     An output is the next value of one argument only. In `target = cond(sync, online, target)`, `online` is just read.
     """
-    descents = lineage.of_outputs(jaxpr, positions)
+    flat = fragments.spliced(jaxpr, jax_binding.only_calls)
+    # A gradient has the type of its weight, and is not its next value.
+    gradients = {id(var) for eqn in filter(forward.is_backward, flat.eqns) for var in eqn.outvars}
+    pairs = zip(lineage.of_outputs(jaxpr, positions), flat.jaxpr.outvars)
+    descents = [{} if id(atom) in gradients else descent for descent, atom in pairs]
     outputs = [
         {i: is_kept for i, is_kept in descent.items() if shape_of(jaxpr.in_avals[i]) == shape_of(aval)}
         for descent, aval in zip(descents, jaxpr.out_avals)

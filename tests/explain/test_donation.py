@@ -91,3 +91,8 @@ def test_an_argument_that_is_only_read_need_not_be_donated(step):
     jitted = jax.jit(step, donate_argnums=0)
     assert_in_place(jitted, BANK, BANK, 1)
     assert not statefx.explain(jitted, BANK, BANK, 1).undonated
+
+
+def test_a_weight_is_no_state_of_a_step_that_returns_its_gradient():
+    step = jax.grad(lambda w, x: jnp.tanh(jnp.tanh(x @ w) @ w).sum())
+    assert not statefx.explain(step, jnp.ones((512, 512)), jnp.ones((8, 512))).undonated
