@@ -119,6 +119,7 @@ RESULT_DTYPE = ("new_dtype", "preferred_element_type", "out_dtype")
 # What saved plans call these primitives in the digest of a site. None leaves out one that only wraps or tags another.
 NAMES_IN_DIGESTS = {"statefx_dispatch": "statefx_branch", "statefx_stacked": None, "statefx_custom_jvp": None}
 DEVICE_PUT, RESHAPE, RESHARD, TRANSPOSE = "device_put", "reshape", "reshard", "transpose"
+CONSTRAINT = "sharding_constraint"
 RELABELS = frozenset({"broadcast_in_dim", RESHAPE, "squeeze", TRANSPOSE})
 # What JAX adds two cotangents with. Code that people write uses "add".
 ADD_COTANGENTS = "add_any"

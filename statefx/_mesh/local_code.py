@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
-from jax.extend.core import Literal, Var
+from jax.extend.core import Literal, Var, primitives
 from jax.sharding import AbstractMesh
 
 from statefx._compat import jax_core
@@ -28,7 +28,11 @@ def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: AbstractMesh | 
 
     def sharding(old: jax.NamedSharding) -> jax.NamedSharding:
         spec = arrays.spec_without(old.spec, axes)
-        return old.update(spec=spec) if mesh is None or old.mesh.empty else jax.NamedSharding(within(old.mesh), spec)
+        if mesh is None or old.mesh.empty:
+            return old.update(spec=spec)
+        if not within(old.mesh).auto_axes:  # Nothing is left for the compiler to decide.
+            spec = spec.update(partitions=[None if entry is jax.P.UNCONSTRAINED else entry for entry in spec])
+        return jax.NamedSharding(within(old.mesh), spec)
 
     @functools.cache
     def context(old: Any) -> Any:
@@ -45,6 +49,9 @@ def without_axes(jaxpr: Jaxpr, axes: Collection[Hashable], mesh: AbstractMesh | 
         params = {name: param(name, value) for name, value in old.params.items()}
         if mesh is not None and table.kind(old) is Kind.SHARD_MAP:
             params |= {"mesh": within(params["mesh"]), "newly_manual_axes": params["newly_manual_axes"] - set(axes)}
+        if mesh is not None and old.primitive.name == table.CONSTRAINT and not mesh.auto_axes:
+            # It has nothing left to say, and JAX cannot batch one on such a mesh.
+            return old.replace(primitive=primitives.copy_p, params={}, ctx=context(old.ctx))
         return old.replace(params=params, ctx=old.ctx if mesh is None else context(old.ctx))
 
     return _with_shardings(jaxpr, sharding, eqn) if axes else jaxpr

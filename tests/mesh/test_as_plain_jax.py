@@ -132,6 +132,16 @@ def test_sharded_arrays_with_no_mesh_in_force(kind, jit, strategy, site):
         assert_close(jax.device_get(jit(with_gradient(functools.partial(site, strategy), dense))(*args)), want, 1e-4)
 
 
+@SITES
+@pytest.mark.parametrize("spec", [P(), P(P.UNCONSTRAINED)], ids=["whole", "open"])
+def test_a_constraint_where_the_lanes_take_every_axis(spec, site):
+    constrained = lambda w, x: lax.with_sharding_constraint(dense(w, x), spec)
+    want = jax.device_get(with_gradient(plain, dense)(W, LIVE, X))
+    with on_mesh(d=(4, "auto")):
+        step = jax.jit(with_gradient(functools.partial(site, "gather"), constrained))
+        assert_close(jax.device_get(step(put(W), *put((LIVE, X), "d"))), want, 1e-4)
+
+
 @pytest.mark.parametrize("axis_name", ["e", None])
 def test_an_expert_that_reads_the_stack(axis_name):
     w, index = normal(2, 4, 16, 16) / 4, np.arange(32) % 4
