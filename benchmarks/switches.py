@@ -101,5 +101,13 @@ def rows(flags: Any) -> Iterator[Row]:
             times = race(runs, 0.5)
             best = min(times[name] for name in FORCED)
             others = {name: time / best for name, time in times.items() if name != "auto"}
+            picks = statefx.explain(step(case), *args).sites[0].lowering
             base = "the best forced strategy"
-            yield Row(case.label, times["auto"] / best, base=base, unit=duration(best), others=others, heading="auto")
+            yield Row(
+                case.label,
+                times["auto"] / best,
+                base=base,
+                unit=duration(best),
+                others=others | {"auto picks": picks},
+                heading="auto",
+            )
