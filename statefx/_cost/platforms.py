@@ -92,6 +92,7 @@ class Platform(Constants):
 
     # Passes over some lanes.
     uncached_byte_flops: float = 8  # A byte of a batch costs at least this. The probe of bandwidth fits in the caches.
+    cache_gain: float = 6  # A lane that runs alone copies its operands this many times faster, within the caches.
     pass_branches: float = 8  # The kernels that a pass starts beside its own code.
     gather_branches: float = 12  # Counting, sorting and branching, beside a kernel for each operand and result.
     visit_branches: float = 4  # A lane that runs alone: its trip, its index, its branch and its result.
@@ -172,6 +173,7 @@ _ACCELERATOR = {
     "short_pass_gain": 1.2,
     "vector_elements": 1,
     "cache_bytes": 0,
+    "cache_gain": 1,
     "draw_slowdown": 1,
 }
 _THRESHOLDS: dict[Kind, dict[str, Any]] = {

@@ -36,7 +36,7 @@ _known: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, _Counts]] = weakref.Weak
 
 def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform) -> Profile:
     """Traces a pass over two lanes and one over four, so that `vmap` itself says what is shared."""
-    in_cache, platform = platform, platform.uncached()
+    platform = platform.uncached()
     known, key = _known.setdefault(jaxpr, {}), (*level.in_mapped, *level.out_mapped, *aliases, platform.is_gpu)
     if key not in known:
         known[key] = _measure(jaxpr, level, aliases, platform.is_gpu)
@@ -50,7 +50,7 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform)
         per_lane=per_lane + transposed.seconds(platform),
         fetching=Work(bytes=2 * moved).seconds(platform),
         fetching_alone=Work(bytes=2 * moved_alone).seconds(platform),
-        cached_alone=is_large * (copied.seconds(platform) - copied.seconds(in_cache)),
+        cached_alone=is_large * copied.seconds(platform) * (1 - 1 / platform.cache_gain),
         merging=Work(bytes=2 * replaced).seconds(platform),
         has_shared_work=2 * few.flops - more.flops > platform.shared_work_flops,
         held_bytes=held,
