@@ -7,6 +7,7 @@
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from statefx._jaxpr import arrays, fragments, jaxprs, table
 from statefx._jaxpr.interpreter import Values
 from statefx._jaxpr.table import Kind
 from statefx._mesh import devices
-from statefx._rewrite import products
+from statefx._rewrite import calls, products
 from statefx._rewrite.masks import Mask, Masks
 from statefx._rows import layouts
 from statefx._rows.analysis import Analysis
@@ -57,11 +58,16 @@ def as_sites(jaxpr: Jaxpr, vmaps: int = 0) -> tuple[Jaxpr, list[Found]]:
 
     `vmaps` counts those that have batched the jaxpr.
     """
-    flat, found = fragments.spliced(jaxpr, jax_binding.only_calls), list[Found]()
-    tried: set[Mask] = set()
-    while (each := _next_mask(flat, tried, vmaps)) is not None:
-        found.append(each)
-        flat = products.with_eqns(flat, [*each.before, *_staged(each)])
+    flat, found = fragments.spliced(jaxpr, calls.opener(jaxpr)), list[Found]()
+    masks: Masks | None = Masks(flat)
+    for mask, factors in list(itertools.islice(_candidates(flat, masks, vmaps), _MOST_MASKS)):
+        masks = masks or Masks(flat)
+        if starts := masks.applying(mask):
+            with jax_core.surroundings(starts[0]):
+                each = _split(flat, masks, mask, factors, starts)
+            if each is not None:
+                found.append(each)
+                flat, masks = products.with_eqns(flat, [*each.before, *_staged(each)]), None
     return flat if found else jaxpr, found
 
 
@@ -82,28 +88,22 @@ def _is_worth(flops: float, lanes: Sequence[int]) -> bool:
     return flops >= max(platforms.NOMINAL.expensive_flops, platforms.NOMINAL.lane_move_flops * math.prod(lanes))
 
 
-def _next_mask(flat: Jaxpr, tried: set[Mask], vmaps: int) -> Found | None:
+Factors = list[tuple[int, ...]]  # For each axis of a mask, the axes of the lanes that it is the product of.
+
+
+def _candidates(flat: Jaxpr, masks: Masks, vmaps: int) -> Iterator[tuple[Mask, Factors]]:
     """Masks that are made later come first, since `a & b` leaves fewer lanes than `a`."""
-    masks, position = Masks(flat), {var: i for i, eqn in enumerate(flat.eqns) for var in eqn.outvars}
+    position = {var: i for i, eqn in enumerate(flat.eqns) for var in eqn.outvars}
     for mask in sorted({**masks.products, **masks.guards}, key=lambda mask: -position.get(mask.var, -1)):
-        is_static = all(isinstance(size, int) and size for size in mask.lanes)
-        if mask in tried or len(tried) >= _MOST_MASKS or not (mask.lanes and is_static):
-            continue
-        starts = [masks.constants.producers[var] for var in masks.products[mask]] + list(masks.guards[mask])
+        is_static, starts = all(isinstance(size, int) and size for size in mask.lanes), masks.applying(mask)
         # Under `vmap`, a select on a lane's scalar is the business of a `rewrite` inside that `vmap`.
-        is_scalar = lambda eqn: len(mask.lanes) <= vmaps + jax_binding.scopes(eqn).count(jax_binding.VMAP_SCOPE)  # noqa: B023
-        if not starts or all(is_scalar(eqn) for eqn in starts):
+        batched = (vmaps + jax_binding.scopes(eqn).count(jax_binding.VMAP_SCOPE) for eqn in starts)
+        if not is_static or all(len(mask.lanes) <= count for count in batched):
             continue
         with jax_core.surroundings(starts[0]):
             factors = _Probe(flat, masks, mask).factors()
-            found = None if factors is None else _split(flat, masks, mask, factors, starts)
-        tried.update([mask] * (factors is not None))
-        if found is not None:
-            return found
-    return None
-
-
-Factors = list[tuple[int, ...]]  # For each axis of a mask, the axes of the lanes that it is the product of.
+        if factors is not None:
+            yield mask, factors
 
 
 def _refined(need: Need, factors: Factors) -> Any:
@@ -177,8 +177,19 @@ def _split(flat: Jaxpr, masks: Masks, mask: Mask, factors: Factors, starts: Sequ
     split = Split(rows, rest, [WHOLE] * len(flat.out_avals), zero=zero, guards=guards)
     if not _is_worth(sum(flops for _, flops in heavy_eqns(split)), rows.lanes):
         return None
-    applied_by = next((eqn for eqn in starts if eqn in split.steps or eqn in split.opened), starts[0])
-    return Found(mask, rows.lanes, split, before, applied_by)
+    return Found(mask, rows.lanes, split, before, _applied_by(split, starts))
+
+
+def _applied_by(split: Split, starts: Sequence[Eqn]) -> Eqn:
+    """The first use of the mask that follows the heaviest work. Earlier ones may mask attention or the targets."""
+    heaviest = max([*split.steps, *split.opened], key=heavy_flops)
+    later, uses = set(heaviest.outvars), set(starts)
+    for eqn in split.jaxpr.eqns:
+        if not later.isdisjoint(jaxprs.variables(eqn.invars)):
+            if eqn in uses:
+                return eqn
+            later.update(eqn.outvars)
+    return starts[0]
 
 
 def _staged(found: Found) -> Iterator[Eqn]:

@@ -58,6 +58,9 @@ class Masks:
         flag = self._flag(atom)
         return self.zero.get(atom, {}) | dict([flag] if flag else [])
 
+    def applying(self, mask: Mask) -> list[Eqn]:
+        return [self.constants.producers[var] for var in self.products[mask]] + list(self.guards[mask])
+
     def _flag(self, atom: Atom) -> tuple[Mask, Layout] | None:
         if isinstance(atom, Literal):
             return None

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from statefx._compat import jax_binding, jax_core
 from statefx._compat.jax_core import Atom, Eqn, Jaxpr, aval_of
-from statefx._jaxpr import arrays, table
+from statefx._jaxpr import arrays, jaxprs, table
 from statefx._jaxpr.table import Kind
 from statefx._rewrite.masks import Masks
 from statefx._rows import layouts
@@ -19,6 +19,8 @@ from statefx._rows.layouts import Layout
 
 def with_selects(jaxpr: Jaxpr) -> Jaxpr:
     """Puts `where(flag, product, 0)` after each product with a scalar flag, such as those of `optax.MultiSteps`."""
+    if not _may_multiply_by_flag(jaxpr):
+        return jaxpr
     masks, eqns = Masks(jaxpr), []
     for eqn in jaxpr.eqns:
         factors = (x for x in eqn.invars if table.kind(eqn) is Kind.MULTIPLY and arrays.size(x.aval) == 1)
@@ -30,6 +32,21 @@ def with_selects(jaxpr: Jaxpr) -> Jaxpr:
         eqns.append(eqn.replace(outvars=[product]))
         eqns += _traced(functools.partial(_or_zeros, mask.negated), eqn, mask.var, product)
     return jaxpr if len(eqns) == len(jaxpr.eqns) else with_eqns(jaxpr, eqns)
+
+
+def _may_multiply_by_flag(jaxpr: Jaxpr) -> bool:
+    """A quick test, which spares most models the search for masks."""
+    scalars = set[Var]()
+    for eqn in jaxpr.eqns:
+        if any(var in scalars or aval_of(var).dtype == bool for var in jaxprs.variables(eqn.invars) if _is_scalar(var)):
+            if table.kind(eqn) is Kind.MULTIPLY and not _is_scalar(eqn.outvars[0]):
+                return True
+            scalars.update(eqn.outvars)
+    return False
+
+
+def _is_scalar(var: Var) -> bool:
+    return isinstance(var.aval, jax.core.ShapedArray) and arrays.size(var.aval) == 1
 
 
 def _or_zeros(negated: bool, flag: jax.Array, product: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from statefx._compat import jax_binding
 from statefx._compat.jax_core import Eqn, Jaxpr
 from statefx._cost.work import Work
 from statefx._jaxpr import fragments, jaxprs
-from statefx._rewrite import needs, predicates, products, select_groups
+from statefx._rewrite import calls, needs, predicates, products, select_groups
 from statefx._rewrite.select_groups import Group
 from statefx._rewrite.survey import Survey, is_worth_skipping
 
@@ -33,7 +33,8 @@ _Owner = tuple[int, int] | None
 
 def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     """The jaxpr with a `selected_p` for each group of selects that is worth it. Itself if none is."""
-    flat = products.with_selects(fragments.spliced(jaxpr, survey.should_inline))
+    may_open = calls.opener(jaxpr, all_helpers=True)
+    flat = products.with_selects(fragments.spliced(jaxpr, lambda eqn: may_open(eqn) and survey.should_inline(eqn)))
     selects = predicates.scalar_selects(flat)
     skippable = needs.one_sided_work(flat, selects, survey.can_skip, survey.cost)
     worthy = {side.predicate for side, work in skippable.items() if is_worth_skipping(work)}

@@ -41,7 +41,7 @@ from statefx._rows.steps import Layouts, Step
 # From the live lanes, a part and its inputs, to its outputs for the batch. They are zero on the other lanes.
 Site = Callable[[jax.Array, Part, Values], Values]
 
-_OPENED = {Kind.SCAN, Kind.CHECKPOINT, Kind.COND, Kind.BRANCH}
+_OPENED = {Kind.CALL, Kind.SCAN, Kind.CHECKPOINT, Kind.COND, Kind.BRANCH}
 _RELABELS = {Kind.BROADCAST, Kind.REARRANGE, Kind.VARY}
 
 
