@@ -8,6 +8,7 @@ share of the plain step's FLOPs that `explain` counts behind the mask. Tracing i
 """
 
 import functools
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -120,7 +121,9 @@ def qwen(**options: Any) -> nnx.Module:
 def gemma() -> nnx.Module:
     from tunix.models.gemma3 import model
 
-    config = model.ModelConfig(num_layers=LAYERS, num_embed=WORDS, **_sizes(), sliding_window_size=64, param_dtype=jnp.float32)
+    config = model.ModelConfig(
+        num_layers=LAYERS, num_embed=WORDS, **_sizes(), sliding_window_size=64, param_dtype=jnp.float32
+    )
     return model.Gemma3(config, rngs=nnx.Rngs(0))
 
 
@@ -220,6 +223,7 @@ def tracing_row(is_jitted: bool, layers: int = 48) -> Row:
             return jnp.mean(losses, where=labels > 0)
 
         jax.clear_caches()
+        gc.collect()  # Or one form would pay for collecting what the other has left.
         start = time.process_time()
         jax.jit(jax.grad(wrap(loss))).trace(params, tokens(), tokens())
         return time.process_time() - start
@@ -227,7 +231,7 @@ def tracing_row(is_jitted: bool, layers: int = 48) -> Row:
     spec = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.float32)
     weights = dict.fromkeys("qkv", spec(WIDTH, WIDTH)) | {"up": spec(WIDTH, 4 * WIDTH), "down": spec(4 * WIDTH, WIDTH)}
     params = {"words": spec(WORDS, WIDTH), "layers": [weights] * layers}
-    rounds = [{form: seconds(wrap) for form, wrap in FORMS.items()} for _ in range(3)]
+    rounds = [{form: seconds(wrap) for form, wrap in FORMS.items()} for _ in range(4)]
     case = f"one jitted block, called {layers} times" if is_jitted else f"{layers} plain layers"
     row = ratio_row(case, {form: min(each[form] for each in rounds) for form in FORMS}, "plain")
     return row._replace(base="tracing the plain gradient")

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax._src import core as private_core
 from jax._src.interpreters import batching
-from jax._src.interpreters.ad import LinearizeTracer
+from jax._src.interpreters.ad import LinearizeTrace, LinearizeTracer
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax.extend import core
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
@@ -19,6 +20,20 @@ def maker(x: Any) -> Any:
     """The equation that made a value of the present `jit` trace, or None."""
     is_ours = isinstance(x, pe.DynamicJaxprTracer) and x._trace is private_core.trace_ctx.trace
     return x.parent if is_ours else None
+
+
+def is_differentiating() -> bool:
+    """Whether the caller runs straight under `grad`, or under a `vmap` that does."""
+    trace = private_core.trace_ctx.trace
+    while isinstance(trace, batching.BatchTrace):
+        trace = trace.parent_trace
+    return isinstance(trace, ad.JVPTrace | LinearizeTrace)
+
+
+def staging_trace() -> Any:
+    """The trace of the `jit` that directly holds the `grad` that the caller runs under, or None."""
+    parent = getattr(private_core.trace_ctx.trace, "parent_trace", None)
+    return parent if is_differentiating() and isinstance(parent, DynamicJaxprTrace) else None
 
 
 def unwrapped(x: Any) -> Any:

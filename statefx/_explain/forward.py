@@ -20,6 +20,13 @@ def is_backward(eqn: Eqn) -> bool:
     return jax_binding.TRANSPOSE_SCOPE in jax_binding.scopes(eqn)
 
 
+def is_read_outside_grad(eqns: Collection[Eqn]) -> bool:
+    """Whether some of these equations lie in a loss, and others read what it returns beside its value."""
+    inside = {eqn for eqn in eqns if jax_binding.JVP_SCOPE in jax_binding.scopes(eqn)}
+    made = {var for eqn in inside for var in eqn.outvars}
+    return any(not made.isdisjoint(jaxprs.variables(eqn.invars)) for eqn in eqns if eqn not in inside)
+
+
 def part(jaxpr: Jaxpr, wanted: Sequence[bool]) -> Jaxpr:
     """What the `wanted` outputs need, but for the backward pass. A loss that `grad` has dropped is an output too."""
     read = {var for eqn in jaxpr.eqns for var in jaxprs.variables(eqn.invars)}

@@ -142,10 +142,12 @@ def _search(
 
 def _masks(flat: Jaxpr, context: _Context, gradients: forward.GradientCosts) -> Iterator[_Found]:
     """Just what `rewrite` would skip, so that its remedy is true."""
-    for found in masked_work.as_sites(flat, context.vmaps)[1]:
+    for _, found in masked_work.search(flat, vmaps=context.vmaps):
         here = context.at(found.applied_by)
         if here.vmaps_in_rewrite is None and not source.is_ours(found.applied_by):
-            flops = here.repeats * sum(own * gradients.factor(eqn) for eqn, own in masked_work.heavy_eqns(found.split))
+            kept = forward.is_read_outside_grad(found.split.steps)  # Then only the backward pass can be skipped.
+            heavy = masked_work.heavy_eqns(found.split)
+            flops = here.repeats * sum(own * max(gradients.factor(eqn) - kept, 0) for eqn, own in heavy)
             remedy = _UNREACHED.format(here.closed_by) if here.closed_by else _REWRITE_LOSS
             finding = report.Skippable(
                 _line(found.applied_by, here), "mask", math.prod(found.lanes), flops, False, remedy

@@ -250,7 +250,7 @@ _ROWS: list[tuple[Row, str]] = [
     (Row(Kind.LOOP, hazard="a while loop", repeatable=False), "statefx_loop"),
     (Row(Kind.RETYPE, Linear.FIRST, effort=0), "statefx_retype"),
     (Row(Kind.REARRANGE, Linear.FIRST, effort=0), "statefx_stacked"),
-    (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream"),
+    (Row(Kind.OTHER, effort=0), "statefx_batched_like statefx_stream statefx_weights"),
     (Row(Kind.OTHER), "statefx_each_lane"),
     (Row(Kind.CROSS_LANE), "statefx_collective"),
     (Row(Kind.ORDER, effort=0), "statefx_once_read"),

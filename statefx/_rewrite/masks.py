@@ -4,11 +4,11 @@
     terms = losses * weights                    and so is this, whatever `losses` holds there
     y = where(is_token, mlp(x), x)              not zero, but it reads `mlp(x)` only for tokens: a guard
 
-A mask of floats that comes in as an argument is not taken for one, since it may have a gradient where it is zero.
+Floats that come in as an argument are a mask only if `weights.py` says so.
 """
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from statefx._rows import rules, steps
 from statefx._rows.constants import Constants
 from statefx._rows.layouts import WHOLE, Layout, Need, Place
 
-_MOST_MASKS = 3  # That one value remembers. Without a limit, a long chain of products would take quadratic time.
+_MOST_MASKS = 6  # That one value remembers. Without a limit, a long chain of products would take quadratic time.
 _DEEPEST = 6  # How far back two masks are compared, to tell whether they are the same.
 
 
@@ -40,14 +40,17 @@ class Mask(NamedTuple):
 class Masks:
     """What is known of the values of one jaxpr."""
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
+    def __init__(self, jaxpr: Jaxpr, weights: Sequence[Var] = ()) -> None:
         self.zero: dict[Var, dict[Mask, Layout]] = {}  # The masks on whose dead lanes a value is zero.
         self.products: dict[Mask, dict[Var, Layout]] = collections.defaultdict(dict)  # Those values that took work.
         self.guards: dict[Mask, dict[Eqn, list[Need]]] = collections.defaultdict(dict)
         self.constants = Constants(jaxpr)
         self._flags: dict[Var, tuple[Mask, Layout]] = {}  # Values that are 1 on the live lanes and 0 on the others.
-        self._weights: set[Var] = set()  # Values that are made from masks and numbers alone.
+        self._weights = set(weights)  # Values that are made from masks and numbers alone.
         self._first: dict[Hashable, Var] = {}
+        self.zero.update((var, dict([self._own_mask(var)])) for var in weights)
+        casts = (eqn for eqn in jaxpr.eqns if eqn.primitive is lax.convert_element_type_p)
+        self._cast = {var for eqn in casts for var in jaxprs.variables(eqn.invars) if _is_integer(var)}
         for eqn in jaxpr.eqns:
             if len(eqn.outvars) == 1 and eqn.invars and not jaxprs.must_keep_order(eqn):
                 self._visit(eqn, eqn.outvars[0])
@@ -93,7 +96,9 @@ class Masks:
     def _visit(self, eqn: Eqn, out: Var) -> None:
         kind, known = table.kind(eqn), list(map(self.zero_outside, eqn.invars))
         first = eqn.invars[0]
-        if kind is Kind.CONVERT and aval_of(first).dtype.kind in "iu" and not isinstance(first, Literal):
+        # A loss may multiply by integers that its metrics compare with zero. Both then have the integers as a mask.
+        tests_zero = eqn.primitive in (lax.gt_p, lax.ne_p) and self.constants.number(eqn.invars[1]) == 0
+        if (kind is Kind.CONVERT or tests_zero) and isinstance(first, Var) and first in self._cast:
             known[0] = known[0] or dict([self._own_mask(first)])
         if not any(known):
             return
@@ -105,6 +110,8 @@ class Masks:
         zero = self._zero_results(eqn, known)
         if kind is Kind.SELECT and len(eqn.invars) == 3 and aval_of(first).dtype == bool:
             zero |= self._select(eqn, known)
+        if tests_zero and aval_of(first).shape == aval_of(out).shape:
+            zero |= known[0]
         if kind is Kind.DOT:
             self._contraction(eqn, known)
         if all(is_weight):
@@ -158,3 +165,7 @@ class Masks:
                 if len(places) == len(layout):
                     need = tuple(place._replace(dim=opposite[place.dim]) for place in places)  # type: ignore[arg-type]
                     self.guards[mask][eqn] = [WHOLE if i == own else need for i in range(2)]
+
+
+def _is_integer(var: Var) -> bool:
+    return getattr(aval_of(var).dtype, "kind", None) in ("i", "u")

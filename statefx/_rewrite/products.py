@@ -1,7 +1,7 @@
 """Restates two ways of applying a mask in the forms that the rest of `rewrite` looks for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +30,7 @@ def with_selects(jaxpr: Jaxpr) -> Jaxpr:
             continue
         product = Var(eqn.outvars[0].aval)
         eqns.append(eqn.replace(outvars=[product]))
-        eqns += _traced(functools.partial(_or_zeros, mask.negated), eqn, mask.var, product)
+        eqns += traced(functools.partial(_or_zeros, mask.negated), eqn, mask.var, product)
     return jaxpr if len(eqns) == len(jaxpr.eqns) else with_eqns(jaxpr, eqns)
 
 
@@ -71,7 +71,7 @@ def with_sums_by_lane(jaxpr: Jaxpr, zero: dict[Var, Layout]) -> Jaxpr:
             eqns.append(eqn)
             continue
         outer = [d - sum(each < d for each in inner) for d in eqn.params["axes"] if d in dims]
-        first, *rest = _traced(functools.partial(_in_two_sums, inner, outer), eqn, eqn.invars[0])
+        first, *rest = traced(functools.partial(_in_two_sums, inner, outer), eqn, eqn.invars[0])
         zero[first.outvars[0]] = layouts.without_dims(layout, inner)
         eqns += [first, *rest]
     return with_eqns(jaxpr, eqns)
@@ -81,12 +81,11 @@ def _in_two_sums(inner: list[int], outer: list[int], x: jax.Array) -> jax.Array:
     return lax.reduce_sum(lax.reduce_sum(x, inner), outer)
 
 
-def _traced(fun: Callable[..., jax.Array], old: Eqn, *operands: Atom) -> list[Eqn]:
-    """The equations of `fun(*operands)`, which give the result of `old` and stand at its line."""
+def traced(fun: Callable[..., jax.Array], old: Eqn, *operands: Atom) -> list[Eqn]:
+    """The equations of `fun(*operands)`, which stand at the line of `old`, and give its result if it has one."""
+    conformed = lambda x: arrays.conform(x, aval_of(old.outvars[0])) if old.outvars else x
     with jax_binding.as_if_at(old), jax_core.surroundings(old):
-        body = jax_core.trace(
-            lambda *xs: [arrays.conform(fun(*xs), aval_of(old.outvars[0]))], list(map(aval_of, operands))
-        )
+        body = jax_core.trace(lambda *xs: [conformed(fun(*xs))], list(map(aval_of, operands)))
     names: dict[int, Any] = dict(zip(map(id, [*body.jaxpr.invars, *body.jaxpr.outvars]), [*operands, *old.outvars]))
     renamed = lambda atoms: [names.get(id(atom), atom) for atom in atoms]
     return [
@@ -95,6 +94,6 @@ def _traced(fun: Callable[..., jax.Array], old: Eqn, *operands: Atom) -> list[Eq
     ]
 
 
-def with_eqns(jaxpr: Jaxpr, eqns: list[Eqn]) -> Jaxpr:
+def with_eqns(jaxpr: Jaxpr, eqns: Sequence[Eqn], outvars: Sequence[Atom] | None = None) -> Jaxpr:
     consts = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts))
-    return jax_binding.assemble(jaxpr.jaxpr.invars, eqns, jaxpr.jaxpr.outvars, consts)
+    return jax_binding.assemble(jaxpr.jaxpr.invars, eqns, jaxpr.jaxpr.outvars if outvars is None else outvars, consts)

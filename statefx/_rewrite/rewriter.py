@@ -27,6 +27,8 @@ from statefx._state.router import route
 
 # How deep the conditionals made from selects may nest. Under `vmap`, each level multiplies the code to compile.
 _DEEPEST = 3
+# The name of the `jit` that only keeps the trace of the user's function.
+TRACE_NAME = "statefx_traced"
 
 
 class Around(NamedTuple):
@@ -35,6 +37,7 @@ class Around(NamedTuple):
     line: str  # The nearest line of the user's.
     strategy: str
     depth: int = 0  # The conditionals that were made from selects.
+    is_loss: bool = False  # Whether it is the user's whole function, and is being differentiated.
 
 
 def reachable(eqn: Eqn) -> list[Jaxpr]:
@@ -56,7 +59,12 @@ def call_rewritten(around: Around, fun: Callable[..., Any], *args: Any) -> Any:
         return output.arrays
 
     jaxpr, consts = jax_core.trace_open(flat, list(map(jax.typeof, given.arrays)), "a rewritten function")
-    return ArraysAndRest(Rewriter().run(jaxpr, around, *consts, *given.arrays), rests[0]).joined()
+    run = lambda jaxpr, values: Rewriter().run(jaxpr, around, *values)
+    if [eqn.params.get("name") for eqn in jaxpr.eqns] == [TRACE_NAME]:
+        results = interpreter.run(jaxpr, [*consts, *given.arrays], lambda eqn, xs: run(jaxprs.children(eqn)[0], xs))
+    else:
+        results = run(jaxpr, [*consts, *given.arrays])
+    return ArraysAndRest(results, rests[0]).joined()
 
 
 class Rewriter:
@@ -69,21 +77,21 @@ class Rewriter:
         self._kept: list[Jaxpr] = []  # Keys hold the `id`s of constants, so the constants must stay alive.
 
     def run(self, jaxpr: Jaxpr, around: Around, *args: Any) -> Values:
-        prepared = self._prepare(jaxpr, around.depth)
+        prepared = self._prepare(jaxpr, around.depth, around.is_loss)
         if prepared is None:
             return jaxprs.run(jaxpr, *args)
-        return interpreter.run(prepared, args, functools.partial(self._rule, around))
+        return interpreter.run(prepared, args, functools.partial(self._rule, around._replace(is_loss=False)))
 
     def _key(self, jaxpr: Jaxpr, depth: int) -> Hashable:
         self._kept.append(jaxpr)
         return jaxpr.jaxpr, depth, *map(id, jaxpr.consts)
 
-    def _prepare(self, jaxpr: Jaxpr, depth: int) -> Jaxpr | None:
+    def _prepare(self, jaxpr: Jaxpr, depth: int, is_loss: bool = False) -> Jaxpr | None:
         """The jaxpr with its selects grouped and its masked work set apart, or None if nothing in it is to change."""
         key = self._key(jaxpr, depth)
         if key not in self._prepared:
             grouped = selects.as_conditionals(jaxpr, self._survey) if depth < _DEEPEST else jaxpr
-            grouped, _ = masked_work.as_sites(grouped)
+            grouped = masked_work.as_sites(grouped, is_loss)
             changes = any(self._is_site(eqn) or self._holds_site(eqn, depth) for eqn in grouped.eqns)
             self._prepared[key] = grouped if changes else None
         return self._prepared[key]

@@ -1,6 +1,7 @@
 """`rewrite`: takes a function's arguments apart, traces it once for each kind of call, and runs it rewritten."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from statefx._api import arguments as checks
+from statefx._compat import jax_tracers
 from statefx._jaxpr import source
 from statefx._rewrite.leaves import ArraysAndRest, is_array
-from statefx._rewrite.rewriter import Around, Rewriter, call_rewritten
+from statefx._rewrite.rewriter import TRACE_NAME, Around, Rewriter, call_rewritten
 from statefx._state import purity, traces
 from statefx._state.caller import Caller
 from statefx._state.purity import Pure
@@ -70,11 +72,7 @@ def rewrite(fun: Callable[P, T], *, strategy: checks.Strategy = "auto") -> Calla
         )
     checks.check_options(strategy, None)
 
-    def staged(arguments: ArraysAndRest) -> ArraysAndRest:
-        return _rewritten(fun, arguments, strategy)
-
-    staged.__name__ = JIT_NAME
-    jitted = jax.jit(staged)
+    run = _cached(fun, strategy)
 
     # Not `fun.__dict__`: the `lower` and `trace` of a jitted function would lead past the rewriting.
     @functools.wraps(fun, updated=())
@@ -87,7 +85,7 @@ def rewrite(fun: Callable[P, T], *, strategy: checks.Strategy = "auto") -> Calla
         arguments = ArraysAndRest.of((args, kwargs))
         arguments.rest.given.extend((args, kwargs))
         try:
-            return jitted(arguments).joined()
+            return run(arguments).joined()
         finally:
             arguments.rest.given.clear()  # `jit` keeps `rest` in its cache.
 
@@ -108,21 +106,37 @@ def _on_models(store: Store, fun: Callable[..., T], given: tuple[Any, Any], stra
             output = jax.tree.map(lambda x: x, caller.call(_LABEL, *copies), is_leaf=store.is_object)
         return {("output", None): output} | traces.keyed(updates)
 
+    around = Around(source.caller(), strategy, is_loss=jax_tracers.is_differentiating())
     traced = traces.trace(body, store.is_object, "a rewritten function")
     with jax.named_scope(f"jit({JIT_NAME})"):
-        results = traced.replay(lambda jaxpr, *args: Rewriter().run(jaxpr, Around(source.caller(), strategy), *args))
+        results = traced.replay(lambda jaxpr, *args: Rewriter().run(jaxpr, around, *args))
     for key in traced.keys(traces.WRITTEN):
         store.write(key, results[traces.WRITTEN, key])
     return results["output", None]
 
 
-def _rewritten(fun: Callable[..., Any], arguments: ArraysAndRest, strategy: str) -> ArraysAndRest:
-    pure = Pure(repeats=True)
-    funs = {_LABEL: lambda args, kwargs: fun(*args, **kwargs)}
-    (checked,) = Caller(pure, funs, arguments.rest.given).checked()
+def _cached(fun: Callable[..., Any], strategy: str) -> Callable[[ArraysAndRest], ArraysAndRest]:
+    """`fun` is traced once for each kind of call. That trace is rewritten once for `grad`, and once for all else."""
 
-    def purely(args: Any, kwargs: Any) -> Any:
+    def purely(arguments: ArraysAndRest) -> ArraysAndRest:
+        pure, funs = Pure(repeats=True), {_LABEL: lambda args, kwargs: fun(*args, **kwargs)}
+        (checked,) = Caller(pure, funs, arguments.rest.given).checked()
         with pure.branch():
-            return checked(args, kwargs)
+            return ArraysAndRest.of(checked(*arguments.joined()))
 
-    return ArraysAndRest.of(call_rewritten(Around(source.caller(), strategy), purely, *arguments.joined()))
+    def staged(arguments: ArraysAndRest, is_loss: bool) -> ArraysAndRest:
+        return call_rewritten(Around(source.caller(), strategy, is_loss=is_loss), traced, arguments)
+
+    purely.__name__, staged.__name__ = TRACE_NAME, JIT_NAME
+    traced, jitted, called_in = jax.jit(purely), jax.jit(staged, static_argnums=1), weakref.WeakSet[Any]()
+
+    def run(arguments: ArraysAndRest) -> ArraysAndRest:
+        trace = jax_tracers.staging_trace()
+        if trace is None or trace in called_in:
+            return jitted(arguments, jax_tracers.is_differentiating())
+        # A step calls its loss once, and JAX takes a third longer to differentiate a function through a `jit`.
+        called_in.add(trace)
+        with jax.named_scope(f"jit({JIT_NAME})"):
+            return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), staged(arguments, True))
+
+    return run

@@ -55,6 +55,19 @@ def test_a_masked_head_with_its_gradient():
     assert mended.sites and not re.search(r"-[0-9a-f]{6}|e\+\d", str(mended))
 
 
+def test_logits_that_the_metrics_read_outside_grad_are_still_computed():
+    def step(w, x, labels):
+        def loss(w):
+            logits = attend(x * (labels > 0)[..., None]) @ w["head"]
+            return (jax.nn.logsumexp(logits, -1) * (labels > 0)).sum(), logits
+
+        grads, logits = jax.grad(loss, has_aux=True)(w)
+        return grads, ((logits.argmax(-1) == labels) * (labels > 0)).sum()
+
+    (found,) = statefx.explain(step, W, X, LABELS).skippable
+    assert found.source == line_of(step, 3) and found.flops == pytest.approx(2 * B * T * D * WORDS)
+
+
 def test_masked_layers_in_a_scan():
     def loss(w, x, labels):
         layer = lambda x, _: (jnp.where(labels[..., None] > 0, mlp(w, x := attend(x)), x), None)

@@ -59,6 +59,13 @@ def twice(logits, labels):
     return jnp.sum(live * jnp.square(each - jnp.mean(each, where=live)))
 
 
+def finite_only(logits, labels):
+    """As in reinforcement learning, where the mask also leaves out what has overflowed."""
+    each, counts = losses(logits, labels), jnp.minimum(labels, 1)
+    live = (counts > 0) & jnp.isfinite(each) & jnp.isfinite(lax.stop_gradient(each))
+    return jnp.where(live, each, 0).sum() + (jax.nn.logsumexp(logits, -1) * counts).sum()
+
+
 weights = lambda labels: jnp.where(labels > 0, 1.0, 0.0)
 LOSSES = {
     "product": lambda logits, labels: (losses(logits, labels) * weights(labels)).sum() / weights(labels).sum(),
@@ -74,6 +81,7 @@ LOSSES = {
     "folded into targets": folded_into_targets,
     "flattened": flattened,
     "twice": twice,
+    "finite only": finite_only,
     "for each example": lambda *args: jax.vmap(LOSSES["product"])(args[0], args[1].at[:, 0].set(1)).mean(),
     "jitted": jax.jit(with_accuracy),
 }
@@ -133,6 +141,57 @@ WRAPPED = {
 def test_masks_at_any_depth(name):
     assert products_on_the_batch(statefx.rewrite(WRAPPED[name]), W, X, LABELS) == {T, D}
     check(WRAPPED[name], W, X, LABELS)
+
+
+def weighted_mean(w, x, weights):
+    return (losses(model(w, x), LABELS) * weights).sum() / jnp.maximum(weights.sum(), 1)
+
+
+def test_float_weights_are_a_mask_unless_they_are_differentiated():
+    floats, fast = jnp.float32(LABELS > 0) / 2, statefx.rewrite(weighted_mean)
+    assert products_on_the_batch(fast, W, X, floats) == {T, D}
+
+    def derivatives(loss):
+        in_scan = lambda w, weights: lax.map(lambda each: loss(w, X, each), weights[None])[0]
+        of_head = lambda weights: jax.grad(lambda head: in_scan(W | {"head": head}, weights))(W["head"])
+        return jax.value_and_grad(loss, (0, 2))(W, X, floats), jax.jvp(of_head, (floats,), (jnp.ones((B, T)),))
+
+    check(weighted_mean, W, X, floats)
+    with forced("gather"):
+        assert_close(*(jax.jit(lambda: derivatives(loss))() for loss in (fast, weighted_mean)), 3e-4)  # noqa: B023
+
+
+@pytest.mark.parametrize("name", ["product", "shifted", "flattened"])
+def test_a_loss_that_returns_its_logits(name):
+    def loss(w, x):
+        logits = (jax.checkpoint(block) if name == "shifted" else block)(w, x) @ w["head"]
+        return LOSSES[name](logits, jnp.asarray(LABELS)), logits
+
+    def with_more(loss):
+        """The caller may differentiate the logits after all."""
+        return jax.grad(lambda w, x: sum(jnp.sin(y).mean() for y in loss(w, x)))
+
+    fast = statefx.rewrite(loss)
+    assert WORDS not in products_on_the_batch(jax.grad(fast, has_aux=True), W, X)
+    assert WORDS in products_on_the_batch(fast, W, X), "With no gradient, there is nothing to gain."
+    both = lambda loss: jax.jit(lambda *args: (jax.grad(loss, has_aux=True)(*args), with_more(loss)(*args)))(W, X)
+    with forced("gather"):
+        assert_close(both(fast), both(loss), 3e-4)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_jitted_layer_that_is_called_often_stays_one_function(padded):
+    layer = jax.jit(block)
+
+    def loss(w, x, labels):
+        for _ in range(6):
+            x = jnp.tanh(jnp.where(labels[..., None] > 0, layer(w, x), x) if padded else layer(w, x))
+        return x.sum() if padded else with_accuracy(x @ w["head"], labels)
+
+    fast, args = statefx.rewrite(loss), (W, jnp.tile(X, (3, 1, 1)), np.tile(LABELS, (3, 1)))
+    assert products_on_the_batch(fast, *args) == ({T, D} if padded else {T, D, 3 * D})
+    assert padded or str(jax.make_jaxpr(fast)(*args)).count("name=block") == 5
+    check(loss, *args)
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
