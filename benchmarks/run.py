@@ -57,6 +57,7 @@ OPTIONAL = [
     "jumanji_steps",
     "pgx_games",
     "optimistix_fits",
+    "published_steps",
 ]
 
 

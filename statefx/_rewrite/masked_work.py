@@ -41,7 +41,7 @@ _MOST_MASKS = 6
 # Each layer's attention and dropout make masks at the same line. If this many hide no work, the others hide none.
 _MOST_MISSES = 4
 # The steps after which a look that has found enough work ends. The residual stream would lead it through every layer.
-_FAR = 200
+_FAR = 80
 # The compiler fuses these into the code around them, so they repay no moving of lanes.
 _LIGHT = table.FUSED | table.READS | table.WRITES | {Kind.REDUCE, Kind.PAD, Kind.RANDOM, Kind.CUSTOM_JVP}
 

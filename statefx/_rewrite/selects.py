@@ -36,6 +36,8 @@ def as_conditionals(jaxpr: Jaxpr, survey: Survey) -> Jaxpr:
     may_open = calls.opener(jaxpr, all_helpers=True)
     flat = products.with_selects(fragments.spliced(jaxpr, lambda eqn: may_open(eqn) and survey.should_inline(eqn)))
     selects = predicates.scalar_selects(flat)
+    if not selects:
+        return jaxpr
     skippable = needs.one_sided_work(flat, selects, survey.can_skip, survey.cost)
     worthy = {side.predicate for side, work in skippable.items() if is_worth_skipping(work)}
     if not worthy:
