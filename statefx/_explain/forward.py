@@ -14,6 +14,7 @@ from statefx._compat.jax_core import Eqn, Jaxpr, aval_of
 from statefx._cost import work
 from statefx._jaxpr import arrays, fragments, jaxprs, source, table
 from statefx._jaxpr.table import Kind
+from statefx._rewrite import weights
 
 
 def is_backward(eqn: Eqn) -> bool:
@@ -25,6 +26,20 @@ def is_read_outside_grad(eqns: Collection[Eqn]) -> bool:
     inside = {eqn for eqn in eqns if jax_binding.JVP_SCOPE in jax_binding.scopes(eqn)}
     made = {var for eqn in inside for var in eqn.outvars}
     return any(not made.isdisjoint(jaxprs.variables(eqn.invars)) for eqn in eqns if eqn not in inside)
+
+
+def hides_mask_from_loss(jaxpr: Jaxpr, mask: Var) -> bool:
+    """Whether a mask that is made outside `grad` enters the loss as floats that `rewrite` would not take for one."""
+    inside = [eqn for eqn in jaxpr.eqns if jax_binding.JVP_SCOPE in jax_binding.scopes(eqn)]
+    outside = [eqn for eqn in jaxpr.eqns if jax_binding.JVP_SCOPE not in jax_binding.scopes(eqn)]
+    if any(mask in eqn.outvars for eqn in inside):
+        return False
+    derived = {mask}
+    for eqn in outside:
+        derived.update(() if derived.isdisjoint(jaxprs.variables(eqn.invars)) else eqn.outvars)
+    entering = list(derived.intersection(var for eqn in inside for var in jaxprs.variables(eqn.invars)))
+    are_floats = bool(entering) and all(arrays.is_inexact(var.aval) for var in entering)
+    return are_floats and not weights.among_inputs(jax_binding.assemble(entering, inside, [], {}))
 
 
 def part(jaxpr: Jaxpr, wanted: Sequence[bool]) -> Jaxpr:

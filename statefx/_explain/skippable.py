@@ -28,6 +28,7 @@ _USE = "Use statefx.{}. If the code is not yours, wrap the function in statefx.r
 _REWRITE_LOSS = (
     "Put statefx.rewrite around the function that applies the mask, inside any grad: grad(statefx.rewrite(loss))."
 )
+_FLOATS = " The mask enters the loss as floats, so multiply by `weights != 0` there as well."
 _REWRITE_STEP = (
     "Put statefx.rewrite around the function that holds both that work and this line, inside any vmap or grad."
 )
@@ -148,7 +149,8 @@ def _masks(flat: Jaxpr, context: _Context, gradients: forward.GradientCosts) -> 
             kept = forward.is_read_outside_grad(found.split.steps)  # Then only the backward pass can be skipped.
             heavy = masked_work.heavy_eqns(found.split)
             flops = here.repeats * sum(own * max(gradients.factor(eqn) - kept, 0) for eqn, own in heavy)
-            remedy = _UNREACHED.format(here.closed_by) if here.closed_by else _REWRITE_LOSS
+            remedy = _REWRITE_LOSS + _FLOATS * forward.hides_mask_from_loss(flat, found.mask.var)
+            remedy = _UNREACHED.format(here.closed_by) if here.closed_by else remedy
             finding = report.Skippable(
                 _line(found.applied_by, here), "mask", math.prod(found.lanes), flops, False, remedy
             )

@@ -6,6 +6,7 @@ and the compiler drops them altogether if the caller does not use the logits.
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +61,10 @@ def copy_of_work(split: Split, outputs: Sequence[Var]) -> Jaxpr:
             needed.update(jaxprs.variables(eqn.invars))
             chosen.append(eqn)
     new = {var: Var(var.aval) for eqn in chosen for var in eqn.outvars}
-    renamed = lambda atoms: [atom if isinstance(atom, Literal) else new.get(atom, atom) for atom in atoms]
+
+    def renamed(atoms: Sequence[Atom]) -> list[Any]:
+        return [atom if isinstance(atom, Literal) else new.get(atom, atom) for atom in atoms]
+
     eqns = [eqn.replace(invars=renamed(eqn.invars), outvars=renamed(eqn.outvars)) for eqn in reversed(chosen)]
     inputs = dict.fromkeys(var for eqn in chosen for var in jaxprs.variables(eqn.invars) if var not in new)
     return jax_binding.assemble(list(inputs), eqns, renamed(outputs), {})

@@ -68,6 +68,23 @@ def test_logits_that_the_metrics_read_outside_grad_are_still_computed():
     assert found.source == line_of(step, 3) and found.flops == pytest.approx(2 * B * T * D * WORDS)
 
 
+@pytest.mark.parametrize("is_mean", [False, True])
+def test_the_remedy_works_for_weights_that_are_made_outside_grad(is_mean):
+    def step(wrap, compare, w, x, labels):
+        weights = jnp.where(labels > 0, 1.0, 0.0)
+
+        def loss(w):
+            total = (token_losses(w, x, labels) * weights * (weights != 0 if compare else 1)).sum()
+            return total / weights.sum() if is_mean else total
+
+        return jax.grad(wrap(loss))(w)
+
+    report = lambda *options: statefx.explain(functools.partial(step, *options), W, X, LABELS)
+    (found,) = report(lambda loss: loss, False).skippable
+    assert ("weights != 0" in found.remedy) == (not is_mean)
+    assert report(statefx.rewrite, not is_mean).sites
+
+
 def test_masked_layers_in_a_scan():
     def loss(w, x, labels):
         layer = lambda x, _: (jnp.where(labels[..., None] > 0, mlp(w, x := attend(x)), x), None)

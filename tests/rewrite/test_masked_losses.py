@@ -212,6 +212,25 @@ def test_on_a_mesh(kind):
         check(fun, *args)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_float_weights_and_returned_logits_on_a_mesh(kind):
+    def loss(head, x, weights):
+        logits = (x @ head).astype(jnp.bfloat16)
+        return (jax.nn.logsumexp(logits.astype(float), -1) * weights).sum() / (weights.sum() + 1), logits
+
+    def step(wrap):
+        fun = jax.grad(wrap(loss), has_aux=True)
+        specs = {"in_specs": (P(), P("data"), P("data")), "out_specs": (P(), P("data"))}
+        return jax.jit(jax.shard_map(fun, **specs) if kind == "Manual" else fun)
+
+    types = (jax.sharding.AxisType["Explicit" if kind == "Explicit" else "Auto"],)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=types)), forced("gather"):
+        batch = jnp.tile(X, (4, 1, 1)), np.pad(np.float32(LABELS > 0), ((0, 3 * B), (0, 0)))
+        args = jax.device_put(W["head"], P()), *jax.device_put(batch, P("data"))
+        assert WORDS not in products_on_the_batch(step(statefx.rewrite), *args)
+        assert_close(step(statefx.rewrite)(*args), step(lambda loss: loss)(*args), 1e-2)
+
+
 def test_an_optimizer_that_is_multiplied_away():
     optimizer, w = optax.MultiSteps(optax.contrib.muon(0.1), 3), [W["mix"], W["up"]]
     step = lambda state, w: optimizer.update(w, state, w)[::-1]
