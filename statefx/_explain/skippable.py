@@ -58,6 +58,7 @@ class _Context:
     lines: tuple[str, ...] = ()  # The user's calls that lead here, innermost first.
     package_vmap: str | None = None  # The line in a package that calls the nearest `vmap`.
     is_backward: bool = False
+    in_mask: bool = False  # Whether it is one lane's code, which `rewrite` has cut out of the batch's.
     closed_by: str | None = None  # The nearest primitive that `rewrite` does not open.
 
     def at(self, eqn: Eqn) -> "_Context":
@@ -72,14 +73,15 @@ class _Context:
         return dataclasses.replace(self, vmaps=vmaps, vmaps_in_rewrite=in_rewrite, lines=lines)
 
     def within(self, eqn: Eqn) -> "_Context":
-        here = self.at(eqn)
+        here, site = self.at(eqn), site_of(eqn)
         return dataclasses.replace(
             here,
             vmaps=here.vmaps - len(eqn.params.get("lanes", ())),  # statefx's own bodies are written for one lane.
             vmaps_in_rewrite=0 if eqn.params.get("name") == wrapper.JIT_NAME else here.vmaps_in_rewrite,
             repeats=self.repeats * work.repeats(eqn),
             is_backward=self.is_backward or forward.is_backward(eqn),
-            closed_by=self.closed_by if rewriter.reachable(eqn) or site_of(eqn) else eqn.primitive.name,
+            in_mask=self.in_mask or (site is not None and (site.name or "").endswith("/mask")),
+            closed_by=self.closed_by if rewriter.reachable(eqn) or site else eqn.primitive.name,
         )
 
 
@@ -125,7 +127,7 @@ def _search(
     context = dataclasses.replace(context, package_vmap=next(calls, context.package_vmap))
     flat = fragments.spliced(jaxpr, jax_binding.only_calls)
     written = forward.part(flat, wanted)
-    if not context.is_backward:
+    if not context.is_backward and not context.in_mask:
         yield from _selects(products.with_selects(written), context, facts)
         yield from _masks(written, context, gradients)
         yield from _experts(written, context, gradients)

@@ -105,7 +105,8 @@ class Masks:
         self._note_flag(eqn, out)
         is_number = [self.constants.number(atom) is not None for atom in eqn.invars]
         is_weight = [
-            flag or not arrays.is_inexact(x.aval) or x in self._weights for x, flag in zip(eqn.invars, is_number)
+            flag or isinstance(x, Literal) or not arrays.is_inexact(x.aval) or x in self._weights
+            for x, flag in zip(eqn.invars, is_number)
         ]
         zero = self._zero_results(eqn, known)
         if kind is Kind.SELECT and len(eqn.invars) == 3 and aval_of(first).dtype == bool:

@@ -85,6 +85,15 @@ def test_the_remedy_works_for_weights_that_are_made_outside_grad(is_mean):
     assert report(statefx.rewrite, not is_mean).sites
 
 
+def test_one_lane_of_a_rewritten_loss_gets_no_advice():
+    def loss(w, x, labels):
+        logits = attend(x) @ w["head"]
+        return (jnp.where(labels > 9, jax.nn.logsumexp(logits, -1), logits[..., 0]) * (labels > 0)).sum()
+
+    mended = training(statefx.rewrite(loss))
+    assert mended.sites and not mended.skippable
+
+
 def test_masked_layers_in_a_scan():
     def loss(w, x, labels):
         layer = lambda x, _: (jnp.where(labels[..., None] > 0, mlp(w, x := attend(x)), x), None)

@@ -71,6 +71,10 @@ LOSSES = {
     "product": lambda logits, labels: (losses(logits, labels) * weights(labels)).sum() / weights(labels).sum(),
     "select": lambda logits, labels: jnp.where(labels > 0, losses(logits, labels), 0).mean(),
     "negated select": lambda logits, labels: jnp.where(labels == 0, 3.0, losses(logits, labels)).mean(),
+    "NaN for no label": lambda *args: (
+        jnp.nansum(lax.select(args[1] > 0, losses(*args), jnp.full((B, T), jnp.nan)))
+        + jnp.nansum(weights(args[1]) * jnp.nan)
+    ),
     "complement": lambda logits, labels: ((1 - (labels == 0).astype(float)) * losses(logits, labels)).mean(),
     "integers": lambda logits, labels: (losses(logits, labels) * jnp.minimum(labels, 2)).mean(),
     "normalised": lambda logits, labels: (losses(logits, labels) * (weights(labels) / weights(labels).sum())).sum(),
