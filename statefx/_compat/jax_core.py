@@ -1,6 +1,7 @@
 """Jaxprs, their types and their effects, where JAX keeps them private or 0.10 and 0.12 differ."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -232,10 +233,22 @@ def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
 
 def frames(eqn: Eqn) -> Iterator[tuple[str, int]]:
     """File and line of each call that led to an equation, innermost first."""
-    traceback = eqn.source_info.traceback
-    calls: Sequence[Any] = traceback.frames if traceback is not None else ()
+    stack = eqn.source_info.traceback
+    calls: Sequence[Any] = stack.frames if stack is not None else ()
     for frame in calls:
         yield frame.file_name, frame.line_num
+
+
+def is_tracing_lax_control_flow() -> bool:
+    """Whether the caller is in a `lax.cond`, `switch` or `while_loop`. JAX's traces do not say, so the stack must."""
+    calls = (
+        (frame.f_code.co_filename.replace("\\", "/"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)
+    )
+    return any(
+        file.endswith("control_flow/conditionals.py")
+        or (file.endswith("control_flow/loops.py") and name == "while_loop")
+        for file, name in calls
+    )
 
 
 def made_in_lax_cond(eqn: Eqn) -> bool:

@@ -33,6 +33,7 @@ class CallSite:
     writes: tuple[str, ...] = ()
     settings: jax_settings.Settings = ()
     differs_along: frozenset[Hashable] = frozenset()  # The mesh axes along which devices may take different paths.
+    may_be_left_out: bool = False  # Whether some devices may never reach it, and so cannot agree on a path.
     is_hinted: bool = False  # Whether the user gave the rates.
     masking: Masking | None = None
 

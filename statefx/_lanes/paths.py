@@ -38,13 +38,15 @@ def settled(op: Operation, where: Placement) -> Placement:
     parting = _several(where, {*where.lane_axes, *where.expert_axes, *_given_axes(op, where)})
     if not parting or not (_several(where, set(_left_axes(where))) or _permutes(op)):
         return where
-    return apart(op, where) if op.obstacle_to_step() else dataclasses.replace(where, in_step=parting)
+    # Agreeing is itself a collective, which would wait for a device that the user's `lax.cond` has sent elsewhere.
+    cannot_agree = op.site.may_be_left_out and _given_axes(op, where) and not _needs_all_devices(op, where)
+    return apart(op, where) if op.obstacle_to_step() or cannot_agree else dataclasses.replace(where, in_step=parting)
 
 
 def apart(op: Operation, where: Placement) -> Placement:
     """A placement in which devices need not agree: the third way or the fourth."""
     where, given, left = dataclasses.replace(where, in_step=()), _given_axes(op, where), _left_axes(where)
-    is_shared = _permutes(op) or not _mapped_axes(op).isdisjoint(left)
+    is_shared = _needs_all_devices(op, where)
     if given and is_shared:
         code, index = op.words
         raise ValueError(
@@ -58,6 +60,11 @@ def apart(op: Operation, where: Placement) -> Placement:
         return dataclasses.replace(where, whole_axes=(*where.whole_axes, *left))
     obstacle = f"lanes would move between devices, which cannot keep in step through {op.obstacle_to_step()}"
     return dataclasses.replace(where.without(where.lane_axes), expert_axes=(), obstacle=obstacle)
+
+
+def _needs_all_devices(op: Operation, where: Placement) -> bool:
+    """Whether the user's code has collectives of its own, so that all devices must reach it in any case."""
+    return _permutes(op) or not _mapped_axes(op).isdisjoint(_left_axes(where))
 
 
 def _lanes_outweigh_weights(op: Operation) -> bool:

@@ -89,6 +89,7 @@ def bind(
         writes=tuple(label for label, flag in zip(labels, changed) if flag),
         settings=jax_settings.current(lambda: analysis.has_64_bits(call.body)),
         differs_along=devices.differing_trips(call.body, call.going, [*call.consts, *call.init]),
+        may_be_left_out=devices.may_be_left_out(),
     )
     loop = Loop(body=call.body, site=site, checkpoints=options.slots, trips=options.trips)
     results = arrays.place(loop.apply(call.going, [*call.consts, *call.init]), changed, results)

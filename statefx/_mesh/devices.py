@@ -27,6 +27,11 @@ def untracked_axes() -> MeshAxes:
     return frozenset(() if jax_core.checks_varying() else jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def may_be_left_out() -> bool:
+    """Whether only some devices might reach this code, since it lies in JAX's own control flow on a manual mesh."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes) and jax_core.is_tracing_lax_control_flow()
+
+
 def differing_axes(x: Any) -> MeshAxes:
     """The axes along which `x` may differ."""
     return jax_core.varying(jax.typeof(x)) | {axis for axis in untracked_axes() if _value_may_differ(x, axis)}

@@ -91,6 +91,7 @@ def join(
             overrides.value.plan,
             settings=jax_settings.current(lambda: any(map(analysis.has_64_bits, joined))),
             differs_along=differing,
+            may_be_left_out=devices.may_be_left_out(),
             is_hinted=call.is_hinted,
             masking=call.masking,
         )

@@ -185,3 +185,22 @@ def test_a_permute_in_a_branch_that_only_some_devices_take():
         assert_close(jax.device_get(compiled_safely(shifted(gated), *args)(*args)), want)
         with pytest.raises(ValueError, match=r"has a ppermute.*wait for devices that never come.*a while loop"):
             jax.jit(shifted(with_a_loop)).lower(*args)
+
+
+@pytest.mark.parametrize("around", ["cond", "while_loop"])
+def test_a_site_that_only_some_devices_reach_does_not_wait_for_the_others(around):
+    def local(when, w, x, trips):
+        layer = lambda x: when(trips > 0, lambda x: jnp.tanh(x @ w[:, :WIDTH]), x)
+        if around == "cond":
+            return lax.cond(trips.any(), layer, lambda x: x, x)
+        return lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, layer(c[1])), (trips.max(), x))[1]
+
+    def step(when):
+        specs = {"in_specs": (P(), P("d"), P("d")), "out_specs": P("d"), "axis_names": {"d"}}
+        return jax.jit(jax.shard_map(functools.partial(local, when), **specs))
+
+    with on_mesh(d=(2, "auto"), t=(2, "auto")):
+        args = put(W), put(X, "d"), put(TRIPS, "d")
+        ours = step(functools.partial(statefx.when, strategy="gather"))
+        assert "all-reduce" not in ours.lower(*args).compile().as_text()
+        assert_close(ours(*args), step(lambda live, fun, x: jnp.where(live[:, None], fun(x), x))(*args))
