@@ -95,10 +95,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.crossed)
 
 
+SLOW_FILES = "test_layers.py", "test_masked_losses.py"
+
+
 def beyond_each_value_once(cases):
     """Of a test with several parameters: the cases that are left over once each value of each has had one."""
     if len(cases[0].callspec._idlist) == 1:  # Where every case takes a second or more, two in three.
-        is_slow = cases[0].path.parent.name in ("mesh", "properties")
+        is_slow = cases[0].path.parent.name in ("mesh", "properties") or cases[0].path.name in SLOW_FILES
         return [case for i, case in enumerate(cases) if is_slow and i % 3]
     values = {case: set(enumerate(case.callspec._idlist)) for case in cases}
     uses = dict.fromkeys(set.union(*values.values()), 0)

@@ -323,7 +323,7 @@ class Report:
                 groups[lead, finding.remedy, "" if lead else str(finding)].append((weight.rank, finding))
 
         def said(lead: str, group: list[tuple[float, Finding]]) -> str:
-            others = f" So it is for {len(group) - 1} more." if len(group) > 1 else ""
+            others = f" The same holds for {len(group) - 1} more." if len(group) > 1 else ""
             return f"{lead}{str(group[0][1]).removesuffix('.')}.{others}"
 
         by_weight = sorted(groups.items(), key=lambda item: -sum(weight for weight, _ in item[1]))

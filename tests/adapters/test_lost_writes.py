@@ -45,8 +45,16 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("holder", HOLDERS)
+def test_rewrite_carries_a_write_to_a_module():
+    ours, plain = Cell(), Cell()
+    fun = HOLDERS["module"](ours)[1]
+    assert_close((statefx.rewrite(fun)(ours), nnx.state(ours)), (fun(plain), nnx.state(plain)))
+    assert ours.h[...] != 0
+
+
+@pytest.mark.parametrize(
+    ("holder", "form"), [(a, b) for a in HOLDERS for b in FORMS if (a, b) != ("module", "rewrite")]
+)
 def test_the_core_refuses_a_value_that_is_stored_and_returned(holder, form):
     @nnx.jit
     def step(cell, p):

@@ -95,6 +95,7 @@ def test_absent_devices_names_what_it_takes(args, message):
 
 
 def test_absent_devices_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(statefx.testing, "_cards", statefx.testing._cards.__wrapped__)  # An earlier test may have some.
     monkeypatch.setattr(jax_lowering.xla_bridge, "_topology_factories", {})
     monkeypatch.setattr(jax_lowering.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="cuda-compiler"):

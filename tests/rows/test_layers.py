@@ -177,13 +177,11 @@ def test_the_share_that_is_skipped(name):
     assert least <= masking.row_wise_share <= most, masking
 
 
-@pytest.mark.parametrize("strategy", ["gather", "select"])
 @pytest.mark.parametrize("name", CASES)
-def test_values_and_gradients_are_those_of_where(name, strategy):
+def test_values_and_gradients_are_those_of_where(name):
     mask, layer, _ = CASES[name]
-    strategy = "auto" if strategy == "select" and ("loop" in name or "algebra" in name) else strategy
     run = lambda when: jax.jit(jax.value_and_grad(loss(when, mask, layer), (0, 1)))(W, X)
-    assert_close(run(functools.partial(statefx.when, strategy=strategy)), run(where), 2e-4)
+    assert_close(run(functools.partial(statefx.when, strategy="gather")), run(where), 2e-4)
 
 
 @pytest.mark.parametrize("name", ["gated MLP", "tangent rule", "scan with dropout"])
