@@ -41,7 +41,7 @@ def in_another_thread(fun, *args):
 
 WRITERS = {
     "plain": train,
-    "jit": nnx.jit(train),
+    "jit": lambda net: nnx.jit(train)(net),
     "conditional": lambda net: statefx.nnx.when(jnp.array(True), train, net),
 }
 FORMS = {
