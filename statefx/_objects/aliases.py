@@ -1,4 +1,4 @@
-"""Refuses to let a branch replace an array in a container that no store carries.
+"""Refuses to let a branch change the arrays in a container that no store carries.
 
 After `stats = model.stats`, a branch may close over the dict and not over the model. Nothing leads from a container to
 its holder, so it could be anyone's state, and an edit to it would hold whether or not the branch is taken.
@@ -40,28 +40,36 @@ class Aliases:
         if edited:
             raise ValueError(
                 f"A function passed to statefx edits {self._reach.trail(edited[0])[-1].key}, a "
-                f"{type(edited[0]).__name__} that it closes over, by replacing an array in it. That would hold even if "
-                "the function did not run. Return the new value and store it afterwards; or, if it is the state of an "
-                "NNX module, reach it through that module in statefx.nnx.cond, switch, when or while_loop."
+                f"{type(edited[0]).__name__} that it closes over, by changing which arrays it holds. That would hold "
+                "even if the function did not run. Return the new value and store it afterwards; or, if it is the "
+                "state of an NNX module, reach it through that module in statefx.nnx.cond, switch, when or while_loop."
             )
 
-    def _changed(self) -> Iterator[tuple[Any, Items, Items]]:
+    def _undo(self, is_state: Callable[[object], bool]) -> list[Any]:
+        """Puts back the containers whose arrays were changed, and returns them."""
+        edited = []
         for layout, group, noted in self._noted:
             for i in noted.differences(layout.read(group)):
-                yield group[i], noted.items(i), layout.items(group[i])
-
-    def _undo(self, is_state: Callable[[object], bool]) -> list[Any]:
-        """Puts back the arrays that were replaced, and returns their containers."""
-        edited = []
-        for container, then, now in self._changed():
-            if not isinstance(container, dict) and len(now) != len(then):
-                continue  # Entries have moved, as when code appends to a log or pops a key.
-            keys = [key for key, old in then.items() if _replaces_an_array(old, now.get(key, old))]
-            if keys and not is_state(container):
-                for key in keys:
-                    container[key] = then[key]
-                edited.append(container)
+                container, then = group[i], noted.items(i)
+                if _changes_arrays(container, then, layout.items(container)) and not is_state(container):
+                    containers.refill(container, then if isinstance(container, dict) else then.values())
+                    edited.append(container)
         return edited
+
+
+def _changes_arrays(container: object, then: Items, now: Items) -> bool:
+    if isinstance(container, dict):
+        removed, added = [then[k] for k in then.keys() - now.keys()], [now[k] for k in now.keys() - then.keys()]
+        # A cache may gain a concrete array, which is the same whether or not the branch runs.
+        if _holds(jax.Array, removed) or (_holds(jax.core.Tracer, added) and _holds(jax.Array, list(then.values()))):
+            return True
+    elif len(now) != len(then):
+        return False  # Entries have moved, as when code appends to a log or pops a key.
+    return any(_replaces_an_array(old, now.get(key, old)) for key, old in then.items())
+
+
+def _holds(kind: Any, tree: Any) -> bool:
+    return any(isinstance(leaf, kind) for leaf in jax.tree.leaves(tree))
 
 
 def _replaces_an_array(old: Any, new: Any) -> bool:
@@ -69,4 +77,4 @@ def _replaces_an_array(old: Any, new: Any) -> bool:
         return False
     if isinstance(old, numbers.Number):  # A count of calls in plain Python is the user's own.
         return isinstance(new, jax.Array)
-    return any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(old))
+    return _holds(jax.Array | np.ndarray, old)

@@ -223,6 +223,29 @@ def test_an_array_that_is_replaced_in_a_container_of_nobody_is_put_back(run):
     assert totals["layers"][0] is old
 
 
+@pytest.mark.parametrize("when", [statefx.when, statefx.nnx.when])
+@pytest.mark.parametrize("edit", [lambda d: d.pop("n"), lambda d: d.update(more=d["n"] + 1)], ids=["remove", "add"])
+def test_an_array_that_is_added_or_removed_through_an_alias_is_undone_and_refused(when, edit):
+    stats = Cell().stats.get_raw_value()
+    stats["last"] = jnp.ones(())
+    before = dict(stats)
+    with pytest.raises(ValueError, match="edits stats, a dict that it closes over"):
+        when(jnp.array(False), lambda: edit(stats))
+    assert [(key, id(x)) for key, x in stats.items()] == [(key, id(x)) for key, x in before.items()]
+
+
+def test_a_closure_may_fill_a_cache_with_concrete_arrays():
+    tables = {1: jnp.arange(1)}
+
+    def branch(x):
+        with jax.ensure_compile_time_eval():
+            tables[2] = jnp.arange(2)
+        return x + tables[2]
+
+    assert statefx.when(jnp.array(True), branch, jnp.ones(2)).tolist() == [1, 2]
+    assert list(tables) == [1, 2]
+
+
 def test_a_closure_may_count_log_and_pop_in_python():
     calls, log, keys = {"n": 0}, [], [jnp.zeros(()), jnp.ones(())]
 
