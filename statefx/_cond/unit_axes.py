@@ -51,7 +51,7 @@ def outside(emit: Emitter) -> Emitter:
 
 
 def _written_shapes(branch: Jaxpr, aliases: buffers.Aliases) -> dict[int, Shape]:
-    """For each operand that is relabelled before it is written in place, the shape in which it is written."""
+    """For each operand that gets leading axes of size 1 before it is written in place, the shape that it then has."""
     chained, invars = buffers.write_chains(branch, aliases), branch.jaxpr.invars
     origins: dict[Var, int] = {var: i for i, var in enumerate(invars) if var in chained}
     shapes: dict[int, Shape] = {}
@@ -61,7 +61,9 @@ def _written_shapes(branch: Jaxpr, aliases: buffers.Aliases) -> dict[int, Shape]
                 origins[eqn.outvars[0]] = origins[var]
             elif var in origins:
                 shapes.setdefault(origins[var], aval_of(var).shape)
-    return {i: shape for i, shape in shapes.items() if shape != aval_of(invars[i]).shape}
+    # XLA lays a new axis of size 1 outermost, so it would copy a buffer that gets one behind a larger axis.
+    leads = lambda shape, own: len(shape) > len(own) and shape[len(shape) - len(own) :] == own
+    return {i: shape for i, shape in shapes.items() if leads(shape, aval_of(invars[i]).shape)}
 
 
 def _lane_axis(before: Shape, shape: Shape) -> int:

@@ -27,8 +27,8 @@ WEIGHTS = {
 
 def mlp(w, x):
     # An explicit axis makes a product say where its sum goes.
-    is_split = "t" in jax.typeof(w[1]).sharding.spec
-    return jnp.matmul(jnp.tanh(x @ w[0]), w[1], out_sharding=P() if is_split else None)
+    is_split = any(jax.typeof(w[1]).sharding.spec)
+    return jnp.matmul(jnp.tanh(x @ w[0]), w[1], out_sharding=jax.typeof(x).sharding.spec if is_split else None)
 
 
 def gradient(fun):
