@@ -35,13 +35,30 @@ def while_loop(
     gradient, and the work is near the sum of the lanes' trips. Under `grad`, the loop keeps `checkpoints`
     carries and recomputes the rest, however many trips it takes. Effects fire only on the first run.
 
-    The functions must be pure. If they create or write Haiku or Flax state, or draw a key from them, use
-    `statefx.haiku.while_loop`, `statefx.linen.while_loop` or `statefx.nnx.while_loop`.
+    The functions must be pure, though they may print, call back, check, and use Refs that they close over. If they
+    create or write Haiku or Flax state, or draw a key from them, use `statefx.haiku.while_loop`,
+    `statefx.linen.while_loop` or `statefx.nnx.while_loop`.
+
+    In a batch, a write to part of a large carry stays in place. A buffer that each trip reads whole, as attention reads
+    its cache, is copied when its lane moves to a smaller batch, but not on each trip. A body with effects runs one lane
+    after another, and so do draws from `rbg` keys. To bound the time to compile, a light inner loop may keep its batch
+    whole, and so does a loop inside a batched conditional.
+
+    A trip that stores one row of a buffer, or reads one, costs only that row in the gradient too. If trips read rows
+    that earlier ones stored, each checkpoint holds the buffer, so the gradient keeps fewer and recomputes a block of
+    trips at a time. In the gradient of a batch, an inner loop over a lane's buffer copies it on each outer trip,
+    unless the lanes run one after another, as "auto" has them do on a CPU.
+
+    `jax.hessian` keeps a tangent beside each checkpoint, while the memory of `grad` of `grad` grows with the square of
+    their number. A gradient calls a `pure_callback` again. It refuses a body whose derivative needs the result of
+    `io_callback` or `lax.rng_uniform`, since a second run need not repeat that. A function with a custom derivative
+    rule cannot take a Ref inside the loop.
 
     Args:
         cond_fun: Gives a scalar from the carry; numbers count as true unless zero.
         body_fun: Gives the next carry, with the same structure, shapes and dtypes.
-        init_val: The first carry, a pytree of arrays and numbers.
+        init_val: The first carry, a pytree of arrays and numbers. A Python number takes the dtype that the body
+            gives it.
         init: Another name for `init_val`, the one that `scan` and linen use.
         max_steps: Ends the loop after this many trips, whatever `cond_fun` says.
         checkpoints: How many carries reverse mode keeps. The default is 32, or about
@@ -55,8 +72,8 @@ def while_loop(
 
     Raises:
         TypeError: If `body_fun` changes the structure or a type of the carry, or `cond_fun` gives no scalar.
-        ValueError: If an option is invalid; if the body calls a collective over lanes or devices that can end
-            apart; or if reverse mode would have to repeat an `io_callback`.
+        ValueError: If an option is invalid; if reverse mode would have to repeat an `io_callback`; or if the body
+            calls a collective over lanes or devices that can end apart, which `lax.pmax` in `cond_fun` prevents.
     """
     if (init_val is arguments.NO_OPERAND) == (init is arguments.NO_OPERAND):
         raise TypeError("while_loop takes the first carry once: as its third argument, or as init_val=.")

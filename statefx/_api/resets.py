@@ -43,8 +43,10 @@ def reset_if(
     Args:
         pred: A scalar, or a vector with one entry for each row.
         state: Any pytree.
-        init: None for zeros, a scalar, a tree prefix of `state`, or a pure function with no arguments
-            that returns one of those, and is computed only if the reset fires.
+        init: None for zeros, a scalar or an array, a tree prefix of `state`, or a pure function with no
+            arguments that returns one of those. A function runs only if the reset fires, unless the reset is
+            lowered as "select". Each value is broadcast and cast to its leaf, and is refused if it may lie outside
+            the range of that dtype. A typed PRNG key has no zero, so it needs a value.
         axis: For a vector `pred`, where the rows lie: an int, or a tree prefix of `state` in which None
             leaves a leaf alone. A scalar `pred` resets every leaf whatever this is.
         strategy: As for `cond`.

@@ -50,8 +50,12 @@ def scan(
     more forward pass, and fewer cost a few more. Effects in `f` fire once for each step. Under `vmap`, all
     lanes take each step together, as in `lax.scan`.
 
-    A large row of `xs` that only a conditional of statefx's needs is sliced only if a branch that reads it runs. So
-    a layer that is skipped does not copy its weights, as it does in `lax.scan`.
+    If a large row of `xs` is used by one of statefx's conditionals and nowhere else, it is sliced only when a branch
+    that reads it runs, which under `vmap` means on any lane. So the weights of a skipped layer are not copied, where
+    `lax.scan` copies them.
+
+    A second derivative keeps `custom_jvp` rules, such as that of `lax.custom_root`, which `lax.scan` drops before
+    JAX 0.12.
 
     Args:
         f: `f(carry, x)` returns the next carry, of the same types, and an output for this step.

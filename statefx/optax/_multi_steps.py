@@ -52,7 +52,10 @@ def multi_steps(
     0.0
     -2.0
 
-    The accumulator is replaced at the end of each window, so a NaN in it goes no further than `opt`.
+    The accumulator is replaced at the end of each window, so a NaN in it goes no further than `opt`. To keep it out
+    of the inner state too, wrap `opt` in `skip_spikes`. If `update` and `optax.apply_updates` are in one `jit`, no tree
+    of zero updates is made, unless the updates have another shape or a wider dtype than the accumulator.
+
     Under `vmap`, each lane has its own window. Under `grad`, `opt` counts only on the steps that ran it.
 
     The inner state has the dtypes that `opt` gives it, where `optax.MultiSteps` casts it back to those of `init`.

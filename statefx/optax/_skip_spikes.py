@@ -80,6 +80,9 @@ def skip_spikes(
     negative, and is never a spike within a twentieth of the mean. A step is still skipped if its gradient is not
     finite, and also if its loss is not. Devices or named lanes that have losses of their own judge the mean.
 
+    A checkpoint loads under either setting of `on`, but its window holds the kind of number that it was saved with. So
+    to change `on` in the middle of a run, start from `optimizer.init(params)._replace(inner_state=state.inner_state)`.
+
     The norm is over all devices, so they decide alike, under `pmap` and any `shard_map` too. Under `vmap`, each lane
     decides for itself, unless `axis_name` names that axis. Under `grad`, the decision is a constant and a skipped step
     adds nothing.
