@@ -29,7 +29,8 @@ def absent_devices(kind: str, count: int = 1) -> list[jax.Device]:
     ```
 
     Put them in a mesh or a sharding, and give that to `jax.ShapeDtypeStruct`s. `statefx.explain` and the assertions
-    then judge what XLA's GPU compiler makes of the step. statefx prices it with the card's public figures.
+    then judge what XLA's GPU compiler makes of the step. statefx prices it with the card's public figures. JAX 0.10.2
+    makes no CUDA graphs for an absent card, so there a report's `waits` lists every conditional.
 
     Args:
         kind: "A100", "H100", "H200" or "B200".
@@ -74,6 +75,16 @@ def assert_in_place(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     Put `vmap` and `grad` inside the step. Under `vmap`, lanes of state must not be fetched and put back whole in
     order to write to a part of them.
 
+    A partial write to a lane's buffer stays in place from 1 KiB a lane, also if the buffer is stacked over layers on
+    its first or second axis. The buffer is moved if it is cast or reshaped (beyond axes of size 1) before the write,
+    if it is sharded within a lane, or if a layer's part is taken out, written to and put back. Under "gather" and
+    "loop", a write in a second conditional inside the branch moves the whole buffer of each live lane.
+
+    State that is read and then conditionally written is copied if its old value is used afterwards, if the read lies
+    outside an inner `jit` that holds the conditional, or if one branch reads and overwrites it with no dependence
+    between the two. It is also copied if a slice of sharded state, or a slice taken in an inner `jit`, is used only by
+    cheap elementwise work after the conditional.
+
     Args:
         jitted: The result of `jax.jit` or `nnx.jit`.
         *args: The step's arguments. Arrays may be `jax.ShapeDtypeStruct`s.
@@ -103,7 +114,8 @@ def assert_skips_work(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     >>> statefx.testing.assert_skips_work(jax.vmap(lane, (None, 0)), jnp.ones((128, 128)), jnp.ones((256, 128)))
 
     Expensive means a million FLOPs or 1 MiB in all, and more than a few operations for each lane. Put `vmap` and
-    `grad` inside the step; the derivatives of a conditional are judged too.
+    `grad` inside the step; the derivatives of a conditional are judged too. So is a select that "auto" chose, but a
+    plain `jnp.where` is not: `statefx.explain` lists those in `skippable`.
 
     Args:
         jitted: The result of `jax.jit` or `nnx.jit`, or a plain function.

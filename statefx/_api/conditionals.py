@@ -39,6 +39,27 @@ def cond(
     >>> statefx.cond(jnp.array([True, False]), flip, lambda _: 0, jnp.array([[1, 2], [3, 4]])).tolist()
     [[2, 1], [0, 0]]
 
+    A result that is computed from the operands' lanes must begin with the mask's axes. Any other may have size 1
+    there, or be a scalar. Work is skipped inside `jit`, `checkpoint`, `scan` and `shard_map` too, and inside a function
+    with a custom derivative if its rule also treats each lane by itself.
+
+    Under `vmap`, a loop, a solver or an unknown primitive sees only lanes that take its branch, because a pass is
+    padded with copies of such a lane. Each lane draws the random numbers that it would draw alone, which with `rbg`
+    keys takes one draw after another. The automatic checks of `checkify` report only on lanes that take the branch,
+    and make them run one after another. So does a kernel that `vmap` cannot batch, or one in a gradient that is summed
+    over the lanes if they share one of its float operands. The gradient of a shared weight is summed over the passes in
+    at least float32. It is held for each lane only if a nonlinear step, such as clipping, comes before the sum.
+
+    The backward pass saves, and does not recompute, the results of callbacks, `while` loops, `rbg` keys and unknown
+    primitives, since a second run might give others. It saves a few rows that are looked up in large state, so as not
+    to keep the state. It also reuses the products of a costly, likely branch if no loop or inner `jit` lies between
+    it and the forward pass; a low `rate` turns that off.
+
+    In a `shard_map` over only some mesh axes, all devices run a branch that any of them takes, and mask its result. If
+    the branch has a callback, a loop, a solver or a kernel, or the call lies in a `lax.cond` or a `lax.while_loop`,
+    each device instead gets the operands whole along the other axes and goes its own way. A branch with one of those
+    four is refused there if it also holds a `ppermute` or a `shard_map` of its own.
+
     The branches must be pure. If one writes Haiku or Flax state, or draws a key from them, use
     `statefx.haiku.cond`, `statefx.linen.cond` or `statefx.nnx.cond`.
 

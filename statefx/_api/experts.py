@@ -45,9 +45,17 @@ def dispatch(
     an expert that no lane picks gets zeros.
 
     With an array `index`, `fun` sees the whole batch, and the result is that of a `switch` over the experts. What
-    `fun` does with the weights must treat each token by itself. The rest, such as drawing a dropout mask, may not.
+    `fun` does with the weights must treat each token by itself, though other work, such as drawing a dropout mask,
+    need not. statefx cannot tell that of a kernel, or of dropout inside a `scan` or a `cond`, and refuses them. For
+    those, pass a scalar index and put `jax.vmap` around the call.
 
-    If a mesh axis splits the experts, lanes travel to their expert's device and back, and the weights stay.
+    If a mesh axis splits the experts, their weights stay where they are. If it splits the lanes too, those travel to
+    their experts and back in rounds of `all_to_all`: one for even routing, and about as many as the axis has devices
+    if all lanes pick one expert. Otherwise each device runs the lanes of its own experts, and a sum joins the results.
+
+    On a manual axis every device must reach the call, so it is refused in a branch that only some take, and under
+    `checkify`. A large value that `fun` closes over, and that may differ between devices, is sent once to each. With a
+    scalar index, `fun` may not call `lax.axis_index` over that axis, since it runs on the expert's device.
 
     Args:
         index: An integer, clamped into range, or an array of lanes as for `cond`.

@@ -23,7 +23,11 @@ def explain(jitted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.
     arguments shardings over `statefx.testing.absent_devices`.
 
     Put `vmap` and `grad` inside the step. A batched conditional is reported with its lanes, and each derivative of a
-    conditional or a loop is a site of its own.
+    conditional or a loop is a site of its own. On a mesh, the figures are those of one device.
+
+    Copies are read from XLA's text for the step's devices, which is not a stable format. The reader is tested on the
+    text for CPUs and GPUs, and `copies` is None if it fails. Masks are found only if the step makes them from booleans
+    or integers, so `rewrite` may also gain on a mean with float weights that is not reported here.
 
     Args:
         jitted: The result of `jax.jit` or `nnx.jit`. Any other function is jitted, and donates only what a

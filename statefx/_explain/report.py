@@ -29,13 +29,14 @@ class LoweredSite:
     """A conditional or a loop of statefx's, or a derivative of one.
 
     Attributes:
-        key: What a plan calls it.
+        key: What a plan calls it: its name, or else a digest of its structure. A repeat adds "#2", a use with another
+            number of lanes "@2", and a derivative a suffix such as ":backward".
         name: The `name=` that it was given.
         source: The file and line of the call.
         role: "forward", or its part in a derivative, such as "backward".
         reads: The state and operands that a conditional reads. Empty for a loop.
         writes: Those that it changes.
-        lanes: How many lanes batch its predicate; None without `vmap`.
+        lanes: How many lanes batch its predicate; None without a mask or `vmap`.
         lowering: The code that it became.
         reason: Why.
         wastes_work: Whether it computes an expensive branch that is not taken.
@@ -112,7 +113,7 @@ class Skippable:
     Attributes:
         source: Its file and line.
         kind: "cond", "select" or "while"; "mask", for row-wise work behind one; or "experts", if all run on all tokens.
-        lanes: How many lanes batch its predicate; None without `vmap`.
+        lanes: How many lanes batch its predicate; None without a mask or `vmap`.
         flops: The most that could be skipped; for a loop, in each trip.
         rewrite_is_outside_vmap: Whether `rewrite` was applied where it cannot help.
         remedy: What to do about it.
@@ -149,7 +150,8 @@ class Copy:
         remedy: How to avoid it, if statefx knows a way.
         how: "copy"; or the "select", "gather", "slice", "transpose", "conversion" or "concatenation" through which
             all of an argument passes on its way out; or "fetch", for lanes gathered for a branch to work on; or
-            "round trip", for a part that is taken out, written to and put back.
+            "round trip", for a part that is taken out, written to and put back. A select does not count on a CPU,
+            which skips the rows that it leaves alone.
         is_waste: Whether it fails `assert_in_place`: the argument is state, and it happens on nearly every step.
     """
 

@@ -41,11 +41,28 @@ def rewrite(fun: Callable[P, T], *, strategy: checks.Strategy = "auto") -> Calla
     `lax.cond`, `lax.switch` and `lax.while_loop` become statefx's, at any depth. The selects on one scalar
     predicate (`jnp.where`, `lax.select`) become one conditional over the pure work that only one side needs.
     Row-wise work that is only used behind a mask, as a head is in `(losses * has_label).sum()`, runs on the live lanes.
-    A site that would gain nothing stays as it is, and so does whatever statefx does not understand.
+    Up to six masks are tried in a function. Float arguments count as a mask only if the function divides by their sum,
+    and all lanes run if you differentiate with respect to them.
+
+    `rewrite` also reaches into custom derivative rules, `lax.custom_linear_solve`, `lax.custom_root`, Lineax's solvers
+    and the Equinox loops that Diffrax and Optimistix use. Source lines and name scopes are kept. It leaves these alone:
+
+    - A select with less work behind it than about one product with a 32 x 32 matrix. It keeps the gradient of
+      `jnp.where`, with any NaN from its untaken side. So does a select that lies within three rewritten ones.
+    - A conditional that is as cheap, if JAX's own already gives what a Python `if` would.
+    - Work behind a select that has an effect, or a primitive that statefx does not know. What follows is still skipped.
+    - Conditionals and loops that hold a collective, a `checkify.check` or an outer Ref, or that draw from an `rbg` key,
+      whose numbers depend on the batch. The loops of Equinox's checkpointed reverse mode stay too.
+    - The inside of any other primitive, such as `lax.platform_dependent`.
+
+    Each site is compiled in a few sizes, and nested sites multiply, so a deeply nested solver compiles for longer. A
+    loop that calls an unknown primitive, as Diffrax's implicit solvers do, must keep finished lanes away from it,
+    which can cost more than it saves. An adaptive solver may turn a difference in rounding into other steps.
 
     Put it around the loss, inside `grad`, and inside any `vmap`, where a lane then pays only for its own branches and
-    trips. Under `grad`, a rewritten loop works in reverse mode too, the untaken side of a
-    rewritten site adds nothing, and custom derivative rules keep their meaning and are rewritten too.
+    trips. If a package makes the `vmap` itself, it must let you pass the function in, as NumPyro does with
+    `chain_method=lambda chain: jax.vmap(statefx.rewrite(chain))`. Under `grad`, the untaken side of a rewritten site
+    adds nothing, and a rewritten loop works in reverse mode, so you can differentiate through a solver such as MJX's.
 
     As with `jax.jit`, `fun` must be pure, and is traced once for each kind of call. Arrays among its arguments are
     traced. Every other leaf, a Python number too, reaches it as it is, and a new value traces it again. It gets

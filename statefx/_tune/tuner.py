@@ -44,9 +44,13 @@ def tune(
     >>> float(plan.apply(step)(100, jnp.ones(8)).sum())
     0.0
 
-    Each branch is forced in turn and weighted by its rate. Tuning has no outside effect: the step runs on copies of its
-    arguments, Refs that it closes over are put back, and no print, debug callback or `io_callback` fires. The result
-    of an `io_callback` is zeros. In a distributed run every process must call `tune`, and all get the same plan.
+    Each branch, or of a `switch` the four likeliest, is forced in turn and weighted by its rate. Last of all, `tune`
+    tries all selects together, since they can fuse with each other. In a distributed run every process must call
+    `tune`, and all get the same plan.
+
+    Tuning has no outside effect: the step runs on copies of its arguments, Refs that it closes over are put back, and
+    no print, debug callback or `io_callback` fires. The result of an `io_callback` is zeros, so if the step needs the
+    real one, pass it as an argument. A `pure_callback` does run, but only on the values that your arguments give it.
 
     Put `vmap` and `grad` inside the step; each derivative gets a lowering of its own. Loops, batched conditionals,
     and conditionals with effects, or with a loop or a `pure_callback` in, around or after them, are not forced but
@@ -62,12 +66,13 @@ def tune(
         **kwargs: The step's keyword arguments.
 
     Returns:
-        A `Plan`, which keeps the choice of "auto" unless another is clearly faster.
+        A `Plan`, which keeps the choice of "auto" unless another is faster by more than both 3% and the noise.
 
     Raises:
         TypeError: If an argument is a shape or a tracer, and not a real array.
         ValueError: If `time_budget` or `memory_limit` is negative; if the result of an `io_callback` reaches a loop, a
-            solver or a `pure_callback`; or if the step has an effect that cannot be switched off.
+            solver or a `pure_callback`; or if the step has an effect that cannot be switched off, such as an
+            `ffi_call` with `has_side_effect=True`.
 
     Warns:
         UserWarning: If no plan fits `memory_limit`, or the result of an `io_callback` steers a conditional that is
