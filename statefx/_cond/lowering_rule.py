@@ -82,7 +82,8 @@ def _emit(
     avals: Sequence[Any] = ctx.avals_in[1:] if cond is decision.op and cond.lanes else cond.operand_avals()
     flag_avals = [jax.core.ShapedArray((), jnp.dtype(bool))] * len(flags)
     inner = ctx.replace(avals_in=[ctx.avals_in[0], *avals, *flag_avals], avals_out=cond.result_avals(), tokens_out=None)
-    outs = lowering_rule.emit(inner, cond, run, index, *operands, *flags)
+    made_from = decision.choice.lowering.name, target, forced, len(flags)
+    outs = lowering_rule.emit(inner, cond, run, index, *operands, *flags, made_from=made_from)
     ctx.tokens_out = inner.tokens_out
     return outs
 

@@ -108,6 +108,8 @@ class Platform(Constants):
     rung_gain: float = 1.1  # A size is left out unless it is this many times faster than the whole pass.
     held_bytes: int = 4 * MIB  # With a larger intermediate value for all lanes, they run in several passes
     full_speed: float = 1.08  # if that takes at most this many times as long as one.
+    spilled_bytes: int = 8 * MIB  # On a CPU, such a value of this size leaves the caches, and lands in fresh pages.
+    spilled_share: float = 0.1  # The most of a lane's time that a smaller pass is trusted to save by that.
     tile_bytes: int = 512 * MIB  # A pass holds no larger intermediate value than this,
     tile_lanes: int = 1024  # and no more lanes than this, which keep an H100 busy,
     tile_growth: float = 6  # if that value is this many times a lane's operands and results,

@@ -32,12 +32,13 @@ class Profile(NamedTuple):
     is_unrolled: bool = False  # Whether a pass may hold a product for each of its lanes.
     fetching_alone: float = 0.0  # For a lane that runs alone, whose conditionals and loops leave buffers in the batch.
     cached_alone: float = 0.0  # What such a lane saves, since the copies of its large operands stay in the caches.
+    spilling: float = 0.0  # What a lane saves in a pass over some lanes, if the values of all overflow the caches.
 
     def over_all(self, lanes: int) -> float:
         return self.fixed + self.kernels + lanes * self.per_lane
 
     def over_some(self, lanes: int, platform: Platform) -> float:
-        each = self.per_lane + self.fetching + platform.fetch_seconds
+        each = self.per_lane - self.spilling + self.fetching + platform.fetch_seconds
         return self.fixed + self.kernels + platform.pass_branches * platform.branch_seconds + lanes * each
 
 

@@ -1,5 +1,6 @@
-"""Tells when two traces compute the same thing, so that an eager call need not be compiled again."""
+"""Tells when two traces compute the same thing, so that what is made from one serves for the other."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class Alike:
 
     def __init__(self, value: Any) -> None:
         self.value = value  # Keeps alive whatever is compared by identity.
-        self._key = _key(value, {})
+        self._key = key(value)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -29,6 +30,11 @@ class Alike:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Alike) and self._key == other._key
+
+
+def key(value: Any) -> Hashable:
+    """What `Alike` compares. It holds no jaxpr or large array, and is valid only while `value` or its like lives."""
+    return _key(value, {})
 
 
 def _key(value: Any, seen: dict[int, object]) -> object:

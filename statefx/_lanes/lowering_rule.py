@@ -12,9 +12,9 @@ from jax.interpreters import mlir
 
 from statefx._compat import jax_devices, jax_lowering, jax_rules
 from statefx._cost import cache
-from statefx._cost.call_sites import Numbering, Occurrence
+from statefx._cost.call_sites import Numbering, Occurrence, site_of
 from statefx._cost.overrides import overrides
-from statefx._jaxpr import arrays
+from statefx._jaxpr import arrays, jaxprs, structure
 from statefx._lanes import lowering, paths
 from statefx._lanes.in_place import slice_guard
 from statefx._lanes.lowering import Choice, Lowering, Target
@@ -89,13 +89,26 @@ def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Low
     return decision
 
 
-def emit(ctx: mlir.LoweringRuleContext, op: Operation, emitter: Emitter, *args: ir.Value) -> list[ir.Value]:
-    """`args` are the index and the operands."""
+class _Traces(dict[structure.Alike, Callable[..., list[jax.Array]]]):
+    """The lowerings in one module, for later sites that are alike, such as those of a model's unrolled layers."""
+
+
+def emit(
+    ctx: mlir.LoweringRuleContext, op: Operation, emitter: Emitter, *args: ir.Value, made_from: object = None
+) -> list[ir.Value]:
+    """`args` are the index and the operands. `made_from` is all that `emitter` reads beside `op`, if that is known."""
 
     def run(index: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         with jax.named_scope(f"statefx.{op.site.name or op.kind}"):
             return arrays.conform_all(emitter(op, index, operands), op.result_avals())
 
+    eqns = [eqn for body in op.bodies for eqn in jaxprs.walk(body)]
+    traced: Callable[..., list[jax.Array]] = run
+    # An inner site has its own key in plans and reports, so code that holds one is traced for itself.
+    if made_from is not None and op.lanes and not op.effects() and not any(map(site_of, eqns)):
+        scopes = [str(eqn.source_info.name_stack) for eqn in eqns]  # Profiles show them.
+        key = structure.Alike((made_from, vars(op), vars(op.site), scopes))
+        traced = jax_lowering.of_module(ctx, _Traces).setdefault(key, jax.jit(run, inline=True))
     # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
     with jax.disable_jit(False):
-        return list(mlir.lower_fun(run)(ctx, *args))
+        return list(mlir.lower_fun(traced)(ctx, *args))

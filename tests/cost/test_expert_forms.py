@@ -2,6 +2,7 @@
 
 import functools
 import math
+import unittest.mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import lax
 import statefx
 from statefx._compat import jax_core
 from statefx._cost import platforms, schedule
+from statefx._lanes.running import runner
 
 DEVICES = {
     "cpu": platforms.of("cpu", "cpu", CPU),
@@ -155,3 +157,36 @@ def test_idle_slots_take_under_a_quarter_of_their_cache():
     args = spec(16, 1024, 2, 64), spec(16, 2, 64), typed("int32", 16), typed(bool, 16)
     assert lowerings(step, *args) == ["loop"]
     assert step.lower(*args).compile().memory_analysis().temp_size_in_bytes < math.prod(args[0].shape)
+
+
+def masked_stack(when, scales, weights, x, live):
+    for scale, w in zip(scales, weights):
+        x = when(live, lambda x, scale=scale, w=w: x + scale * mlp(w, x), x)
+    return x
+
+
+def test_layers_that_are_alike_are_traced_once_for_lowering():
+    def passes_traced(layers):
+        step = of_square(functools.partial(masked_stack, statefx.when, [0.5] * layers))
+        weights = [(spec(128, 512), spec(512, 128))] * layers
+        with forced("gather"), unittest.mock.patch.object(runner, "run", wraps=runner.run) as run:
+            jax.jit(step).lower(weights, spec(1024, 128), typed(bool, 1024))
+        return run.call_count
+
+    assert passes_traced(6) == passes_traced(3) > 0
+
+
+@pytest.mark.parametrize(
+    "scales", [[0.5, 0.25, 0.5], [np.full((1, 8), 0.5, "f"), np.eye(1, 8, dtype="f")]], ids=["literal", "array"]
+)
+def test_layers_that_differ_in_a_constant_keep_their_own(scales, lowering):
+    where = lambda live, f, x: jnp.where(live[:, None], f(x), x)
+    args = (
+        [(normal(i, 8, 16) / 4, normal(9, 16, 8) / 4) for i in range(len(scales))],
+        normal(5, 12, 8),
+        jnp.arange(12) % 3 > 0,
+    )
+    got, want = (
+        jax.jit(of_square(functools.partial(masked_stack, when, scales)))(*args) for when in (statefx.when, where)
+    )
+    assert_close(got, want)

@@ -13,7 +13,7 @@ from statefx._cost import kernels, work
 from statefx._cost.platforms import Platform
 from statefx._cost.schedule import Profile
 from statefx._cost.work import Work
-from statefx._jaxpr import analysis, arrays, jaxprs, table
+from statefx._jaxpr import analysis, arrays, jaxprs, structure, table
 from statefx._jaxpr.table import Kind
 from statefx._lanes.in_place import buffers
 from statefx._lanes.operation import Level
@@ -31,13 +31,20 @@ class _Counts(NamedTuple):
     is_unrolled: bool = False
 
 
-_known: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, _Counts]] = weakref.WeakKeyDictionary()
+class _Known(dict[Hashable, _Counts]):
+    """The counts of one jaxpr, which those of the same structure share, such as a model's unrolled layers."""
+
+
+_by_jaxpr: weakref.WeakKeyDictionary[Jaxpr, _Known] = weakref.WeakKeyDictionary()
+_by_structure: weakref.WeakValueDictionary[Hashable, _Known] = weakref.WeakValueDictionary()
 
 
 def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform) -> Profile:
     """Traces a pass over two lanes and one over four, so that `vmap` itself says what is shared."""
     platform = platform.uncached()
-    known, key = _known.setdefault(jaxpr, {}), (*level.in_mapped, *level.out_mapped, *aliases, platform.is_gpu)
+    if jaxpr not in _by_jaxpr:
+        _by_jaxpr[jaxpr] = _by_structure.setdefault(structure.key(jaxpr), _Known())
+    known, key = _by_jaxpr[jaxpr], (*level.in_mapped, *level.out_mapped, *aliases, platform.is_gpu)
     if key not in known:
         known[key] = _measure(jaxpr, level, aliases, platform.is_gpu)
     few, more, moved, moved_alone, replaced, held, is_unrolled = known[key]
@@ -45,6 +52,8 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform)
     transposed = Work(bytes=0 if platform.is_accelerator else 2 * _transposed_bytes(jaxpr, level, platform))
     copied = transposed + Work(bytes=2 * (moved_alone + _sliced_bytes(jaxpr, level)))
     is_large = copied.bytes >= 2 * platform.in_place_bytes  # Smaller copies stay in the caches in a pass too.
+    spills = not platform.is_accelerator and level.size * held >= platform.spilled_bytes
+    spilled = Work(bytes=4 * held)  # About two values of that size are written and read back.
     return Profile(
         fixed=max(few.seconds(platform) - 2 * per_lane, 0.0),
         per_lane=per_lane + transposed.seconds(platform),
@@ -54,6 +63,7 @@ def of(jaxpr: Jaxpr, level: Level, aliases: buffers.Aliases, platform: Platform)
         merging=Work(bytes=2 * replaced).seconds(platform),
         has_shared_work=2 * few.flops - more.flops > platform.shared_work_flops,
         held_bytes=held,
+        spilling=spills * min(spilled.seconds(platform), platform.spilled_share * per_lane),
         kernels=platform.branch_seconds * kernels.count(jaxpr) if platform.is_gpu and jaxpr.eqns else 0.0,
         fits_in_graph=not platform.is_gpu or kernels.fit_in_graph(jaxpr, platform),
         is_unrolled=is_unrolled,
