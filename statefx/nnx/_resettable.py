@@ -57,8 +57,8 @@ class Resettable(nnx_private.Watchful):
     NNX keeps no initialisers, so the initial value of a Variable is the one that it has when it is
     wrapped. One that holds None starts with the first arrays that it is given, and one that a call makes needs
     `init`. One that is added or replaced between
-    calls, such as a decode cache or all of `inner`, is noted when the wrapper is next called, split or passed to a
-    transform. Parameters, RNG state and sown values are not reset.
+    calls, such as a decode cache or all of `inner`, is noted when the wrapper is next called, split, passed to a
+    transform or asked for `inner`. Parameters, RNG state and sown values are not reset.
 
     Under `vmap` and `grad` the reset is `statefx.reset_if`: only the lanes that fire are written, and no gradient
     passes from the state after a reset to the state before it.
@@ -104,6 +104,16 @@ class Resettable(nnx_private.Watchful):
         self._fills: tuple[tuple[str, tuple[_Fill, ...]], ...] = ()
         self._before_flatten()
 
+    @property
+    def inner(self) -> Any:
+        # A cache that one of the module's methods has made is noted here, before the next method fills it.
+        self._before_flatten()
+        return vars(self)["inner"]
+
+    @inner.setter
+    def inner(self, module: nnx.Pytree) -> None:
+        vars(self)["inner"] = module
+
     def __call__(self, *args: Any, reset: ArrayLike | None = None, advance: ArrayLike = True, **kwargs: Any) -> Any:
         """`reset` forces a reset. `advance=False` neither counts this call nor fires the schedule."""
         self._before_flatten()
@@ -131,9 +141,10 @@ class Resettable(nnx_private.Watchful):
             raise
 
     def _call_inner(self, policy: resettable.Policy, args: Any, kwargs: Any) -> Any:
-        watch = _call_watch.CallWatch(self.inner)
+        inner = vars(self)["inner"]
+        watch = _call_watch.CallWatch(inner)
         with watch.watching():
-            output = self.inner(*args, **kwargs)
+            output = inner(*args, **kwargs)
         if not policy.needs_initialisers or not _guards.is_writable(self):
             return output
         variables = self._by_name()
@@ -155,7 +166,7 @@ class Resettable(nnx_private.Watchful):
         return resettable.Policy(self.every, init, self._axis[1].unflatten(self._axis[0]), self.strategy)
 
     def _variables(self) -> Iterator[tuple[Path, Any]]:
-        return ((path, x) for path, x in _walk(self.inner, (), set()) if not isinstance(x, _NOT_STATE))
+        return ((path, x) for path, x in _walk(vars(self)["inner"], (), set()) if not isinstance(x, _NOT_STATE))
 
     def _initial(self, path: Path) -> Sequence[Any] | None:
         if (name := _name(path)) in self.recorded:

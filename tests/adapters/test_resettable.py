@@ -166,3 +166,14 @@ def test_eager_calls_agree(framework, leak_checker):
 def test_a_bad_period(framework, every):
     with pytest.raises(ValueError, match="every must be"):
         framework(declared(2), every)
+
+
+def test_a_cache_that_is_made_and_filled_through_inner_is_reset_to_empty():
+    attention = lambda: nnx.MultiHeadAttention(1, 2, decode=True, rngs=nnx.Rngs(0))
+    wrapped, fresh, x = statefx.nnx.Resettable(attention()), attention(), jnp.ones((1, 1, 2))
+    fresh.init_cache((1, 8, 2))
+    wrapped.inner.init_cache((1, 8, 2))
+    for prompt in 2, 3:
+        wrapped.inner(prompt * x)
+    assert_close(wrapped(x, reset=True), fresh(x))
+    assert_close(nnx.state(wrapped.inner, nnx.Cache), nnx.state(fresh, nnx.Cache))
