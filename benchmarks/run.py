@@ -32,6 +32,7 @@ GROUPS = [
     "sweep",
     "switches",
     "experts",
+    "hand_forms",
     "loops",
     "whole_step",
     "optimizers",

@@ -15,11 +15,15 @@ def race(runs: Mapping[str, Callable[[], Any]], seconds: float = 1.0, least: int
     for run in runs.values():
         jax.block_until_ready(run())
     order, deadline = list(runs), time.perf_counter() + seconds
+    last = 0.0
     while len(times[order[0]]) < least or time.perf_counter() < deadline:
         for name in order:
+            # A call returns before its memory is freed, so a short one would be charged for the long one before it.
+            if times[name] and last > 2 * min(times[name]):
+                jax.block_until_ready(runs[name]())
             start = time.perf_counter()
             jax.block_until_ready(runs[name]())
-            times[name].append(time.perf_counter() - start)
+            times[name].append(last := time.perf_counter() - start)
         order.reverse()
     return {name: statistics.median(values) for name, values in times.items()}
 
