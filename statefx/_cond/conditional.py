@@ -1,4 +1,4 @@
-"""One conditional between tracing and lowering."""
+"""The parameters of the `statefx_branch` primitive, with the questions that its rules and lowerings ask of them."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ class Port(NamedTuple):
 
     @property
     def is_own(self) -> bool:
-        """Whether what is computed from it is computed anew for each lane of a pass. With no lanes, all is."""
+        """Whether it varies between the lanes of a pass. With no lanes, every port counts as varying."""
         return not self.axes or (self.is_mapped and not self.is_index)
 
     def tangent(self) -> "Port":

@@ -30,6 +30,7 @@ def lower(
     index: ir.Value,
     *operands: ir.Value,
 ) -> list[ir.Value]:
+    """The MLIR lowering rule: picks one of `lowerings` for the device, and emits it."""
     cond = cond.with_bodies(scanned_buffers.carried)
     target = dataclasses.replace(lowering_rule.target_of(ctx, cond, [index, *operands]), fuses=_fuses(cond, operands))
     if target.is_gpu:
@@ -38,6 +39,8 @@ def lower(
     decision = lowering_rule.decide(ctx, cond, lowerings, target)
     skips = decision.choice.lowering.skips
 
+    # XLA copies state that a conditional updates in place, unless every earlier read of it is ordered before the
+    # conditional. So the index is made to depend on those reads.
     avals = cond.operand_avals()
     state = [operands[i] for i in cond.aliases() if i is not None and work.is_worth_keeping_in_place(avals[i])]
     after_reads = read_order.after_reads(ctx, state) if skips else None
@@ -59,7 +62,10 @@ def _emit(
     cond: Conditional,
     operands: Sequence[ir.Value],
 ) -> list[ir.Value]:
-    """`after_reads` is always false, and waits for the reads of the state. `forward_reuse` may have changed `cond`."""
+    """Emits the chosen lowering. `cond` differs from `decision.op` if `forward_reuse` has changed it.
+
+    `after_reads` is a flag that is always false at run time. It only carries a data dependence on reads of the state.
+    """
     flags = [] if after_reads is None else [after_reads]
     forced = dict(overrides.value.forced).get(decision.occurrence.call)
     target = decision.target
@@ -67,14 +73,14 @@ def _emit(
 
     def run(cond: Conditional, index: jax.Array, args: Sequence[jax.Array]) -> list[jax.Array]:
         if forced is not None:
-            # Behind a barrier, or XLA would remove the conditional that is to be timed.
+            # `tune` forces a branch in order to time it. The barrier stops XLA from folding the conditional away.
             index = lax.optimization_barrier(jnp.full_like(index, forced))
         if flags:
             index = jnp.where(args[-1], jnp.zeros_like(index), index)
         cond, args = _in_device_memory(cond, args[: len(operands)])
         if not (target.is_gpu and decision.choice.lowering.skips):
             return emitter(cond, index, args)
-        # Or the layout that one product prefers would spread to the state, which would be transposed on every step.
+        # Pin row-major, or XLA:GPU gives the state the layout that one matmul prefers and transposes it on every step.
         aliases = [i if i is not None and work.is_large(avals[i]) else None for i in cond.aliases()]
         args = [memory.row_major(x) if i in aliases else x for i, x in enumerate(args)]
         return [x if i is None else memory.row_major(x) for x, i in zip(emitter(cond, index, args), aliases)]

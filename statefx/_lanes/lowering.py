@@ -28,10 +28,10 @@ class Target:
 
     hardware: Hardware
     placement: Placement
-    fuses: bool = False  # The large operands exist only as expressions, unless a conditional needs them.
+    fuses: bool = False  # Whether XLA would fuse the large operands into a select, but store them for a conditional.
     # On a GPU: for each operand, whether it is a pointwise result, and so need not be stored for a select.
     fusible: tuple[bool, ...] = ()
-    kernels_before: int = 0  # On a GPU: those that a conditional would share a graph with, as far as is known.
+    kernels_before: int = 0  # On a GPU: how many earlier kernels are known to share a conditional's CUDA graph.
 
     @functools.cached_property
     def platform(self) -> Platform:
@@ -72,7 +72,7 @@ class Choice(NamedTuple):
     lowering: Lowering
     reason: str
     candidates: tuple[str, ...] = ()  # What a plan may pick from. Empty if there was nothing to choose.
-    is_cheapest: bool = False  # Whether no other had a lower price, so that none lost by caution alone.
+    is_cheapest: bool = False  # False if a cheaper lowering was rejected as risky.
 
 
 def choose(
@@ -106,7 +106,7 @@ def choose(
 
     prices = priced(op)
     if op.lanes and len(set(op.site.rates)) > 1:
-        # A hint must not cost memory. So a frugal lowering that would win without it comes first, and stays if it can.
+        # A rate must not raise peak memory. So if a low-memory lowering would win without the rate, it is preferred.
         blind = priced(op.replace(site=op.site.without_rates()))
         usual, _ = choice.cheapest(blind, baseline, target.platform)
         prices = {usual: prices[usual]} | prices if blind[usual].is_frugal else prices

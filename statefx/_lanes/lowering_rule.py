@@ -65,7 +65,7 @@ def decide(ctx: mlir.LoweringRuleContext, op: Operation, lowerings: Sequence[Low
     """Picks a lowering, and tells the log and any report. Emit the decision's own `op`."""
     if op.lanes or target.placement.in_step:
         op = each_lane.guarded(op)
-    if op.lanes:  # Before pricing, so that the passes which it traces are traced once.
+    if op.lanes:  # Mark inner operations before pricing, so that emitting can reuse the passes that pricing traces.
         op = op.with_inner(nesting=Nesting.COPIED)
     device = target.device and cache.device_kind(target.device)
     occurrence = jax_lowering.of_module(ctx, Numbering).occurrence(op, device)

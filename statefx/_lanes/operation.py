@@ -62,8 +62,11 @@ class Nesting(enum.Enum):
 class Operation:
     """The parameters of a primitive that keeps its code as written for one lane, whatever batches it.
 
-    The primitive's first argument, the index, is one scalar for each lane that steers that lane: the branch
-    to take, or whether to loop. Its axes are the levels, in order. The other arguments are the operands.
+    A *lane* is one element of a `vmap` that batches the predicate. `lax.cond` becomes a select under such a `vmap`;
+    here the batching rule only records a `Level`, and lowering decides how the lanes run.
+
+    The primitive's first argument, the index, has one scalar for each lane: the branch to take, or whether to loop.
+    Its axes are the levels, in order. The other arguments are the operands.
     """
 
     primitive: ClassVar[Primitive]
@@ -165,7 +168,7 @@ class Operation:
         return next(filter(None, map(analysis.hazard, self.bodies)), None)
 
     def obstacle_to_step(self) -> str | None:
-        """Why devices cannot take one path through its code, whatever lanes each of them has."""
+        """Why a device with no live lane cannot run its code along with the others, or None if it can."""
         return self.hazard()
 
     def calls_out(self) -> bool:

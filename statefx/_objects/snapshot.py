@@ -58,15 +58,15 @@ class Snapshot:
         self.search, self._is_owner, self._is_object, self._is_data = search, is_owner, is_object, is_data
         self.edited: set[int] = set()  # The identities of what has been edited in place, and of what holds that.
 
-    def undo(self, earlier: Callable[[Any, Items], Items | None] = lambda owner, noted: noted) -> list[Change]:
+    def undo(self, rollback_target: Callable[[Any, Items], Items | None] = lambda owner, noted: noted) -> list[Change]:
         """Puts back what the state held, and returns the entries that held something else.
 
-        `earlier` says what an owner that has changed goes back to, or gives None to leave it as it is.
+        `rollback_target` gives the contents to restore in an owner that has changed, or None to leave it as it is.
         """
         changes: dict[tuple[int, Any], Change] = {}
         to_restore = []
         for container, noted in self.search.changed():
-            then = earlier(container, noted) if self._is_owner(container) else noted
+            then = rollback_target(container, noted) if self._is_owner(container) else noted
             if then is None:
                 continue
             if self._is_owner(container):

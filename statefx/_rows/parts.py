@@ -30,6 +30,8 @@ class Rows(NamedTuple):
 
 
 class Part(NamedTuple):
+    """Some row-wise equations of a jaxpr, which can be called on one lane's slices of their inputs."""
+
     steps: Sequence[tuple[Eqn, Step]]
     inputs: Sequence[Rows]
     outputs: Sequence[Rows]

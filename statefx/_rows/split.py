@@ -57,8 +57,8 @@ class Split:
     """How each equation of one jaxpr runs: in `steps` for one lane, `opened`, or `whole`.
 
     Args:
-        analysis: That for the lanes.
-        jaxpr: Has no calls of jitted functions left.
+        analysis: Knows the shape of the lanes, and how an equation runs on one of them.
+        jaxpr: Must have its calls of jitted functions inlined.
         needs: For each output, how much of it must be right.
         args: The inputs, if they are known. Constants among them can show that an index counts the rows.
         pinned: For `dispatch`: inputs that exist only inside a lane, as an expert's weights do. What reads them is all
@@ -246,7 +246,7 @@ class Split:
         return parts.giving(outputs, self.jaxpr.eqns, step_of)
 
     def stage_part(self, stage: int, eqns: Sequence[Eqn]) -> Part:
-        """It gives all that is returned, or read outside the stage's row-wise work."""
+        """The row-wise work of a stage, with an output for each value that is returned or is read outside that work."""
         returned = set(jaxprs.variables(self.jaxpr.jaxpr.outvars))
         is_outside = lambda reader: reader not in self.steps or self.stage_of[reader] != stage
         outputs = [
@@ -258,14 +258,14 @@ class Split:
         return self.part(stage, outputs)
 
     def last_part(self) -> Part:
-        """It gives the outputs that are not needed whole."""
+        """The row-wise work of stage 0, which computes the jaxpr's outputs that are not needed whole."""
         pairs = zip(self.jaxpr.jaxpr.outvars, self.needs)
         return self.part(0, [Rows(atom, need) for atom, need in pairs if need is not None and need is not WHOLE])
 
     # Running.
 
     def before_last_part(self, site: Any, live: jax.Array | None, args: Sequence[Any]) -> "Batch":
-        """`site` and `live` are needed only if an equation is opened."""
+        """Runs everything but the row-wise work of stage 0. `site` and `live` matter only if an equation is opened."""
         batch = Batch(self.jaxpr, args)
         for stage, eqns in self.stages():
             self.run_on_batch(eqns, batch, site, live)

@@ -1,4 +1,4 @@
-"""One call of `cond`, `switch`, `when` or `dispatch`, in the one form that they all come to."""
+"""One call of `cond`, `switch`, `when` or `dispatch`, normalised to an index and a list of functions."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -22,9 +22,9 @@ class Call:
     repeated: frozenset[int] = frozenset()  # The positions of the `funs` that the user gave more than once.
     source: str | None = None  # The user's line, if that is not the caller's.
     operation: type[Conditional] = Conditional
-    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Further ones of that operation.
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Extra parameters for `operation`.
     is_hinted: bool = False  # Whether the user gave the rates.
-    masking: Masking | None = None
+    masking: Masking | None = None  # Set if this is the per-lane conditional that a mask has been turned into.
 
 
 def unchanged(*operands: Any) -> Any:

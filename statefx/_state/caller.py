@@ -89,6 +89,7 @@ def on_copies(
     if flatten(copies).is_same(before):
         return output
 
+    # Some copy was edited. Walk the caller's tree, the copy and an unedited copy together, to find out whose it was.
     frameworks = [(objects, each.adapter) for each in purity.loaded() if (objects := each.objects())]
     returned = nodes(output, store.is_object)
     identities, edited, end = set(map(id, returned)), [], 0

@@ -1,4 +1,8 @@
-"""Makes traced branches into one conditional, over just the leaves on which they differ."""
+"""Makes traced branches into one conditional, over just the leaves on which they differ.
+
+This does for statefx's primitive what `lax.switch` does before it binds `cond_p`: it gives all branches the same inputs
+and the same output types. `_cond/rules.py` lists the primitive's rules, and `_cond/lowering_rule.py` lowers it.
+"""
 
 import dataclasses
 import functools
@@ -23,9 +27,9 @@ from statefx._state.traces import Computed, Flat, Traced
 class Result(NamedTuple):
     """The output, or one piece of state: its tree in each branch, all of one structure."""
 
-    stem: str
+    stem: str  # The prefix of its leaves' names, such as "output" or "model.count".
     values: Sequence[Flat]
-    before: Flat | None
+    before: Flat | None  # The state's value before the conditional, or None for the output.
     names: Sequence[str] | None = None
 
     def labels(self) -> Sequence[str]:
@@ -36,7 +40,7 @@ class Result(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """A leaf that depends on the branch."""
+    """A leaf that depends on the branch, and so is an output of the primitive."""
 
     entry: int
     leaf: int
@@ -52,8 +56,8 @@ def join(
     slots = [slot for e, entry in enumerate(entries) for slot in _slots(call, e, entry)]
     # In a `shard_map` the index may differ between devices. All that it chooses between must then be typed likewise.
     axes, differing = jax_core.varying(jax.typeof(call.index)), devices.differing_axes(call.index)
-    # The operands are all that any branch closes over or hands on, each once.
-    reads = [[*branch.consts, *_handed_on(slots, b)] for b, branch in enumerate(branches)]
+    # The operands are the union of what the branches close over or return unchanged.
+    reads = [[*branch.consts, *_forwarded(slots, b)] for b, branch in enumerate(branches)]
     inputs = list({id(x): x for own in reads for x in own}.values())
     operands = [x if isinstance(x, jax.Ref) else arrays.vary(x, axes) for x in inputs]
     in_avals, identities = list(map(jax.typeof, operands)), list(map(id, inputs))
@@ -77,10 +81,10 @@ def join(
     for b, label in enumerate(call.labels):
         used = list(map(set(map(id, reads[b])).__contains__, identities))
         jaxpr = jax_core.trace(functools.partial(run, b, used), arrays.pick(in_avals, used))
-        _check(call, jaxpr, label, differing)
+        _check_branch(call, jaxpr, label, differing)
         joined.append(jaxprs.widened(casts.keep_local(jaxpr, axes), used, in_avals))
 
-    # Only the operation knows what to do for a lane that goes to no expert.
+    # A concrete index needs no primitive, unless `dispatch` may have set it past the last expert to mask a lane out.
     if isinstance(call.index, jax.core.Tracer) or not call.fields.get("is_clamped", True):
         site = CallSite(
             call.name,
@@ -96,6 +100,7 @@ def join(
             masking=call.masking,
         )
         cond = call.operation(branches=tuple(joined), site=site, **call.fields)
+        # A `dispatch` that moves lanes along manual mesh axes need not send an operand that is replicated along them.
         moved = set(call.fields.get("manual_axes", ()))
         is_replicated = lambda x: bool(moved) and moved.isdisjoint(devices.differing_axes(x))
         ports = [Port(aval, (), x is call.index, is_replicated(x)) for aval, x in zip(in_avals, inputs)]
@@ -113,11 +118,13 @@ def join(
     return results
 
 
-def _handed_on(slots: Sequence[_Slot], b: int) -> Iterator[Any]:
+def _forwarded(slots: Sequence[_Slot], b: int) -> Iterator[Any]:
+    """The arrays from outside that branch `b` returns unchanged. Python scalars become literals instead."""
     return (x for slot in slots if not isinstance(x := slot.values[b], Computed) and not types.is_scalar(x))
 
 
 def _slots(call: Call, e: int, entry: Result) -> Iterator[_Slot]:
+    """The leaves of entry `e` that must pass through the conditional. One that all branches share bypasses it."""
     same_tree = entry.before is not None and entry.before.treedef == entry.values[0].treedef
     for i, values in enumerate(zip(*(value.leaves for value in entry.values))):
         first = values[0]
@@ -131,8 +138,11 @@ def _slots(call: Call, e: int, entry: Result) -> Iterator[_Slot]:
 
 
 def check_same_unless_arrays(call: Call, values: Sequence[Any], label: Callable[[], str]) -> None:
+    """Refuses a static leaf, such as a string, on which the branches disagree."""
+    if all(map(types.is_array, values)):
+        return
     first = values[0]
-    for x, branch in zip(values, call.labels) if not all(map(types.is_array, values)) else ():
+    for x, branch in zip(values, call.labels):
         if x is not first and (types.is_array(x) or types.is_array(first) or (x == first) is not True):
             raise TypeError(
                 f"The branches give {label()} different values: {types.show(first)} in {call.labels[0]}, but "
@@ -140,9 +150,10 @@ def check_same_unless_arrays(call: Call, values: Sequence[Any], label: Callable[
             )
 
 
-def _check(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Hashable]) -> None:
+def _check_branch(call: Call, jaxpr: Jaxpr, label: str, axes: frozenset[Hashable]) -> None:
     collectives.refuse_between_devices(jaxpr, axes, label, "the predicate")
-    # Other hazards are not the user's to see, so lowering skips such a branch and says why.
+    # Only effects and loops are refused. For any other op that is unsafe to run untaken, such as an SVD, lowering
+    # overrides the strategy and reports why.
     if call.strategy == "select" and (hazard := analysis.visible_hazard(jaxpr)):
         raise ValueError(
             f"strategy='select' runs every branch, but {label} has {hazard}, which must run only when that "

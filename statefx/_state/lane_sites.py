@@ -26,7 +26,7 @@ _USE_VMAP = "If the function is written for one lane, give it a scalar predicate
 
 
 class Lanes:
-    """Those of a mask of some shape. Its axes of size 1 only broadcast, and are no axes of the lanes."""
+    """The lanes of a mask, one for each element. An axis of size 1 only broadcasts, so it is left out of `dims`."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = tuple(shape)
@@ -84,7 +84,7 @@ class Lanes:
         )
 
     def widened(self, x: Any, rows: Rows, aval: Aval) -> Any:
-        """A lane's bare result, in its part of a type that the result broadcasts to."""
+        """Broadcasts and casts one lane's result, which has no lane axes, to one lane's slice of `aval`."""
         without_lanes = lambda sizes: tuple(size for d, size in enumerate(sizes) if d not in self.dims)
         own, shape = without_lanes(rows.aval.shape), without_lanes(aval.shape)
         if types.is_scalar(x):
@@ -101,7 +101,7 @@ class Lanes:
 
 
 def branch(fun: Callable[[], Values], label: str) -> Traced:
-    """Traces a function that only runs a part."""
+    """Traces a function that only evaluates a jaxpr, and so needs no store and no checks."""
     return traces.trace(lambda: {None: fun()}, lambda _: False, label)
 
 
@@ -111,13 +111,13 @@ def join(
     labels: Sequence[str] | None = None,
     names: Callable[[], Iterator[tuple[str, Any]]] = lambda: iter(()),
 ) -> Values:
-    """The conditional for one lane."""
+    """Binds the conditional for one lane, over branches that `branch` has traced."""
     entry = junction.Result("output", [each.trees[None] for each in branches], None, labels)
     return junction.join(call, branches, [entry], names)[0].leaves
 
 
 def for_branch(call: Call, b: int, splits: Sequence[Split]) -> Site:
-    """Runs a part on the lanes that take one branch of a call."""
+    """A function that runs row-wise work on the lanes that take branch `b`, and gives zeros on the others."""
     own = dataclasses.replace(call, labels=["skipping", call.labels[b]], rates=(1 - call.rates[b], call.rates[b]))
     return functools.partial(_on_live, own, splits)
 
@@ -133,7 +133,7 @@ def _on_live(call: Call, splits: Sequence[Split], live: jax.Array, part: Part, v
 
 
 def masking(splits: Sequence[Split]) -> Masking:
-    """Counting the FLOPs takes time, and so is done only for a report."""
+    """Marks a call site as a mask's. The share of FLOPs that it can skip is slow to count, so only reports get it."""
     if not overrides.value.recorder:
         return Masking()
     total = coverage.of_all(splits)

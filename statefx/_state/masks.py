@@ -1,7 +1,8 @@
 """A conditional whose predicate is an array. It computes what `jnp.where` would, and skips the row-wise work.
 
-Each function has been traced on the whole batch. What is not row-wise runs at once, outside the conditional, and that
-includes all state and effects. The rest becomes a branch for one lane:
+A *lane* is one element of the mask, and work is *row-wise* if a lane's result needs only that lane's inputs. Each
+function has been traced on the whole batch. What is not row-wise runs at once, outside the conditional, and that
+includes all state and effects. The rest becomes a branch of a scalar conditional under `vmap`:
 
     y = when(mask, lambda x: x + dropout(mlp(x)), x)
 
@@ -58,29 +59,33 @@ class Masked:
     def add(self, b: int, traced: Traced, output: Flat, before: Mapping[Key, Flat]) -> dict[Key, Any]:
         """Runs a function's work on the batch, and returns the state that it writes. `before` has the old values."""
         leaves = [*output.leaves, *(x for key in before for x in traced.trees[WRITTEN, key].leaves)]
-        jaxpr, args = _giving(traced, list(filter(types.is_array, leaves)))
-        jaxpr, given = self._analysis.flat(jaxpr), list(map(types.is_array, output.leaves))
-        labels = lambda: arrays.pick(self._names or output.labels("output"), given)
-        results = jaxpr.jaxpr.outvars[: sum(given)]
+        jaxpr, args = _with_outputs(traced, list(filter(types.is_array, leaves)))
+        jaxpr, is_array = self._analysis.flat(jaxpr), list(map(types.is_array, output.leaves))
+        labels = lambda: arrays.pick(self._names or output.labels("output"), is_array)
+        results, written = jaxpr.jaxpr.outvars[: sum(is_array)], jaxpr.jaxpr.outvars[sum(is_array) :]
         self.lanes.check_results(jaxpr, args, results, self._operands, labels, self._call.labels[b])
-        needs: list[Need] = [self.lanes.layout(jax_core.aval_of(atom).shape) for atom in results]
 
-        needs += _needs_of_state(traced, before, jaxpr, jaxpr.jaxpr.outvars[len(results) :])
+        # The output has to be right only on the lanes that take this branch. The split works backwards from that.
+        needs: list[Need] = [self.lanes.layout(jax_core.aval_of(atom).shape) for atom in results]
+        needs += _needs_of_state(traced, before, jaxpr, written)
         split = Split(self._analysis, jaxpr, needs, args)
         self._splits.append(split)
+        # Row-wise work in or before a scan or a checkpoint gets conditionals of its own, which `site` binds. The
+        # row-wise work at the end is kept for `joined`, where all functions share one conditional.
         site = lane_sites.for_branch(self._call, b, [split])
         batch = split.before_last_part(site, self._live(b) if split.opened else None, args)
         part = split.last_part()
         self._branches[b] = _Branch(output, part, [batch[rows.atom] for rows in part.inputs])
-        state = iter(split.in_full(batch, jaxpr.jaxpr.outvars[len(results) :]))
+        state = iter(split.in_full(batch, written))
         return {key: _with_arrays(traced.trees[WRITTEN, key], state).tree() for key in before}
 
     def _live(self, b: int) -> jax.Array:
+        """Which lanes take branch `b`."""
         index = jnp.reshape(self._call.index, self.lanes.sizes)
         return index == b if index.dtype != bool else index if b else ~index
 
     def joined(self, names: Callable[[], Iterator[tuple[str, Any]]]) -> Flat:
-        """The output. That of every function has one structure."""
+        """Chooses each lane's output. The caller has checked that the functions' outputs have one structure."""
         branches = [self._branches[b] for b in range(len(self._branches))]
         outputs = [branch.output for branch in branches]
         entry = junction.Result("output", outputs, None, self._names)
@@ -133,7 +138,7 @@ class Masked:
         return list(map(self.lanes.as_result, results, avals))
 
     def _joined_type(self, values: Sequence[Any], label: Callable[[], str]) -> Aval:
-        """That of `jnp.where`, which promotes dtypes and broadcasts sizes of 1."""
+        """The type that `jnp.where` would give, which promotes dtypes and broadcasts sizes of 1."""
         avals = list(map(types.type_of, values))
         lead = max(avals, key=lambda aval: (aval.ndim, any(aval.sharding.spec.partitions)))
         shapes = [self.lanes.spread(aval.shape or (1,) * lead.ndim) for aval in avals]
@@ -171,7 +176,7 @@ def _needs_of_state(traced: Traced, before: Mapping[Key, Flat], jaxpr: Jaxpr, wr
     return [None if can_repeat and not flag else WHOLE for flag in is_carried]
 
 
-def _giving(traced: Traced, leaves: Sequence[Any]) -> tuple[Jaxpr, Values]:
+def _with_outputs(traced: Traced, leaves: Sequence[Any]) -> tuple[Jaxpr, Values]:
     """A jaxpr with these leaves for its outputs, and its arguments. A leaf from outside the trace is one of those."""
     args = {id(x): x for x in [*traced.consts, *(x for x in leaves if not isinstance(x, Computed))]}
     body = traced.jaxpr.jaxpr
@@ -184,7 +189,7 @@ def _giving(traced: Traced, leaves: Sequence[Any]) -> tuple[Jaxpr, Values]:
 
 
 def _with_arrays(flat: Flat, values: Iterator[Any]) -> Flat:
-    """With the next of `values` for each array. Only those that the branch computed change."""
+    """`flat` with its computed leaves filled in. `values` has an entry for every array, computed or forwarded."""
 
     def leaf(x: Any) -> Any:
         value = next(values) if types.is_array(x) else x

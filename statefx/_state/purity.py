@@ -13,7 +13,7 @@ from statefx._state.store import Store, Updates
 class Objects(NamedTuple):
     """What there is to know of a framework whose state is in objects, which are pytrees."""
 
-    kinds: tuple[type, ...]  # The core copies such an argument, so a write reaches only the copy.
+    kinds: tuple[type, ...]  # Its module and variable types. The core copies such an argument, which loses a write.
     extract: type  # The framework extracts their state into this type, such as `nnx.State`.
     watch: Callable[[dict[str, Any]], Store]  # Reports and undoes changes to those that some named values lead to.
     carry: Callable[[dict[str, Any]], Store]  # Lets a function make such changes, and carries them out of its trace.

@@ -62,12 +62,12 @@ class _Router:
         self.branches: list[Traced] = []
 
     def run(self) -> Any:
-        output, changed = self._masked() if np.ndim(self.call.index) else self._joined()
+        output, changed = self._with_mask() if np.ndim(self.call.index) else self._with_scalar()
         for key, value in changed.items():
             self.store.write(key, value)
         return output.tree()
 
-    def _masked(self) -> tuple[Flat, dict[Key, PyTree]]:
+    def _with_mask(self) -> tuple[Flat, dict[Key, PyTree]]:
         """Under a mask every function runs, in order, and so each one sees the state that the one before has left."""
         masked = masks.Masked(self.call, self.operands, self.names)
         traced: dict[int, Traced] = {}
@@ -75,36 +75,38 @@ class _Router:
         self.store.always_runs = True
         for b in self.call.source_order:
             with masked.lanes.explaining_shapes():
-                branch = self._trace_else(traced[1]) if self.call.funs[b] is unchanged else self._trace(b, changed)
+                branch = self._trace(b, traced, changed)
             before = {key: self._flatten(changed.get(key, self.store.read(key))) for key in branch.keys(WRITTEN)}
             changed |= masked.add(b, branch, branch.trees[_OUTPUT], before)
             traced[b] = branch
         self.branches = [traced[b] for b in range(len(traced))]
         self._check_outputs()
-        return masked.joined(self._names), changed
+        return masked.joined(self._named_leaves), changed
 
-    def _joined(self) -> tuple[Flat, dict[Key, PyTree]]:
-        """The output, and the new value of all state that changes."""
+    def _with_scalar(self) -> tuple[Flat, dict[Key, PyTree]]:
+        """Binds one conditional. Returns its output, and the new value of all state that changes."""
         traced: dict[int, Traced] = {}
         for b in self.call.source_order:
-            traced[b] = self._trace_else(traced[1]) if self.call.funs[b] is unchanged else self._trace(b)
+            traced[b] = self._trace(b, traced, {})
         self.branches = [traced[b] for b in range(len(traced))]
 
         keys = dict.fromkeys(key for branch in traced.values() for key in branch.keys(WRITTEN))
         before = {key: self._flatten(self.store.read(key)) for key in keys}
         self._align_outputs()
         for key in keys:
-            self._align(key, before[key])
+            self._align_state(key, before[key])
 
         entries = [junction.Result("output", self._outputs(), None, self.names)]
         entries += [junction.Result(self.store.label(key), self._values(key, before[key]), before[key]) for key in keys]
-        output, *results = junction.join(self.call, self.branches, entries, self._names)
+        output, *results = junction.join(self.call, self.branches, entries, self._named_leaves)
 
         changed = {key: after for key, after in zip(keys, results) if not after.is_same(before[key])}
         return output, {key: self._value_to_write(key, after, before[key]) for key, after in changed.items()}
 
-    def _trace(self, b: int, earlier: Mapping[Key, Any] = {}) -> Traced:
-        """Traces branch `b`, and undoes what it writes. It finds the `earlier` writes in place."""
+    def _trace(self, b: int, done: Mapping[int, Traced], earlier: Mapping[Key, Any]) -> Traced:
+        """Traces branch `b` after those that are `done`, with the `earlier` writes applied, and undoes all writes."""
+        if self.call.funs[b] is unchanged:  # `when` traces its function, which is branch 1, before its `else`.
+            return self._trace_else(done[1])
 
         def body() -> dict[Key, PyTree]:
             with self.store.branch() as updates:
@@ -113,7 +115,7 @@ class _Router:
                 output = self.caller.call(self.call.labels[b], *self.operands.tree())
                 if unchanged in self.call.funs and not self.operands.tree():
                     output = None  # `when` gives back its operands, and there are none.
-                # The output may hold containers of the store's, which are about to be rolled back.
+                # Copy the output's containers, since they may be the store's own, which are about to be rolled back.
                 output = jax.tree.map(lambda x: x, output, is_leaf=self.store.is_object)
             if updates.new_layers and b in self.call.repeated:
                 raise ValueError(_tied_message(self.call.labels[b], updates.new_layers[0]))
@@ -170,6 +172,7 @@ class _Router:
         self._check_structure(outputs, "the output")
 
     def _copy_objects(self, kept: set[int], results: dict[Key, PyTree]) -> dict[Key, PyTree]:
+        """The output with each module rebuilt as a pytree, except those whose identities are in `kept`."""
         with self.store.branch():
             # The copy has the values that the object has at the end of its branch.
             for (kind, key), value in results.items():
@@ -177,7 +180,7 @@ class _Router:
                     self.store.write(key, value)
             return {_OUTPUT: jax.tree.map(lambda x: x, results[_OUTPUT], is_leaf=lambda x: id(x) in kept)}
 
-    def _align(self, key: Key, before: Flat) -> None:
+    def _align_state(self, key: Key, before: Flat) -> None:
         """Gives what the branches leave under `key` one structure, or raises."""
         values = self._values(key, before)
         if all(value.treedef == values[0].treedef for value in values):
@@ -220,7 +223,8 @@ class _Router:
         is_straight = all(table.kind(eqn) in table.CALLS or not jaxprs.children(eqn) for eqn in eqns)
         return draws if is_straight and not any(analysis.calls_out(each.jaxpr) for each in draws) else []
 
-    def _names(self) -> Iterator[tuple[str, PyTree]]:
+    def _named_leaves(self) -> Iterator[tuple[str, PyTree]]:
+        """Every leaf that a branch could read, with its name in reports."""
         yield from zip(self.names or self.operands.labels("operands"), self.operands.leaves)
         for label, value in self.store.named_values():
             flat = self._flatten(value)

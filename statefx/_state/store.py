@@ -80,7 +80,11 @@ class Store:
         return Copying()
 
     def attempt(self, run: Callable[[], T]) -> T:
-        """Calls `run` in a transaction. If it may have failed by writing to a NumPy array, it tries again on copies."""
+        """Calls `run` in a transaction, and a second time if it may have failed by writing to a NumPy array.
+
+        The arrays of the state are read-only the first time, so that a branch that only reads them copies nothing.
+        The second time, writable copies stand in for them. See `host_arrays`.
+        """
         try:
             with self.transaction():
                 return run()

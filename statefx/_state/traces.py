@@ -1,4 +1,4 @@
-"""Traces one branch, keeping apart what it computes and what it only hands on."""
+"""Traces one branch to a jaxpr, and tells the results that it computes from those that it forwards unchanged."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -65,6 +65,8 @@ def _paths(treedef: Any) -> list[str]:
 
 @dataclasses.dataclass
 class Traced:
+    """A branch as a jaxpr, with the pytrees of its output and of its updates to the store."""
+
     jaxpr: Jaxpr
     consts: list[Any]  # What the branch closes over: the jaxpr's inputs.
     trees: dict[Key, Flat]  # Each leaf is Computed, or a value from outside the branch.
@@ -111,7 +113,7 @@ def keyed(updates: Updates) -> dict[Key, PyTree]:
 
 
 def trace(body: Callable[[], dict[Key, PyTree]], is_object: Callable[[object], bool], label: str) -> Traced:
-    """Traces `body`, which gives pytrees by key. A leaf that it only hands on stays the value from outside."""
+    """Traces `body`, which gives pytrees by key. A leaf that it forwards unchanged stays the outer value."""
     trees: dict[Key, Flat] = {}
 
     def flat() -> list[Any]:
@@ -128,7 +130,7 @@ def trace(body: Callable[[], dict[Key, PyTree]], is_object: Callable[[object], b
         return outs
 
     jaxpr, consts = trace_open(flat, (), label)
-    sources = analysis.sources(jaxpr)
+    sources = analysis.sources(jaxpr)  # For each output, the input that it forwards, if any.
     for leaves, _ in trees.values():
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, Computed) and (source := sources[leaf.position]) is not None:

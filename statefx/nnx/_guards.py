@@ -1,8 +1,10 @@
 """Lets a branch write to NNX objects, and tells its writes from those of other threads.
 
-Each module and Variable has a guard, which NNX asks before a change: it names the one trace in which the object may be
-changed. A branch is a trace of its own, and NNX has no public way to admit one. So statefx gives the objects that it
-finds a guard of the subclass here. That answers as NNX's does, except to a thread that is listening.
+Each module and Variable has a `TraceState`, called its guard here, which holds the JAX trace that created the object.
+NNX checks it before an assignment, and raises `TraceContextError` in any other trace. A branch is a trace of its own,
+and NNX has no public way to admit one. So statefx gives each object that it finds a `_Guard`. That behaves as NNX's
+does, except on a thread that is tracing a branch: there a listener saves the object's old contents and admits the
+write. The guard also records which thread checked it last, which is how a write by another thread is recognised.
 """
 
 import contextlib
@@ -22,7 +24,7 @@ from statefx._objects.search import Search
 from statefx.nnx import _compat as nnx_private
 
 Trace = object  # JAX's opaque token for one.
-Listener = Callable[[int, Trace], Trace]  # Gets an object's identity and its trace, and gives the trace to answer with.
+Listener = Callable[[int, Trace], Trace]  # Maps an object's `id` and trace to the trace that NNX is to check against.
 
 
 class _Listeners(threading.local):
@@ -36,14 +38,14 @@ _clock = itertools.count()
 class _Guard(tracers.TraceState):
     home: Trace  # The trace that the object belongs to.
     owner: int  # The object's identity.
-    asks: Mapping[int, int] = types.MappingProxyType({})  # When each thread asked last, by the thread's identity.
+    checks: Mapping[int, int] = types.MappingProxyType({})  # The time of each thread's last check, by thread id.
 
     @property
     def _jax_trace(self) -> Trace:  # type: ignore[override]
         trace = self.home
         for listener in _listeners.stack:
             trace = listener(self.owner, trace)
-        self.asks = {**self.asks, threading.get_ident(): next(_clock)}
+        self.checks = {**self.checks, threading.get_ident(): next(_clock)}
         return trace
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -89,16 +91,16 @@ def _guard_of(value: Any) -> Any:
     return getattr(holder, "_trace_state", None)
 
 
-class _Asks(NamedTuple):
-    """When a guard was last asked, or -1 for never."""
+class _Checks(NamedTuple):
+    """When this thread, and any other, last checked a guard. -1 stands for never."""
 
     own: int
     others: int
 
 
-def _last_asks(value: Any) -> _Asks:
-    asks = dict(getattr(_guard_of(value), "asks", {}))
-    return _Asks(asks.pop(threading.get_ident(), -1), max(asks.values(), default=-1))
+def _last_checks(value: Any) -> _Checks:
+    checks = dict(getattr(_guard_of(value), "checks", {}))
+    return _Checks(checks.pop(threading.get_ident(), -1), max(checks.values(), default=-1))
 
 
 class Writes:
@@ -107,26 +109,26 @@ class Writes:
     def __init__(self, search: Search) -> None:
         install(search)
         self._search, self._trace, self._start = search, tracers.current_jax_trace(), next(_clock)
-        self._before: dict[int, Items] = {}  # By the identity of an object whose guard this thread has asked.
+        self._before: dict[int, Items] = {}  # By the identity of an object whose guard this thread has checked.
         self._metadata: dict[int, dict[str, Any]] = {}
         variables = search.found(nnx_private.VARIABLE)
-        # NNX never asks the guard of a Variable that holds a Ref.
+        # NNX never checks the guard of a Variable that holds a Ref.
         is_ref = map(operator.itemgetter("ref"), map(operator.attrgetter(nnx_private.METADATA), variables))
         self._unguarded = list(itertools.compress(variables, is_ref))
         self._branch: Trace = None
-        self.is_noting = False
+        self.in_branch = False
 
     @contextlib.contextmanager
-    def noting(self, *, allow: bool) -> Iterator[None]:
+    def recording(self, *, allow: bool) -> Iterator[None]:
         """Surrounds a branch. With `allow`, it may change whatever could be changed outside it."""
         self._branch = tracers.current_jax_trace()
 
-        def on_ask(identity: int, trace: Trace) -> Trace:
+        def on_check(identity: int, trace: Trace) -> Trace:
             if (value := self._search.get(identity)) is None:
                 return trace
             if identity not in self._before:
-                asks = _last_asks(value)
-                if asks.others > asks.own and self._has_tracer(value):
+                checks = _last_checks(value)
+                if checks.others > checks.own and self._has_tracer(value):
                     raise RuntimeError(
                         f"Two threads write {self._search.name(value)} in a branch at the same time. Put a lock around "
                         "the calls, or give each thread a model of its own with nnx.clone."
@@ -138,39 +140,44 @@ class Writes:
 
         self._before = {}
         self._metadata = {id(variable): variable.get_metadata() for variable in self._unguarded}
-        self.is_noting = True
+        self.in_branch = True
         try:
-            with listening(on_ask):
+            with listening(on_check):
                 yield
         finally:
-            self.is_noting = False
+            self.in_branch = False
 
-    def could_write(self, owner: Any) -> bool:
+    def is_writable_outside(self, owner: Any) -> bool:
         """Whether an object may be changed just outside the branch."""
         return _guard_of(owner).jax_trace == self._trace
 
-    def earlier(self, owner: Any, noted: Items) -> Items | None:
-        """What an object that no longer holds `noted` goes back to. None if another thread has changed it."""
+    def rollback_target(self, owner: Any, noted: Items) -> Items | None:
+        """The contents to restore in an object that has changed, or None if another thread made the change.
+
+        `noted` is what the object held at the time of the search.
+        """
         if id(owner) in self._before:
-            # A tracer must not outlive its branch, whoever asked last.
-            return None if self.is_taken_over(owner) and not self._has_tracer(owner) else self._before[id(owner)]
-        if nnx_private.is_variable(owner):  # NNX asks before each assignment to one.
+            # A tracer must not outlive its branch, whichever thread wrote last.
+            is_theirs = self.last_writer_is_other_thread(owner) and not self._has_tracer(owner)
+            return None if is_theirs else self._before[id(owner)]
+        if nnx_private.is_variable(owner):  # NNX checks every assignment to a Variable, and this thread made none.
             return None
         guard = _guard_of(owner)
         if vars(owner).get(nnx_private.STATE) is not noted.get(nnx_private.STATE):
-            # When `nnx.jit` returns, it fills a module anew without asking, and makes a guard for its caller's trace.
+            # When `nnx.jit` returns, it refills a module with no check, and gives it a guard for the caller's trace.
             home = guard.home if type(guard) is _Guard else getattr(guard, "jax_trace", None)
             return noted if home == self._branch != self._trace else None
-        return None if _last_asks(owner).others > self._start else noted  # Nor does NNX ask before `del module.x`.
+        # NNX does not check `del module.x` either, so the branch is blamed unless another thread has written.
+        return None if _last_checks(owner).others > self._start else noted
 
     def _has_tracer(self, owner: object) -> bool:
         leaves = jax.tree.leaves(list(self._search.items(owner).values()), nnx_private.is_object)
         return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
-    def is_taken_over(self, owner: object) -> bool:
-        """Whether the last to ask an object's guard was another thread, since the search."""
-        asks = _last_asks(owner)
-        return asks.others > max(asks.own, self._start)
+    def last_writer_is_other_thread(self, owner: object) -> bool:
+        """Whether another thread has checked an object's guard since the search, and since this thread last did."""
+        checks = _last_checks(owner)
+        return checks.others > max(checks.own, self._start)
 
     def undo_metadata(self) -> list[Any]:
         """Puts back the metadata of the Variables in which this thread has changed it, and returns them."""

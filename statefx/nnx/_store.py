@@ -62,15 +62,17 @@ class Watch(Store):
     @contextlib.contextmanager
     def branch(self) -> Iterator[Updates]:
         updates, copying = Updates(), self.copying if self.allows_writes else None
-        with self._writes.noting(allow=self.allows_writes), _guards.with_remedy(self.remedy):
-            if copying and copying.is_on:  # Putting a copy in place of a NumPy array counts as a write.
+        with self._writes.recording(allow=self.allows_writes), _guards.with_remedy(self.remedy):
+            # Swapping a NumPy array for its copy bypasses the guard. Checking each guard first records the old value,
+            # so that the swap is rolled back as this thread's write.
+            if copying and copying.is_on:
                 for variable in self._search.found(nnx_private.VARIABLE):
                     _guards.is_writable(variable)
             with host_arrays.read_only(self._snapshot, copying):
                 yield updates
         for variable in self._writes.undo_metadata():
             raise _refusal(f"the metadata of {self._search.name(variable)}")
-        changes = self._snapshot.undo(self._writes.earlier)
+        changes = self._snapshot.undo(self._writes.rollback_target)
         for change in sorted(changes, key=self._order):
             if not nnx_private.is_bookkeeping(change.key):
                 key = _Key(id(change.owner), change.key)
@@ -83,6 +85,7 @@ class Watch(Store):
         return not nnx_private.is_variable(change.owner), len(positions), positions
 
     def _carried(self, key: _Key, change: Change) -> Any:
+        """The value to report for a change. The caller refuses every change, so none needs checking here."""
         return change.new
 
     def label(self, key: Key) -> str:
@@ -91,7 +94,7 @@ class Watch(Store):
 
     def abort(self) -> None:
         self._writes.undo_metadata()
-        self._snapshot.undo(self._writes.earlier)
+        self._snapshot.undo(self._writes.rollback_target)
 
     def holds(self, container: object) -> bool:
         return self._search.has_found(container) and self._snapshot.is_state(container)
@@ -126,12 +129,14 @@ class NnxStore(Watch):
         """The value to carry out of the branch, if the change is one that can depend on a predicate."""
         if change.uncopied:
             raise not_a_pytree(self.label(key), change.uncopied)
-        if not self._writes.could_write(change.owner):  # NNX does not guard the containers in an object.
+        # NNX checks assignments only, so an edit in place gets here even if the object belongs to an outer trace.
+        if not self._writes.is_writable_outside(change.owner):
             raise flax.errors.TraceContextError(f"Cannot mutate {self.label(key)} from a different trace level")
         if key.name == nnx_private.VALUE:
             return change.new
         if nnx_private.is_bridge(type(change.owner)) and _bridge.only_adds(change, self.is_object):
             return change.new
+        # A branch may add a Variable, as `sow` does, if every branch that adds it gives it the same type and metadata.
         if change.old is MISSING and nnx_private.is_variable(change.new) and not self.is_object(change.new):
             added = _Added(type(change.new), change.new.get_metadata())
             if not change.new.ref and self._added.setdefault(key, added) == added:
@@ -145,13 +150,13 @@ class NnxStore(Watch):
     def read(self, key: Key) -> PyTree:
         owner = self._owners[key.owner]
         value = owner.get_raw_value() if key.name == nnx_private.VALUE else vars(owner).get(key.name, MISSING)
-        if not self._writes.is_noting:
+        if not self._writes.in_branch:
             self._last_read[key] = value
         return value
 
     def write(self, key: Key, value: PyTree) -> None:
         owner, last_read, old = self._owners[key.owner], self._last_read.get(key, MISSING), self.read(key)
-        if old is not last_read and self._writes.is_taken_over(owner) and not self._writes.is_noting:
+        if old is not last_read and self._writes.last_writer_is_other_thread(owner) and not self._writes.in_branch:
             return  # Another thread wrote while the conditional ran. Its write is the later one, so it stays.
         value = self._snapshot.merged(old, value)
         if key in self._added:

@@ -26,7 +26,7 @@ from statefx._lanes.running.runner import Queue
 from statefx._mesh import exchanges
 from statefx._mesh.placement import MeshAxes
 
-_MANY = 8  # Of more branches than this, each is taken to be rare.
+_MANY = 8  # With more branches than this, each is assumed to be rare.
 
 
 class _Layout(NamedTuple):
@@ -81,7 +81,7 @@ def _may_rewrite(cond: Conditional, lanes: int, cost: Profile, platform: Platfor
 
 
 def obstacle(cond: Conditional) -> str | None:
-    if cond.calls_out():  # The padding of a pass would fire them.
+    if cond.calls_out():  # A pass is padded to a fixed size, and the padding lanes would fire the callbacks too.
         return f"a branch has {cond.hazard()}"
     return "the number of lanes is symbolic" if cond.has_symbolic_lanes else None
 

@@ -64,7 +64,7 @@ def price(cond: Conditional, target: Target) -> Price:
 
 
 def _seconds_for_one_lane(cond: Conditional, platform: Platform) -> float:
-    """It reads every kept value and rewrites every output, except those of which it masks the writes."""
+    """A select runs all branches, and copies each operand that one of them keeps unless it can mask the writes."""
     kept = {i for branch in cond.branches for i in analysis.sources(branch, updated=True) if i is not None}
     aliases = cond.written_aliases()
     masked = {i for i, *flags in zip(aliases, *(buffers.kept(b, aliases) for b in cond.branches)) if all(flags)}
