@@ -7,7 +7,7 @@ was edited stays, and counts as a replacement.
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ import numpy as np
 from statefx._objects.containers import Items
 from statefx._objects.search import NUMPY, Search
 from statefx._objects.snapshot import Snapshot
+
+_WRITEABLE = 0x400  # NumPy's flag. Reading `flags.writeable` instead warns for a result of `np.broadcast_arrays`.
 
 
 @dataclasses.dataclass
@@ -36,31 +38,62 @@ class _Swap(NamedTuple):
 
 
 @contextlib.contextmanager
+def frozen(arrays: Iterable[np.ndarray], remedy: Callable[[Sequence[np.ndarray]], str]) -> Iterator[None]:
+    """Makes arrays read-only. NumPy's error for a write names no array, so it gets `remedy(the arrays)` as a note."""
+    locked = [x for x in arrays if x.flags.num & _WRITEABLE and _thaw(x)]  # Only those that can be thawed afterwards.
+    for array in locked:
+        array.flags.writeable = False
+    try:
+        yield
+    except ValueError as error:
+        if locked and "read-only" in str(error):
+            error.add_note(remedy(locked))
+        raise
+    finally:
+        for array in locked:
+            _thaw(array)
+
+
+def _thaw(array: np.ndarray) -> bool:
+    """Makes an array writeable, unless NumPy refuses, as it does for memory that another library lends it."""
+    # A view can be made writeable only while the array that owns its memory is.
+    base = array.base if isinstance(array.base, np.ndarray) and not array.base.flags.num & _WRITEABLE else None
+    if base is not None and not _thaw(base):
+        return False
+    try:
+        array.flags.writeable = True
+    except ValueError:
+        return False
+    finally:
+        if base is not None:
+            base.flags.writeable = False
+    return True
+
+
+@contextlib.contextmanager
 def read_only(snapshot: Snapshot, copying: Copying | None) -> Iterator[None]:
     """Makes the NumPy arrays in the state read-only. If `copying` is on, copies that can be written stand in."""
     search = snapshot.search
     arrays = [x for x in search.found(NUMPY) if x.flags.writeable and snapshot.is_state(x)]
     copies = {id(x): x.copy() for x in arrays if copying and copying.is_on}
     swaps = [swap for x in arrays if id(x) in copies for swap in _swaps(snapshot, x, copies)]
-    for array in arrays:
-        array.flags.writeable = False
+
+    def remedy(locked: Sequence[np.ndarray]) -> str:
+        return (
+            f"A NumPy array in the state, such as {search.name(max(locked, key=np.size))}, is read-only under a traced "
+            "predicate if it is reached by an alias, or by a function that must be pure. To write it, make it a "
+            "jax.Array."
+        )
+
     _apply(search, swaps)
     try:
-        yield
-    except ValueError as error:
+        with frozen(arrays, remedy):
+            yield
+    except ValueError:
         if copying and len(copies) < len(arrays):
             copying.may_have_missed = True
-        if arrays:
-            error.add_note(
-                "If this error is about a read-only array: a NumPy array in the state, such as "
-                f"{search.name(max(arrays, key=np.size))}, is read-only under a traced predicate if it is "
-                "reached by an alias, or by a function that must be pure. To write it, make it a jax.Array."
-            )
         raise
     finally:
-        # A view can be made writeable only after the array that owns its memory.
-        for array in sorted(arrays, key=lambda x: x.base is not None):
-            array.flags.writeable = True
         _apply(search, (swap._replace(old=swap.new, new=swap.old) for swap in swaps if _is_unedited(swap)))
 
 

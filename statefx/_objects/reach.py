@@ -56,6 +56,7 @@ class Reach:
         self._kinds, self._closed = kinds, (*ATOMS, np.ndarray, *closed)
         self._open: dict[type, bool] = {}
         self.containers: list[Any] = []  # Those that were entered on the way.
+        self._with_numpy: list[tuple[object, Items]] = []  # The functions and containers that hold a NumPy array.
         self._links: dict[int, Link] = {}  # How each object was first met, by its identity.
         self._queue: collections.deque[tuple[Link, _Allowance]] = collections.deque()
         self._names: set[str] = set()  # All that the functions met so far mention.
@@ -83,6 +84,17 @@ class Reach:
             entries.append(self._links[id(entries[-1].holder)])
         return entries[::-1]
 
+    def own_numpy_arrays(self) -> Iterator[Link]:
+        """The NumPy arrays that a root function itself closes over or names, alone or in containers.
+
+        One behind an object or a further function is left out. It may be a buffer that the root never touches, and that
+        a callback or another thread is filling.
+        """
+        for holder, items in self._with_numpy:
+            way = [link.value for link in self.trail(holder) if not _only_wraps(link.value)]
+            if len(way) <= 1 and all(type(x) is types.FunctionType for x in way):
+                yield from (link for link in _links(holder, items) if issubclass(type(link.value), np.ndarray))
+
     def _is_open(self, kind: type) -> bool:
         if kind not in self._open:
             is_closed = issubclass(kind, self._closed) or packages.is_machinery(kind)
@@ -99,7 +111,7 @@ class Reach:
         if issubclass(kind, type | types.ModuleType):
             self._enter_namespace(value)
         elif issubclass(kind, (*CODE, *_DESCRIPTORS)):
-            self._queue += ((link, _Allowance()) for link in _links(value, _variables(value)))
+            self._enter_items(value, _variables(value), None)
         elif not issubclass(kind, self._kinds):
             (self._enter_container if containers.built_in_layout(kind) else self._enter_object)(value, allowance)
         if id(kind) not in self._links and not issubclass(kind, CODE):  # Its methods may name other modules.
@@ -111,8 +123,15 @@ class Reach:
         allowance.left -= len(container)
         self.containers.append(container)
         items = dict(container) if isinstance(container, dict | types.MappingProxyType) else dict(enumerate(container))
-        if any(map(self._is_open, set(map(type, items.values())))):
-            self._queue += ((link, allowance) for link in _links(container, items))
+        self._enter_items(container, items, allowance)
+
+    def _enter_items(self, holder: object, items: Items, allowance: _Allowance | None) -> None:
+        """With no `allowance`, the items are variables, and each gets one of its own."""
+        kinds = set(map(type, items.values()))
+        if any(issubclass(kind, np.ndarray) for kind in kinds):
+            self._with_numpy.append((holder, items))
+        if any(map(self._is_open, kinds)):
+            self._queue += ((link, allowance or _Allowance()) for link in _links(holder, items))
 
     def _enter_object(self, value: object, allowance: _Allowance) -> None:
         if allowance.left <= 0:
@@ -165,6 +184,13 @@ def starts_like_a_model(container: Any, kinds: tuple[type, ...]) -> bool:
     if isinstance(container, Mapping):  # State is kept by name, where a list of arrays is likely to be data.
         return issubclass(type(next(iter(container.values()), None)), (*kinds, jax.Array, jax.core.Tracer))
     return issubclass(type(next(iter(container), None)), kinds)
+
+
+def _only_wraps(value: Any) -> bool:
+    """Whether a value is a container, or a wrapper around a function that runs no code of the user's."""
+    if type(value) is types.FunctionType:
+        return packages.is_library(value.__globals__.get("__name__"))
+    return type(value) in (functools.partial, types.MethodType) or containers.built_in_layout(type(value)) is not None
 
 
 def _links(holder: object, items: Items) -> Iterator[Link]:

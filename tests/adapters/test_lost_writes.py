@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import types
 import weakref
 
@@ -256,6 +257,140 @@ def test_a_closure_may_count_log_and_pop_in_python():
 
     assert statefx.when(jnp.array(True), branch, 2.0) == 2
     assert (calls, log, len(keys)) == ({"n": 1}, [()], 1)
+
+
+def python_when(p, fun):
+    if p:
+        fun()
+
+
+@pytest.mark.parametrize("when", [statefx.when, statefx.nnx.when])
+@pytest.mark.parametrize("first", [[], [np.float32(0)]], ids=["empty", "filled"])
+@pytest.mark.parametrize("entry", [lambda x: x, lambda x: {"loss": x + 1, 0: None}], ids=["outer", "computed"])
+def test_a_tracer_that_is_appended_through_an_alias_is_undone_and_refused(when, first, entry):
+    @jax.jit
+    def step(p, x):
+        history = nnx.Variable(list(first)).get_raw_value()
+        with pytest.raises(ValueError, match=r"edits history, a list that it closes over.*Return the new value"):
+            when(p, lambda: history.append(entry(x)))
+        assert history == first
+
+    step(False, 1.0)
+
+
+def test_a_tracer_that_is_put_in_an_empty_dict_through_an_alias_is_undone_and_refused():
+    stats = nnx.Variable({}).get_raw_value()
+    with pytest.raises(ValueError, match="edits stats, a dict that it closes over"):
+        statefx.nnx.when(jnp.array(False), lambda: stats.update(n=jnp.sin(1.0)))
+    assert not stats
+
+
+NUMPY_ALIASES = {
+    "table": lambda table: lambda: table.fill(1),
+    "row": lambda table: lambda row=table[0]: row.fill(1),
+    "stats['tables'][0]": lambda table: lambda stats={"tables": (table,)}: stats["tables"][0].fill(1),
+    "args[0]": lambda table: functools.partial(np.copyto, table, 1),
+}
+RUNS = {
+    "when": lambda edit: statefx.when(jnp.array(False), edit),
+    "nnx": lambda edit: statefx.nnx.when(jnp.array(False), edit),
+    "haiku": lambda edit: hk.transform(lambda: statefx.haiku.when(jnp.array(False), edit)).init(None),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("name", NUMPY_ALIASES)
+def test_a_numpy_array_that_is_edited_through_an_alias_is_refused_by_name(name, run):
+    variable = nnx.Variable(np.zeros((2, 2000)))
+    with pytest.raises(ValueError, match="read-only") as caught:
+        RUNS[run](NUMPY_ALIASES[name](variable.get_raw_value()))
+    (note,) = caught.value.__notes__
+    assert f"closes over ({name})" in note and "reach it through that module" in note
+    assert not variable.get_raw_value().any() and variable.get_raw_value().flags.writeable
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda table: statefx.while_loop(lambda x: x < 0, lambda x: table.fill(1) or x, 0),
+        lambda table: statefx.nnx.while_loop(lambda x: x < 0, lambda x: table.fill(1) or x, 0),
+        lambda table: statefx.scan(lambda x, _: (x, table.fill(1)), 0, length=0),
+        lambda table: statefx.dispatch(jnp.array(0), lambda w: table.fill(1) or w, jnp.ones(2)),
+        lambda table: statefx.when(jnp.array([False, False]), lambda x: table.fill(1) or x, jnp.ones(2)),
+    ],
+    ids=["while_loop", "nnx", "scan", "dispatch", "mask"],
+)
+def test_every_form_refuses_an_edit_to_a_numpy_array_that_it_closes_over(run):
+    with pytest.raises(ValueError, match=r"closes over \(table\)"):
+        run(table := np.zeros(2))
+    assert not table.any() and table.flags.writeable
+
+
+def test_a_view_of_a_numpy_array_that_was_found_is_refused_too():
+    variable = nnx.Variable(np.zeros((2, 2)))
+    row = variable.get_raw_value()[0]
+    with pytest.raises(ValueError, match=r"closes over \(row\)"):
+        statefx.nnx.when(jnp.array(False), lambda _: row.fill(1), variable)
+    assert not row.any() and row.flags.writeable and variable.get_raw_value().flags.writeable
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_an_edit_through_the_module_instead_of_an_alias_equals_python(taken):
+    def step(when, p):
+        variable = nnx.Variable({"table": np.zeros(2, np.float32), "last": [jnp.float32(0)]})
+
+        def edit():
+            variable.get_raw_value()["table"][0] = 1
+            variable.get_raw_value()["last"][0] += 2
+
+        when(p, edit)
+        return variable.get_raw_value()
+
+    assert_close(jax.jit(step, static_argnums=0)(statefx.nnx.when, taken), step(python_when, taken))
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_an_item_of_a_variable_beyond_the_rule_is_carried_once_its_module_is_an_operand(taken):
+    """Without the operand nothing can see the write, since NNX does not check its guard for `variable[key] = x`."""
+
+    def step(when, cell, p):
+        get = among_data(cell)
+        when(p, lambda: get().stats.__setitem__("n", jnp.float32(5)))
+
+    got, want = Cell(), Cell()
+    nnx.jit(lambda cell, p: step(lambda p, fun: statefx.nnx.when(p, lambda _: fun(), cell), cell, p))(got, taken)
+    step(python_when, want, taken)
+    assert_close(nnx.state(got), nnx.state(want))
+
+
+def test_numpy_arrays_that_a_branch_only_reads_keep_their_flags():
+    base = np.ones(4)
+    view, fixed = base[:2], np.ones(2)
+    fixed.flags.writeable = False
+    base_of_early = np.ones(2)
+    early = base_of_early[:]
+    base_of_early.flags.writeable = False
+    lent = np.lib.stride_tricks.as_strided(np.ones(2), (2,), (8,))  # NumPy could not make this writeable again.
+    arrays = [view, base, fixed, early, base_of_early, lent, np.broadcast_arrays(np.ones(1), fixed)[0]]
+    assert statefx.when(jnp.array(True), lambda x: x + sum(each[0] for each in arrays), 0.0) == 7
+    assert [x.flags.writeable for x in arrays[:6]] == [True, True, False, True, False, True]
+
+
+def test_another_thread_may_fill_buffers_that_a_branch_only_leads_to():
+    hits, log, trainer = np.zeros(1), [], types.SimpleNamespace(replay=np.zeros(1))
+
+    def record():
+        hits[0] = trainer.replay[0] = 1
+        log.append(entry)
+
+    def branch():
+        (thread := threading.Thread(target=record)).start()
+        thread.join()
+        assert trainer.replay.flags.writeable
+
+    entry = jnp.ones(())
+    statefx.when(jnp.array(False), branch)
+    assert hits[0] == trainer.replay[0] == len(log) == 1
 
 
 def test_linen_state_that_a_branch_also_closes_over_is_carried():
