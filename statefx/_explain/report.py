@@ -10,7 +10,7 @@ from statefx._cost.work import Work
 from statefx._explain import text
 
 _MOST_ADVICE, _MOST_SITES = 4, 6  # That a terminal shows.
-_LEAST_SHARE = 0.02  # Of a step's FLOPs, for a mask to be worth a change.
+LEAST_SHARE = 0.02  # Of a step's FLOPs, for a mask to be worth a change.
 _WORTH_CHANGING, _NOTHING = "Worth changing, the most first", "statefx finds nothing to gain in this step."
 _SITES = "statefx's conditionals and loops, the most expensive first"
 
@@ -79,7 +79,7 @@ class LoweredSite:
         lanes = "" if self.lanes is None else f" over {self.lanes:,} lanes"
         lanes += f" on {self.devices} devices" if self.devices > 1 else ""
         share = "" if self.row_wise_share is None else f" Lanes can skip {self.row_wise_share:.0%} of its FLOPs"
-        if self.stopped_at and self.row_wise_share is not None and self.row_wise_share < 1 - _LEAST_SHARE:
+        if self.stopped_at and self.row_wise_share is not None and self.row_wise_share < 1 - LEAST_SHARE:
             share += f"; {self.stopped_by} at {text.location(self.stopped_at)} stops more"
         return f"{text.location(self.source)}: {label}: {self.lowering}{lanes}.{share}{'.' * bool(share)}"
 
@@ -304,7 +304,7 @@ class Report:
     def _advice(self) -> list[tuple[str, str]]:
         """What is worth changing, with its remedy, the most first. Findings of one kind and remedy count as one."""
         ranked = {found.source for found in self.skippable}
-        skippable = [x for x in self.skippable if x.kind in ("cond", "select", "while") or x.share >= _LEAST_SHARE]
+        skippable = [x for x in self.skippable if x.kind in ("cond", "select", "while") or x.share >= LEAST_SHARE]
         weighed: list[tuple[Work, str, Finding]] = [
             *((Work(effort=x.share * self.flops), "", x) for x in skippable),
             *((Work(effort=x.flops, bytes=x.bytes), "Every branch runs at ", x) for x in self.sites if x.wastes_work),
@@ -334,7 +334,9 @@ class Report:
     def _summary(self) -> str:
         memory = "unknown" if self.temp_bytes is None else text.size(self.temp_bytes)
         copies = "unknown" if self.copies is None else len(self.copies) or "none"
-        return f"Work: {text.flops(self.flops)}. Temporary memory: {memory}. Large copies: {copies}."
+        return (
+            f"Work if nothing is skipped: {text.flops(self.flops)}. Temporary memory: {memory}. Large copies: {copies}."
+        )
 
     def __repr__(self) -> str:
         advice = self._advice()

@@ -22,6 +22,7 @@ _SKIP_HINTED = "Pass strategy='cond', or let statefx.tune decide."
 _SKIP_REWRITTEN = "Pass strategy='cond' to statefx.rewrite, or let statefx.tune decide."
 _IF_RARE = "Skipping pays here only if the branch is rare. If it is, say so (rate=, or rates= to switch and dispatch)."
 _IF_RARE_REWRITTEN = "Skipping pays here only if the branch is rare. If it is, statefx.tune will find that."
+_NARROW = "No strategy can skip this. Put the mask around only the part of the function that works on each lane alone."
 _DENSE = (
     "The gradient for the whole state is built. Apply jax.lax.stop_gradient to the state or to what is written "
     "to it; or read and write it with lax.dynamic_slice and dynamic_update_slice within one step."
@@ -80,7 +81,12 @@ def _describe(decision: Decision, call: _SiteWork) -> report.LoweredSite:
 
 
 def _remedy(decision: Decision) -> str | None:
-    """None if a select is the cheapest at the rate that the user gave."""
+    """None if a select is the cheapest at the rate that the user gave, or lies in passes that already skip lanes."""
+    if decision.op.nesting is operation.Nesting.COPIED:
+        return None
+    share = (decision.op.site.masking or Masking()).row_wise_share
+    if share is not None and share < report.LEAST_SHARE:
+        return _NARROW
     is_rewritten = rewriter.is_rewritten(decision.op.site)
     is_hinted = decision.op.site.is_hinted or decision.op.has_uneven_rates
     if not decision.choice.is_cheapest:

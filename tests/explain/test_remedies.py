@@ -158,3 +158,21 @@ def test_a_dense_gradient_is_stopped():
         return statefx.explain(jax.grad(loss), spec(256)).dense_gradients
 
     assert "stop_gradient" in dense(lambda x: x)[0].remedy and not dense(lax.stop_gradient)
+
+
+def test_a_mask_that_can_skip_nothing_is_not_told_to_give_a_rate():
+    def mostly_mixing(w, x):
+        for _ in range(8):
+            x = jnp.cumsum(jnp.tanh(x @ x.T) @ x, 0)
+        return x @ w[:, :16] @ w[:16]
+
+    layer = lambda w, x, n: statefx.when(n > 0, functools.partial(mostly_mixing, w), x, strategy="select")
+    remedies = [site.remedy for site in found(layer, "sites") if site.wastes_work]
+    assert remedies and all("only the part" in remedy for remedy in remedies)
+
+
+def test_a_select_in_the_passes_of_another_site_gets_no_advice():
+    inner = lambda w, x, n: statefx.when(n > 1, lambda x: jnp.tanh(x @ w), x, strategy="select")
+    outer = lambda w, x, n: statefx.when(n > 0, lambda x: inner(w, x, n), x, strategy="gather")
+    assert "Every branch runs" in repr(statefx.explain(inner, W, XS, TRIPS))
+    assert "Every branch runs" not in repr(statefx.explain(outer, W, XS, TRIPS))
