@@ -18,7 +18,7 @@ from statefx._state import purity as _purity
 from statefx._tune.plan import Plan
 from statefx._tune.tuner import tune
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Plan",
