@@ -90,26 +90,28 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item, "callspec"):
             cases[item.path, item.originalname].append(item)
-    for own in cases.values():
-        for item in beyond_each_value_once(own):
-            item.add_marker(pytest.mark.crossed)
+    for (path, _), own in cases.items():
+        quick = each_value_once(own)[:: 3 if path.parent.name in SLOW_FOLDERS else 1]
+        for item in own:
+            if item not in quick:
+                item.add_marker(pytest.mark.crossed)
 
 
-SLOW_FILES = "test_layers.py", "test_masked_losses.py"
+# Here a case takes about a second, so the default run has only a third as many.
+SLOW_FOLDERS = "cond", "lanes", "loop", "mesh", "optax", "properties", "rewrite", "rows", "state"
 
 
-def beyond_each_value_once(cases):
-    """Of a test with several parameters: the cases that are left over once each value of each has had one."""
-    if len(cases[0].callspec._idlist) == 1:  # Where every case takes a second or more, two in three.
-        is_slow = cases[0].path.parent.name in ("mesh", "properties") or cases[0].path.name in SLOW_FILES
-        return [case for i, case in enumerate(cases) if is_slow and i % 3]
+def each_value_once(cases):
+    """A few of a test's cases, in which each value of each parameter appears."""
+    if len(cases[0].callspec._idlist) == 1:
+        return cases
     values = {case: set(enumerate(case.callspec._idlist)) for case in cases}
     uses = dict.fromkeys(set.union(*values.values()), 0)
     while 0 in uses.values():
         best = min(values, key=lambda case: sorted(uses[value] for value in values[case]))
         for value in values.pop(best):
             uses[value] += 1
-    return list(values)
+    return [case for case in cases if case not in values]
 
 
 def pytest_unconfigure():
