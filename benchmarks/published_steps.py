@@ -1,6 +1,6 @@
 """Other people's models and losses, as their packages ship them, with `statefx.rewrite` around the loss.
 
-Needs `pip install dm-haiku "transformers<5" google-tunix gemma "numba>=0.60" "sentencepiece==0.2.1"`.
+Needs `pip install dm-haiku "transformers<5" google-tunix gemma "kauldron>=1.3" "numba>=0.60" "sentencepiece==0.2.1"`.
 
 Each row times the loss and its gradient, and checks both against the plain ones. The models are scaled down, with
 random weights. Transformers ships no loss, so its models get Optax's cross-entropy times a mask. The last column is the
