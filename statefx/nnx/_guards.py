@@ -157,18 +157,27 @@ class Writes:
         `noted` is what the object held at the time of the search.
         """
         if id(owner) in self._before:
+            if self._was_refilled(self._before[id(owner)], noted):  # That came before the first check.
+                return noted
             # A tracer must not outlive its branch, whichever thread wrote last.
             is_theirs = self.last_writer_is_other_thread(owner) and not self._has_tracer(owner)
             return None if is_theirs else self._before[id(owner)]
         if nnx_private.is_variable(owner):  # NNX checks every assignment to a Variable, and this thread made none.
             return None
-        guard = _guard_of(owner)
         if vars(owner).get(nnx_private.STATE) is not noted.get(nnx_private.STATE):
-            # When `nnx.jit` returns, it refills a module with no check, and gives it a guard for the caller's trace.
-            home = guard.home if type(guard) is _Guard else getattr(guard, "jax_trace", None)
-            return noted if home == self._branch != self._trace else None
+            return noted if self._was_refilled(vars(owner), noted) else None
         # NNX does not check `del module.x` either, so the branch is blamed unless another thread has written.
         return None if _last_checks(owner).others > self._start else noted
+
+    def _was_refilled(self, contents: Items, noted: Items) -> bool:
+        """Whether a transform in this branch has refilled a module.
+
+        When `nnx.jit` or `nnx.cond` returns, it does so with no check, and gives it a guard for the caller's trace.
+        """
+        state = contents.get(nnx_private.STATE)
+        guard = getattr(state, "_trace_state", None)
+        home = guard.home if type(guard) is _Guard else getattr(guard, "jax_trace", None)
+        return state is not noted.get(nnx_private.STATE) and home == self._branch != self._trace
 
     def _has_tracer(self, owner: object) -> bool:
         leaves = jax.tree.leaves(list(self._search.items(owner).values()), nnx_private.is_object)

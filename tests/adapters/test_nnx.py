@@ -491,3 +491,23 @@ def test_an_edit_to_a_data_attribute_that_is_an_operand_is_refused():
     model.stats = nnx.data({"n": jnp.int32(0)})
     with pytest.raises(ValueError, match="edits a dict of the state"):
         statefx.nnx.when(jnp.array(True), lambda _, stats: stats.update(n=stats["n"] + 1), model, model.stats)
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_module_that_nnx_cond_refills_before_an_inner_conditional_is_usable_in_the_next_branch(taken):
+    draw = lambda rngs, x: x + jax.random.normal(rngs(), x.shape)
+    scanned = lambda rngs, x: nnx.scan(lambda c: (c[0], draw(*c)), in_axes=nnx.Carry, out_axes=nnx.Carry, length=2)(
+        (rngs, x)
+    )[1]
+
+    def first(inner, rngs, x):
+        return inner(x > -100, scanned, scanned, rngs, nnx.cond(x > 0, draw, draw, rngs, x))
+
+    def run(switch, inner, index, x):
+        rngs = nnx.Rngs(0)
+        return switch(index, [lambda rngs, x: first(inner, rngs, x), scanned], rngs, x), rngs.default.count[...]
+
+    got = jax.jit(lambda i, x: run(statefx.nnx.switch, statefx.nnx.cond, i, x))(taken, 1.0)
+    assert_close(
+        got, run(lambda i, funs, *args: funs[i](*args), lambda _, fun, __, *args: fun(*args), taken, jnp.float32(1))
+    )
