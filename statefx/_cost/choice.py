@@ -45,9 +45,8 @@ def cheapest(prices: Mapping[str, Price], baseline: str | None, platform: Platfo
     for name in others:
         margin = 1 / platform.full_speed if sound[best].is_bulky and sound[name].is_frugal else platform.margin
         if margin * sound[name].usual >= sound[best].usual:
-            remarks += ["so small a gain is within the error of the estimates"] * (
-                sound[name].usual < sound[best].usual
-            )
+            if sound[name].usual < sound[best].usual:
+                remarks.append("so small a gain is within the error of the estimates")
             continue
         if sound[name].is_bulky and sound[best].is_frugal:
             continue

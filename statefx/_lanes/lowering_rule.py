@@ -102,13 +102,14 @@ def emit(
         with jax.named_scope(f"statefx.{op.site.name or op.kind}"):
             return arrays.conform_all(emitter(op, index, operands), op.result_avals())
 
-    eqns = [eqn for body in op.bodies for eqn in jaxprs.walk(body)]
     traced: Callable[..., list[jax.Array]] = run
-    # An inner site has its own key in plans and reports, so code that holds one is traced for itself.
-    if made_from is not None and op.lanes and not op.effects() and not any(map(site_of, eqns)):
-        scopes = [str(eqn.source_info.name_stack) for eqn in eqns]  # Profiles show them.
-        key = structure.Alike((made_from, vars(op), vars(op.site), scopes))
-        traced = jax_lowering.of_module(ctx, _Traces).setdefault(key, jax.jit(run, inline=True))
+    if made_from is not None and op.lanes and not op.effects():
+        eqns = [eqn for body in op.bodies for eqn in jaxprs.walk(body)]
+        # An inner site has its own key in plans and reports, so code that holds one is traced for itself.
+        if not any(map(site_of, eqns)):
+            scopes = [str(eqn.source_info.name_stack) for eqn in eqns]  # Profiles show them.
+            key = structure.Alike((made_from, vars(op), vars(op.site), scopes))
+            traced = jax_lowering.of_module(ctx, _Traces).setdefault(key, jax.jit(run, inline=True))
     # Under `disable_jit`, the conditionals and loops of a lowering would try to run in Python, on tracers.
     with jax.disable_jit(False):
         return list(mlir.lower_fun(traced)(ctx, *args))
